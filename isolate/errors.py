@@ -1,0 +1,70 @@
+"""What the sandbox could not do. What the code did is data, in a `Result`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .result import Result
+
+
+class SandboxError(Exception):
+    """The base of every exception that isolate defines."""
+
+
+class BackendUnavailableError(SandboxError):
+    """The backend cannot start on this host. No code has run."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}\nRemedy: {self.remedy}"
+
+
+class PolicyError(SandboxError, ValueError):
+    """A setting is malformed, or names something that does not exist."""
+
+
+class UnsupportedError(SandboxError):
+    """A setting is valid, but this backend cannot honour it on this host."""
+
+
+class SandboxClosedError(SandboxError):
+    """The sandbox was closed or destroyed."""
+
+
+class ProtocolError(SandboxError):
+    """The guest broke the protocol, so the sandbox was destroyed."""
+
+
+class ExecutionError(SandboxError):
+    """Raised by `Result.check()` for a result that is not `ok`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return printable(self.result.to_text(max_chars=2000))
+
+
+class WeakerIsolationWarning(UserWarning):
+    """The host holds a setting by a weaker mechanism than the best one."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that the guest's text cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Name the choice nearest to a mistyped word, and list the rest."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(names)}."
