@@ -1,0 +1,1 @@
+"""Security profiles as readable data, and the code that loads them."""
