@@ -1,0 +1,1 @@
+"""Thin typed wrappers around what the Linux kernel offers for confinement."""
