@@ -1,0 +1,88 @@
+"""The project's checks. `tests/run` prepares the machine and then calls these."""
+
+import os
+import sys
+import tempfile
+
+import nox
+
+sys.path.insert(0, os.path.dirname(__file__))
+
+from tests.runner import account
+from tests.runner.packages import OLD_RUNSC
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+ROOT = os.geteuid() == 0
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PYPROJECT, name)
+
+
+def pytest_env() -> dict[str, str]:
+    env = {}
+    if OLD_RUNSC.exists() and "ISOLATE_TEST_OLD_RUNSC" not in os.environ:
+        env["ISOLATE_TEST_OLD_RUNSC"] = str(OLD_RUNSC)
+    if os.environ.get("CI"):
+        env["ISOLATE_TEST_REQUIRE_ALL"] = "1"
+    return env
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on everything, and strict mypy on the source."""
+    session.install("-e", ".", *group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run pytest. Root runs it as an ordinary user too, side by side."""
+    session.install("-e", ".", *group("test"))
+    cores = len(os.sched_getaffinity(0)) // (2 if ROOT else 1)
+    args = ["-m", "pytest", "-m", "not lab", "-n", str(cores if cores > 1 else 0), *session.posargs]
+    if not ROOT:
+        session.run("python", *args, env=pytest_env())
+        return
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        account.start_python("test", group("test"), args, pytest_env(), log) as other,
+    ):
+        try:
+            session.run("python", *args, env=pytest_env())
+        except nox.command.CommandFailed:
+            failed = ["root"]
+        else:
+            failed = []
+        session.log(f"The same tests as {account.USER}:")
+        if other.wait():
+            failed.append(account.USER)
+        log.seek(0)
+        print(log.read(), end="", flush=True)
+    if failed:
+        session.error(f"pytest failed as {' and as '.join(failed)}")
+
+
+@nox.session
+def lab(session: nox.Session) -> None:
+    """Run the tests that boot a kernel under QEMU."""
+    session.install("-e", ".", *group("test"))
+    session.run("python", "-m", "pytest", "-m", "lab", *session.posargs, env=pytest_env())
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Run the benchmarks, always as an ordinary user."""
+    args = ["-m", "tests.benchmarks", *session.posargs]
+    if not ROOT:
+        session.install("-e", ".", *group("bench"))
+        session.run("python", *args)
+        return
+    with account.start_python("bench", group("bench"), args, {}) as process:
+        if process.wait():
+            session.error(f"The benchmarks failed with status {process.returncode}")
