@@ -1,1 +1,41 @@
-"""Run untrusted code in a sandbox."""
+"""Run untrusted code behind one interface, at the depth of isolation that you choose."""
+
+from .changes import Changes
+from .errors import (
+    BackendUnavailableError,
+    ExecutionError,
+    PolicyError,
+    ProtocolError,
+    SandboxClosedError,
+    SandboxError,
+    UnsupportedError,
+    WeakerIsolationWarning,
+)
+from .files import FileInfo
+from .policy import Limits, Mount, Policy
+from .result import ErrorInfo, Result, Usage
+from .sandbox import AsyncSandbox, Sandbox
+from .spawned import AsyncSpawned, Spawned
+
+__all__ = [
+    "AsyncSandbox",
+    "AsyncSpawned",
+    "BackendUnavailableError",
+    "Changes",
+    "ErrorInfo",
+    "ExecutionError",
+    "FileInfo",
+    "Limits",
+    "Mount",
+    "Policy",
+    "PolicyError",
+    "ProtocolError",
+    "Result",
+    "Sandbox",
+    "SandboxClosedError",
+    "SandboxError",
+    "Spawned",
+    "UnsupportedError",
+    "Usage",
+    "WeakerIsolationWarning",
+]

@@ -1,0 +1,53 @@
+"""The walls, and how one is chosen. Nothing outside this package asks which backend it has."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import sys
+
+from ..errors import BackendUnavailableError, PolicyError, suggest
+from .base import Backend
+
+__all__ = ["Backend", "Gvisor", "Process", "resolve"]
+
+ENTRY_POINT_GROUP = "isolate.backends"
+
+_BUILT_IN = {
+    "process": f"{__name__}.process:Process",
+    "gvisor": f"{__name__}.gvisor:Gvisor",
+}
+
+
+def __getattr__(name: str) -> type[Backend]:
+    for reference in _BUILT_IN.values():
+        if reference.endswith(f":{name}"):
+            found: type[Backend] = pkgutil.resolve_name(reference)
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def resolve(backend: str | Backend | None) -> Backend:
+    """The backend that the caller, or else ISOLATE_BACKEND, names. There is no falling back."""
+    if isinstance(backend, Backend) and not isinstance(backend, type):
+        return backend
+    field = "backend" if backend is not None else "ISOLATE_BACKEND"
+    name = backend if backend is not None else os.environ.get("ISOLATE_BACKEND") or "process"
+    if not isinstance(name, str):
+        raise PolicyError(f"backend: {name!r} is neither a name nor a backend object.")
+    if name in _BUILT_IN and sys.platform != "linux":
+        raise BackendUnavailableError(
+            f"The {name} backend needs Linux, and this is {sys.platform}.",
+            "Run in a Linux VM, or under WSL 2.",
+        )
+    references = _BUILT_IN if name in _BUILT_IN else _registered() | _BUILT_IN
+    if name not in references:
+        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, references)}")
+    chosen: Backend = pkgutil.resolve_name(references[name])()
+    return chosen
+
+
+def _registered() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}

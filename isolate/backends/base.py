@@ -1,0 +1,106 @@
+"""The interface of a backend. It is provisional: it may change between releases.
+
+A backend only builds the wall. It turns a plan into a running agent and a byte stream to it, says what it
+enforced, and destroys it. Running code, files, output and timeouts all travel over that stream.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import attrs
+
+if TYPE_CHECKING:
+    from ..plan import Plan
+
+# The mechanism of a limit that nothing holds but the host's polling.
+WATCHDOG = "watchdog"
+
+
+class Stream(Protocol):
+    """Bytes to and from the agent. Neither call blocks: both raise `BlockingIOError` instead."""
+
+    @property
+    def read_fd(self) -> int: ...
+
+    @property
+    def write_fd(self) -> int: ...
+
+    def read(self, size: int) -> bytes: ...
+
+    def write(self, data: memoryview) -> int: ...
+
+
+@attrs.frozen
+class DescriptorStream:
+    """A stream over two pipes, or over one socket. Whoever opened the descriptors closes them."""
+
+    read_fd: int
+    write_fd: int
+
+    def __attrs_post_init__(self) -> None:
+        os.set_blocking(self.read_fd, False)
+        os.set_blocking(self.write_fd, False)
+
+    def read(self, size: int) -> bytes:
+        return os.read(self.read_fd, size)
+
+    def write(self, data: memoryview) -> int:
+        return os.write(self.write_fd, data)
+
+
+class Throttle(Protocol):
+    """What the watchdog needs in order to hold `limits.cpus`."""
+
+    def cpu_time(self) -> float: ...
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+@attrs.define(kw_only=True)
+class Guest:
+    """A running agent, as a backend hands it over. The optional members are what this backend can offer.
+
+    Attributes:
+        stream: The way to the agent.
+        preamble: Bytes to send before the first frame, such as the agent's own code.
+        setup: What the agent has to apply at this depth, beyond `Plan.agent_setup`.
+        mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
+        last_words: What the runtime has printed, to explain its death.
+        oom_kills: How often the kernel has killed a process of the sandbox for memory.
+        memory_in_use: Given when the host has to watch memory, since no kernel would kill the workload first.
+        throttle: Given when the host has to hold `limits.cpus`.
+        reconnect: A new stream, after the old one was paused and cut, as a VM snapshot does.
+        patience: Seconds that the agent gets to answer, before the sandbox is destroyed.
+    """
+
+    stream: Stream
+    preamble: bytes = b""
+    setup: Mapping[str, Any] = attrs.field(factory=dict)
+    mechanisms: Mapping[str, str]
+    last_words: Callable[[], str]
+    oom_kills: Callable[[], int] | None = None
+    memory_in_use: Callable[[], int] | None = None
+    throttle: Throttle | None = None
+    reconnect: Callable[[], Stream] | None = None
+    patience: float = 5.0
+
+
+@runtime_checkable
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        """Start the agent behind the wall.
+
+        Register each resource with `cleanup` as it is acquired. Closing `cleanup` destroys the sandbox,
+        from any thread, and also follows a failed launch. Raise `UnsupportedError` for a setting that
+        cannot be honoured, and `BackendUnavailableError` if the host lacks something.
+        """
+        ...

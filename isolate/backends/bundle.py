@@ -1,0 +1,78 @@
+"""Our code, packed for an interpreter that cannot import it: the guest's, and the fork server's.
+
+The interpreter is started as `python -c LOADER module:function FD`, and reads the bundle from that
+descriptor. The modules arrive as the package `_isolate`, which leaves the name `isolate` to the user.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import marshal
+import pkgutil
+import sys
+from typing import Any
+
+_ROOT = __name__.partition(".")[0]
+
+_LOADER = """\
+import marshal, os, sys
+if sys.path[:1] == [""]: del sys.path[0]
+def read(size, data=b""):
+    while len(data) < size: data += os.read(int(sys.argv[2]), size - len(data)) or sys.exit(1)
+    return data
+size = read(4)
+bundle = size + read(int.from_bytes(size, "big"))
+if sys.argv[2] != "0": os.close(int(sys.argv[2]))
+loader, version, modules = marshal.loads(bundle[4:])
+class Finder:
+    def find_spec(self, name, path, target=None, modules=modules, spec=type(os.__spec__)):
+        if name in modules: return spec(name, self, is_package=modules[name][0])
+    def create_module(self, spec): pass
+    def exec_module(self, module):
+        _, source, code = modules[module.__name__]
+        same = version == sys.hexversion
+        exec(marshal.loads(code) if same else compile(source, module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Finder())
+module, function = ("_isolate." + sys.argv[1]).split(":")
+__import__(module)
+del sys.meta_path[0]
+vars(sys.modules["_isolate"]).update(bundle=bundle, loader=loader)
+os._exit(getattr(sys.modules[module], function)())
+"""
+# On one line, so that it does not swamp the guest's `ps`.
+LOADER = f"exec({_LOADER!r})"
+
+
+def command(python: str, entry: str, fd: int = 0) -> list[str]:
+    return [python, "-c", LOADER, entry, str(fd)]
+
+
+@functools.cache
+def pack(*more: str) -> bytes:
+    """The protocol, the guest, and the modules named in `more`. Their parent packages are left empty."""
+    names = [*_members("protocol"), *_members("guest"), *more]
+    modules: dict[str, tuple[bool, str, bytes]] = {}
+    for name in names:
+        parts = name.split(".")
+        for depth in range(len(parts)):
+            parent = ".".join(["_isolate", *parts[:depth]])
+            modules.setdefault(parent, (True, "", marshal.dumps(compile("", parent, "exec"))))
+        modules[f"_isolate.{name}"] = _load(f"{_ROOT}.{name}")
+    # Version 2 of the format can be read by every Python 3.
+    body = marshal.dumps((LOADER, sys.hexversion, modules), 2)
+    return len(body).to_bytes(4, "big") + body
+
+
+def _members(package: str) -> list[str]:
+    paths = importlib.import_module(f"{_ROOT}.{package}").__path__
+    return [package, *(f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))]
+
+
+def _load(name: str) -> tuple[bool, str, bytes]:
+    spec: Any = importlib.util.find_spec(name)
+    return (
+        spec.loader.is_package(name),
+        spec.loader.get_source(name),
+        marshal.dumps(spec.loader.get_code(name)),
+    )

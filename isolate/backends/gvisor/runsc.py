@@ -1,0 +1,70 @@
+"""Finding `runsc`, and speaking to whichever release it is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+
+import attrs
+
+from ...errors import BackendUnavailableError, printable
+
+_REMEDY = (
+    "Install gVisor's runsc (`apt-get install runsc`, or see gvisor.dev), or name it: Gvisor(runsc=PATH)."
+)
+
+# Each is passed to a release that has the flag. A release without it has nothing to switch off.
+_SETTINGS = {
+    "network": "none",
+    "host-uds": "none",
+    "host-fifo": "none",
+    "overlay2": "none",
+    "net-raw": "false",
+    # The cgroup is ours to make, and is already around runsc.
+    "ignore-cgroups": "true",
+    # By default, gofers share a namespace that is kept in a bind mount.
+    "gofer-network-namespace": "new",
+}
+
+
+@attrs.frozen
+class Runsc:
+    path: str
+    known_flags: frozenset[str]
+
+    @classmethod
+    def find(cls, named: str | None) -> Runsc:
+        path = shutil.which(named or "runsc")
+        if path is None:
+            missing = f"{named} is not an executable file" if named else "runsc is not on PATH"
+            raise BackendUnavailableError(f"The gvisor backend cannot start: {missing}.", _REMEDY)
+        path = os.path.realpath(path)
+        return cls(path, _ask_for_flags(path, os.stat(path).st_mtime_ns))
+
+    def flags(self, platform: str | None) -> list[str]:
+        settings = {name: value for name, value in _SETTINGS.items() if name in self.known_flags}
+        if platform:
+            settings["platform"] = platform
+        if "directfs" not in self.known_flags:
+            # Such a release drops to the id 65534, which our namespace lacks, unless it is told this.
+            settings["rootless"] = "true"
+        return [f"--{name}={value}" for name, value in settings.items()]
+
+
+@functools.cache
+def _ask_for_flags(path: str, modified: int) -> frozenset[str]:
+    try:
+        done = subprocess.run([path, "flags"], capture_output=True, timeout=60, env={}, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendUnavailableError(f"`{path} flags` failed: {error}.", _REMEDY) from None
+    text = (done.stdout + done.stderr).decode(errors="replace")
+    flags = frozenset(re.findall(r"^\s+--?([\w-]+)", text, re.MULTILINE))
+    if not {"network", "ignore-cgroups", "host-uds"} <= flags:
+        raise BackendUnavailableError(
+            f"{path} is not a runsc of December 2022 or later. It said {printable(text.strip()[-200:])!r}.",
+            _REMEDY,
+        )
+    return flags

@@ -1,0 +1,109 @@
+"""The plan as an OCI bundle, in a private root that holds only the bundle and `runsc`.
+
+The guest's tree is built on the host, beneath `ROOTFS`, so the host's kernel holds what is read-only or
+hidden even if gVisor fails. Only its writable directories are gVisor's own.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import attrs
+
+from ...guest.confine import ROOT_CAPABILITIES
+from ...plan import Plan
+from ...rootfs.devices import device_parts
+from ...rootfs.host import python_environment
+from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, ancestors
+from ...rootfs.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
+from .. import bundle
+
+BUNDLE = "/bundle"
+ROOTFS = f"{BUNDLE}/rootfs"
+RUNSC = "/runtime/runsc"
+STATE = "/tmp/state"
+
+_STORAGE = f"{PRIVATE}/storage"
+# The agent gives these up before it runs any code. They are for its mounts and its user namespace.
+_SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
+
+
+def oci_spec(plan: Plan) -> dict[str, Any]:
+    capabilities = [f"CAP_{name}" for name in _SETUP_CAPABILITIES]
+    storage = {"destination": _STORAGE, "type": "tmpfs", "source": "tmpfs"}
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        "root": {"path": ROOTFS, "readonly": True},
+        "process": {
+            "user": {"uid": 0, "gid": 0},
+            "args": bundle.command(plan.python, "guest.agent:main"),
+            "env": [f"{name}={value}" for name, value in python_environment().items()],
+            "cwd": "/",
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+            "noNewPrivileges": True,
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            {**storage, "options": ["nosuid", "nodev", "mode=755", f"size={plan.storage_size}"]},
+            # gVisor would otherwise put a tmpfs of no fixed size over an empty /tmp.
+            _bind("/tmp", writable=False),
+            # gVisor caches the root as its own, so what the host may change has to be a mount.
+            *(_bind(mount.path, mount.writable) for mount in _grants(plan) if mount.path != "/tmp"),
+        ],
+        "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "network", "ipc", "uts")]},
+    }
+
+
+def _grants(plan: Plan) -> list[Bind]:
+    return [mount for mount in plan.layout.mounts if isinstance(mount, Bind) and mount.granted]
+
+
+def _bind(path: str, writable: bool) -> dict[str, Any]:
+    options = ["rbind", "nosuid", "nodev", "rw" if writable else "ro"]
+    return {"destination": path, "type": "bind", "source": ROOTFS + path, "options": options}
+
+
+def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
+    """The root that `runsc` itself sees."""
+    guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
+    guest += (mount for mount in plan.layout.mounts if not isinstance(mount, Scratch))
+    parts: list[Entry | AnyMount] = [
+        *(attrs.evolve(part, path=ROOTFS + part.path) for part in guest),
+        *device_parts(["/dev/kvm"] if kvm else []),
+        Entry("/proc"),
+        Scratch("/tmp"),
+        Scratch(BUNDLE),
+        Entry(f"{BUNDLE}/config.json", "file", json.dumps(oci_spec(plan)), mode=0o644),
+        Bind(RUNSC, runsc, is_directory=False),
+    ]
+    # Current releases keep helper programs beside runsc, and look up the host's CPUs and huge pages.
+    helpers = os.path.join(os.path.dirname(runsc), "gvisor-bin")
+    extras = {f"{os.path.dirname(RUNSC)}/gvisor-bin": helpers, "/sys": "/sys"}
+    parts += (
+        Bind(path, os.path.realpath(source)) for path, source in extras.items() if os.path.isdir(source)
+    )
+    return Layout.of(parts)
+
+
+def agent_setup(plan: Plan) -> dict[str, Any]:
+    """gVisor shows the caller's files as root's, so the agent has the id 0 take the name `sandbox`."""
+    scratch = {mount.path for mount in plan.layout.mounts if isinstance(mount, Scratch)}
+    above = {parent for path in scratch for parent in ancestors(path)}
+
+    def on_scratch(path: str) -> bool:
+        return path in scratch or not scratch.isdisjoint(ancestors(path))
+
+    storage = {
+        "base": _STORAGE,
+        "entries": [e.to_plain() for e in plan.layout.entries if on_scratch(e.path) or e.path in above],
+        "owners": {"root": SANDBOX_ID, "sandbox": 0} if plan.policy.allow_root else None,
+        "mounts": [
+            {"path": mount.path, "scratch": isinstance(mount, Scratch)}
+            for mount in plan.layout.mounts
+            if on_scratch(mount.path)
+        ],
+    }
+    return {"storage": storage, "swap_ids": True}

@@ -1,0 +1,13 @@
+"""Starts a process as PID 1 of new namespaces, in a root that holds only what it was given.
+
+The caller is never forked: it has threads and secrets. A small server is forked instead.
+
+    caller ──(control socket)── server ──(clone)── child
+       └──────────────────(setup socket)─────────────┘
+
+The server is handed descriptors only, since whatever passed through its heap could be read by later
+sandboxes. Each child reads its own orders from the setup socket. The server is also the lifeline: when
+the caller dies, it kills every child and removes their cgroups.
+
+`server`, `child` and `wire` run in the server; the other modules run in the caller.
+"""

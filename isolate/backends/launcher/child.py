@@ -1,0 +1,103 @@
+"""A clone of the fork server: builds its root, and becomes the agent or a runtime."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from ...guest import agent, libc, storage
+from ...guest.light import signal, socket
+from ...linux import mounts, namespaces
+from . import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Any directory will do: it is covered only in this namespace, and after the sources have been opened.
+_STAGE = "/tmp"
+_SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
+
+
+def main(setup_fd: int) -> int:
+    setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
+    libc.close_all_but(0, 1, 2, setup.fileno())
+    os.dup2(0, 1)  # the server's control socket
+    try:
+        orders, fds = wire.receive(setup)
+    except EOFError:
+        return 0  # only the namespace was wanted
+    try:
+        _prepare(orders, fds)
+        root = os.open("/", os.O_PATH)
+    except OSError as error:
+        message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+        wire.send(setup, {"errno": error.errno, "message": str(message).replace(_STAGE + "/", "/", 1)})
+        return 1
+    wire.send(setup, {}, [root])
+    setup.close()
+    libc.close_all_but(0, 1, 2)
+    if orders["argv"]:
+        os.execve(orders["argv"][0], orders["argv"], {})
+    return agent.main()
+
+
+def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
+    for target in (0, 1, 2):
+        os.dup2(fds[target], target)
+    for index in orders["cgroup_entrances"]:
+        os.write(fds[index], b"0")
+    libc.call("unshare", namespaces.CLONE_NEWCGROUP)
+    os.setsid()
+    libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
+    trees = {
+        index: fds[step["fd"]] if "fd" in step else _open_source(step)
+        for index, step in enumerate(orders["mounts"])
+        if step["kind"] == "host"
+    }
+    _take_id(orders["id"], orders["may_set_groups"])
+    _build_root(orders, trees)
+    namespaces.set_names(orders["hostname"])
+    if not orders["argv"]:
+        namespaces.bring_up_loopback()
+
+
+def _open_source(step: dict[str, Any]) -> int:
+    return mounts.clone_tree(step["source"], writable=step["writable"], device=step["device"])
+
+
+def _take_id(id: int, may_set_groups: bool) -> None:
+    if may_set_groups:
+        os.setgroups([])
+    os.setresgid(id, id, id)
+    os.setresuid(id, id, id)
+    # A change of id clears this, so it comes after. The server has one thread, which makes it reliable.
+    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
+    libc.mount("tmpfs", _STAGE, "tmpfs", _SAFE, orders["tmpfs_options"])
+    storage.create(_STAGE, orders["entries"], orders["owners"])
+    # Our own directories are taken before any mount can cover them.
+    for index, step in enumerate(orders["mounts"]):
+        if step["kind"] == "own":
+            trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"])
+    for index, step in enumerate(orders["mounts"]):
+        target = _STAGE + step["path"]
+        if step["kind"] == "proc":
+            _mount_proc(target, step["hidden"], step["read_only"])
+        elif step["kind"] == "devpts":
+            libc.mount("devpts", target, "devpts", mounts.MS_NOSUID | mounts.MS_NOEXEC, step["options"])
+        else:
+            mounts.attach(trees[index], target)
+    os.chdir(_STAGE)
+    mounts.pivot_to_working_directory()
+    mounts.make_read_only("/")
+
+
+def _mount_proc(target: str, hidden: list[str], read_only: list[str]) -> None:
+    libc.mount("proc", target, "proc", _SAFE | mounts.MS_NOEXEC)
+    for name in hidden + read_only:
+        path = f"{target}/{name}"
+        if os.path.exists(path):
+            mounts.attach(mounts.clone_tree(os.devnull if name in hidden else path, device=True), path)

@@ -1,0 +1,165 @@
+"""The caller's handle on its fork server."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+import attrs
+
+from ...errors import BackendUnavailableError, printable
+from ...linux.cgroups import CgroupParent
+from ...rootfs.host import python_environment
+from .. import bundle
+from . import wire
+
+# Generous, since a loaded or emulated machine is slow rather than broken.
+SECONDS_TO_ANSWER = 120
+
+_MODULES = (
+    "linux.mounts",
+    "linux.namespaces",
+    *(f"backends.launcher.{name}" for name in ("wire", "child", "server")),
+)
+_SECONDS_TO_DIE = 30
+
+
+@attrs.frozen
+class Child:
+    """A process in new namespaces, waiting for its orders on `setup`."""
+
+    pid: int
+    pidfd: int
+    setup: socket.socket
+
+    def kill(self) -> None:
+        """Return once it has gone. A PID namespace's first process goes last."""
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        poll = select.poll()
+        poll.register(self.pidfd, select.POLLIN)
+        poll.poll(_SECONDS_TO_DIE * 1000)
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._exchanges = 0
+        self._control, theirs = socket.socketpair()
+        with ExitStack() as on_failure, theirs, open(os.memfd_create("bundle"), "w+b") as code:
+            on_failure.callback(self._control.close)
+            code.write(bundle.pack(*_MODULES))
+            code.seek(0)
+            self._process = subprocess.Popen(
+                bundle.command(sys.executable, "backends.launcher.server:main"),
+                stdin=code,
+                stdout=theirs.fileno(),
+                stderr=subprocess.PIPE,
+                env=python_environment(),
+                cwd="/",
+                start_new_session=True,  # so that it outlives a signal to the caller's group, and cleans up
+            )
+            on_failure.callback(self.stop)
+            theirs.close()
+            self._greet()
+            on_failure.pop_all()
+
+    def _greet(self) -> None:
+        assert self._process.stderr
+        self._control.settimeout(SECONDS_TO_ANSWER)
+        try:
+            wire.receive(self._control)
+        except (EOFError, OSError):
+            self._process.kill()
+            words = printable(self._process.stderr.read().decode(errors="replace").strip()[-1000:])
+            raise no_namespaces(f"the fork server ({sys.executable}) did not start: {words}") from None
+        finally:
+            self._process.stderr.close()
+        self.cgroups = CgroupParent.find(self._process.pid)
+        parents, prefix = (self.cgroups.paths, self.cgroups.prefix) if self.cgroups else ((), "")
+        wire.send(self._control, {"parents": parents, "prefix": prefix})
+
+    @property
+    def usable(self) -> bool:
+        return self._control.fileno() >= 0 and self._process.poll() is None
+
+    def spawn(self, flags: int, cleanup: ExitStack) -> Child:
+        setup, theirs = socket.socketpair()
+        cleanup.enter_context(setup).settimeout(SECONDS_TO_ANSWER)
+        with theirs, self._lock:
+            # An exchange that is abandoned would leave its answer for the next. Hence the numbering.
+            number = self._exchanges = self._exchanges + 1
+            wire.send(self._control, {"flags": flags, "number": number}, [theirs.fileno()])
+            while True:
+                answer, fds = wire.receive(self._control)
+                if answer["number"] == number:
+                    break
+                for fd in fds:
+                    os.close(fd)
+        if "errno" in answer:
+            raise OSError(answer["errno"], answer["message"])
+        child = Child(answer["pid"], fds[0], setup)
+        cleanup.callback(os.close, child.pidfd)
+        cleanup.callback(child.kill)
+        return child
+
+    def stop(self) -> None:
+        """End the server, and with it every sandbox that is still open."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_DIE)
+
+    def disown(self) -> None:
+        """In a fork of the caller: the server is not ours, neither to use nor to wait for."""
+        self._control.close()
+        self._process.returncode = 0
+
+
+_server: ForkServer | None = None
+_server_lock = threading.Lock()
+
+
+def fork_server() -> ForkServer:
+    """The caller's server: started on first use, and again if it has died."""
+    global _server
+    with _server_lock:
+        if _server and not _server.usable:
+            _server.stop()
+            _server = None
+        _server = _server or ForkServer()
+        return _server
+
+
+@atexit.register
+def _stop_server() -> None:
+    if _server:
+        _server.stop()
+
+
+def _forget_server() -> None:
+    global _server, _server_lock
+    if _server:
+        _server.disown()
+    _server, _server_lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_server)
+
+
+def no_namespaces(cause: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"This host did not let the sandbox set up its user namespace: {cause}.",
+        "It takes Linux 5.14 or later with unprivileged user namespaces. Check the sysctls "
+        "user.max_user_namespaces and kernel.unprivileged_userns_clone. On Ubuntu 24.04, AppArmor must grant "
+        "`userns`. Inside Docker, the default seccomp profile and masked /proc forbid it.",
+    )

@@ -1,0 +1,184 @@
+"""One launch: ids, a cgroup, mounts and orders for a child of the fork server."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+
+from ...errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
+from ...linux import idmap, mounts, namespaces
+from ...linux.cgroups import Cgroup
+from ...linux.idmap import IdMap
+from ...rootfs.layout import AnyMount, Bind, Layout, Scratch
+from ...rootfs.skeleton import HOSTNAME
+from . import wire
+from .client import ForkServer, fork_server, no_namespaces
+
+_BYTES_PER_INODE = 4096
+_LEAST_INODES = 4096
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint:
+    """What to launch.
+
+    Attributes:
+        kernel_mounts: Steps of kind "proc" or "devpts", as `child` takes them.
+        owner_inside: What the guest user's host id is called in the new namespace.
+        id: The id that the process runs under there.
+        owners: The ids for the layout's entries, if they differ.
+        argv: A runtime to execute. Without one, the process becomes the agent.
+    """
+
+    name: str
+    layout: Layout
+    kernel_mounts: Sequence[Mapping[str, Any]]
+    storage_size: int
+    ids: IdMap
+    owner_inside: int
+    id: int
+    owners: Mapping[str, int] | None = None
+    argv: Sequence[str] = ()
+    memory: int | None
+    processes: int | None
+    cpus: float | None
+
+
+@attrs.frozen
+class Compartment:
+    """A launched process. `root` is a descriptor of its root directory."""
+
+    pid: int
+    root: int
+    cgroup: Cgroup | None
+    _stderr: int
+
+    def holds(self, limit: str) -> bool:
+        return self.cgroup is not None and limit in self.cgroup.holds
+
+    def mechanism(self, limit: str, otherwise: str) -> str:
+        return self.cgroup.mechanism if self.cgroup and self.holds(limit) else otherwise
+
+    def last_words(self) -> str:
+        try:
+            return printable(os.read(self._stderr, 65536).decode(errors="replace").strip()[-2000:])
+        except BlockingIOError:
+            return ""
+
+
+def launch(blueprint: Blueprint, stdin: int, stdout: int, cleanup: ExitStack) -> Compartment:
+    if os.uname().machine not in namespaces.ARCHITECTURES:
+        raise BackendUnavailableError(
+            f"{os.uname().machine} is not supported.", "Use an x86-64 or arm64 host."
+        )
+    try:
+        with ExitStack() as handed_over:
+            return _launch(blueprint, [stdin, stdout], cleanup, handed_over)
+    except (EOFError, ConnectionError, TimeoutError) as error:
+        raise BackendUnavailableError(
+            f"The sandbox's first process or its fork server died or hung while starting ({error!r}).",
+            "Check that the host has memory to spare and that limits.memory is not tiny, then try again.",
+        ) from None
+    except OSError as error:
+        raise _explain(error) from None
+
+
+def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_over: ExitStack) -> Compartment:
+    def hand_over(fd: int) -> int:
+        handed_over.callback(os.close, fd)
+        fds.append(fd)
+        return len(fds) - 1
+
+    server = fork_server()
+    # The pipe is never drained, which bounds what a runtime can log.
+    stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    cleanup.callback(os.close, stderr)
+    hand_over(theirs)
+    cgroup = None
+    if server.cgroups:
+        cgroup = server.cgroups.create(
+            blueprint.name, memory=blueprint.memory, processes=blueprint.processes, cpus=blueprint.cpus
+        )
+    if cgroup:
+        cleanup.callback(cgroup.remove)
+    steps = []
+    for mount in blueprint.layout.mounts:
+        steps.append(_step(mount))
+        if isinstance(mount, Bind) and idmap.is_privileged():
+            # Only here can root still reach every source, and map its owner.
+            steps[-1]["fd"] = hand_over(
+                mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)
+            )
+            if mount.as_sandbox:
+                _show_as_sandbox(fds[-1], mount, blueprint.ids, server)
+    inodes = max(blueprint.storage_size // _BYTES_PER_INODE, _LEAST_INODES)
+    orders = {
+        "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
+        "id": blueprint.id,
+        "may_set_groups": blueprint.ids.may_set_groups,
+        "hostname": HOSTNAME,
+        "tmpfs_options": f"mode=755,size={blueprint.storage_size},nr_inodes={inodes}",
+        "entries": [entry.to_plain() for entry in blueprint.layout.entries],
+        "owners": blueprint.owners,
+        "mounts": [*blueprint.kernel_mounts, *steps],
+        "argv": list(blueprint.argv),
+    }
+    child = server.spawn(namespaces.SANDBOX, cleanup)
+    blueprint.ids.apply(child.pid, blueprint.owner_inside)
+    wire.send(child.setup, orders, fds)
+    answer, received = wire.receive(child.setup)
+    child.setup.close()
+    if "errno" in answer:
+        raise OSError(answer["errno"], answer["message"])
+    cleanup.callback(os.close, received[0])
+    return Compartment(child.pid, received[0], cgroup, stderr)
+
+
+def _step(mount: AnyMount) -> dict[str, Any]:
+    if isinstance(mount, Bind):
+        facts = {"source": mount.source, "writable": mount.writable, "device": mount.device}
+        return {"kind": "host", "path": mount.path, **facts}
+    return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
+
+
+def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> None:
+    """A root caller's guest has an id of its own on the host, so the source's owner is mapped to that."""
+    status = os.fstat(tree)
+    users, groups = (
+        [(owner, side.own, 1), (side.pool_start, side.pool_start, side.pool_size)][: 1 + ids.has_pool]
+        for owner, side in ((status.st_uid, ids.users), (status.st_gid, ids.groups))
+    )
+    with ExitStack() as cleanup:
+        holder = server.spawn(namespaces.CLONE_NEWUSER, cleanup)
+        idmap.write_maps(holder.pid, users, groups)
+        namespace = os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
+        cleanup.callback(os.close, namespace)
+        try:
+            mounts.map_owners(tree, namespace)
+        except OSError as error:
+            if mount.writable or not status.st_mode & stat.S_IROTH:
+                raise UnsupportedError(
+                    f"mounts: the file system of {mount.source} cannot show root's files as the guest user's "
+                    f"({error.strerror}). Use mode='copy', or run as an ordinary user."
+                ) from None
+
+
+def _explain(error: OSError) -> SandboxError:
+    cause = printable(str(error.strerror)) + (f": {error.filename}" if error.filename else "")
+    if cause.startswith(("open ", "mount on ")) and error.errno != errno.EMFILE:
+        return PolicyError(
+            f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "
+            "another mount has to exist there already, as the same kind of file."
+        )
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+        return BackendUnavailableError(
+            f"The host ran short while starting the sandbox: {cause}.",
+            "Close other sandboxes, or raise the limits on open files and processes (ulimit -n, -u).",
+        )
+    return no_namespaces(cause)

@@ -1,0 +1,111 @@
+"""The fork server. Its stdin holds the bundle that it was loaded from; its stdout is the control socket."""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import sys
+import time
+
+from ...guest import workload
+from ...guest.light import signal, socket
+from ...linux import mounts, namespaces
+from . import child, wire
+
+_CONTROL_FD = 1
+_READ_ONLY_VIEW_FD = 100
+_SECONDS_TO_EMPTY = 10
+
+
+def main() -> int:
+    if _guest_could_alter_interpreter():
+        _restart_through_read_only_view()
+    owner = os.pidfd_open(os.getppid())
+    control = socket.socket(fileno=_CONTROL_FD)
+    wire.send(control, {})
+    cgroups = wire.receive(control)[0]
+    # What is here now is shared with every child. Collecting it would copy its pages into each.
+    gc.freeze()
+    children: dict[int, int] = {}
+    try:
+        _serve(control, owner, children)
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        for pid in children.values():
+            os.kill(pid, signal.SIGKILL)
+        for pid in children.values():
+            os.waitpid(pid, 0)
+        _remove_cgroups(cgroups["parents"], cgroups["prefix"])
+    return 0
+
+
+def _serve(control: socket.socket, owner: int, children: dict[int, int]) -> None:
+    """Return when the owner has died. Its socket alone would not do: a fork of the owner may hold that."""
+    poll = select.epoll()
+    poll.register(owner, select.EPOLLIN)
+    poll.register(_CONTROL_FD, select.EPOLLIN)
+    while True:
+        for fd, _ in poll.poll():
+            if fd == owner:
+                return
+            if fd == _CONTROL_FD:
+                _spawn(control, poll, children)
+            else:
+                poll.unregister(fd)
+                os.waitpid(children.pop(fd), 0)
+                os.close(fd)
+
+
+def _spawn(control: socket.socket, poll: select.epoll, children: dict[int, int]) -> None:
+    request, (setup,) = wire.receive(control)
+    try:
+        pid = namespaces.clone(request["flags"])
+    except OSError as error:
+        os.close(setup)
+        wire.send(control, {**request, "errno": error.errno, "message": error.strerror})
+        return
+    if pid == 0:
+        workload.finish(lambda: child.main(setup))
+    os.close(setup)
+    pidfd = os.pidfd_open(pid)
+    children[pidfd] = pid
+    poll.register(pidfd, select.EPOLLIN)
+    wire.send(control, {**request, "pid": pid}, [pidfd])
+
+
+def _remove_cgroups(parents: list[str], prefix: str) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_EMPTY
+    for parent in parents:
+        for name in os.listdir(parent):
+            while (
+                name.startswith(prefix) and os.path.isdir(f"{parent}/{name}") and time.monotonic() < deadline
+            ):
+                try:
+                    os.rmdir(f"{parent}/{name}")
+                except OSError:
+                    time.sleep(0.01)
+
+
+def _guest_could_alter_interpreter() -> bool:
+    """A fork's /proc/self/exe leads to the host's own mount, where the file's owner may change its mode."""
+    status = os.stat("/proc/self/exe")
+    exposed = status.st_uid == os.geteuid() != 0 or (os.geteuid() == 0 and _has_one_id())
+    return exposed and not os.statvfs("/proc/self/exe").f_flag & os.ST_RDONLY
+
+
+def _has_one_id() -> bool:
+    with open("/proc/self/uid_map", "rb") as file:
+        return file.read().split()[2:] == [b"1"]
+
+
+def _restart_through_read_only_view() -> None:
+    # Only a new namespace may clone mounts. Its process shares our descriptors, and leaves the clone there.
+    pid = namespaces.clone(namespaces.CLONE_NEWUSER | namespaces.CLONE_NEWNS | namespaces.CLONE_FILES)
+    if pid == 0:
+        workload.finish(lambda: os.dup2(mounts.clone_tree("/"), _READ_ONLY_VIEW_FD) and 0)
+    if os.waitpid(pid, 0)[1]:
+        sys.exit("cannot make a read-only view of the interpreter")
+    os.lseek(0, 0, os.SEEK_SET)
+    os.execv(f"/proc/self/fd/{_READ_ONLY_VIEW_FD}{os.readlink('/proc/self/exe')}", sys.orig_argv)

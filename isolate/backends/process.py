@@ -1,0 +1,108 @@
+"""The `process` backend: namespaces, an empty root, seccomp, Landlock and cgroups, on the host's kernel."""
+
+from __future__ import annotations
+
+import os
+import socket
+import stat
+from contextlib import ExitStack
+
+import attrs
+
+from ..errors import UnsupportedError
+from ..guest import landlock
+from ..guest.agent import SPARE_PROCESSES
+from ..linux.idmap import IdMap, is_privileged
+from ..linux.meter import Meter
+from ..plan import Plan
+from ..rootfs.devices import device_parts
+from ..rootfs.layout import Layout
+from ..rootfs.skeleton import SANDBOX_ID
+from .base import WATCHDOG, DescriptorStream, Guest
+from .launcher.compartment import Blueprint, launch
+
+_KERNEL_MOUNTS = (
+    {
+        "kind": "proc",
+        "path": "/proc",
+        # These tell of the host, or of the caller's keys.
+        "hidden": ["cmdline", "kallsyms", "keys", "key-users", "timer_list"],
+        "read_only": ["sys"],
+    },
+    {"kind": "devpts", "path": "/dev/pts", "options": "newinstance,ptmxmode=0666,mode=0620,max=256"},
+)
+
+
+@attrs.frozen
+class Process:
+    """The quickest wall. It needs no outside program, and shares the host's kernel."""
+
+    name = "process"
+
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        limits = plan.policy.limits
+        blueprint = _blueprint(plan)
+        ours, theirs = socket.socketpair()
+        cleanup.enter_context(ours)
+        with theirs:
+            compartment = launch(blueprint, theirs.fileno(), theirs.fileno(), cleanup)
+        abi = landlock.abi()
+        guest = Guest(
+            stream=DescriptorStream(ours.fileno(), ours.fileno()),
+            setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
+            mechanisms={
+                "memory": compartment.mechanism("memory", WATCHDOG),
+                "cpus": compartment.mechanism("cpus", WATCHDOG),
+                "processes": compartment.mechanism("processes", "rlimit"),
+                "disk": "tmpfs",
+            },
+            last_words=compartment.last_words,
+        )
+        if compartment.cgroup and compartment.holds("memory"):
+            guest.oom_kills = compartment.cgroup.oom_kills
+        elif limits.memory:
+            meter, memory = Meter(compartment.root, cleanup), limits.memory
+            guest.memory_in_use = lambda: _memory_in_use(meter, compartment.root, memory)
+        if limits.cpus and not compartment.holds("cpus"):
+            guest.throttle = Meter(compartment.root, cleanup)
+        return guest
+
+
+def _blueprint(plan: Plan) -> Blueprint:
+    policy, limits = plan.policy, plan.policy.limits
+    ids = IdMap.choose(with_pool=policy.allow_root)
+    if policy.allow_root and min(ids.users.pool_size, ids.groups.pool_size) < SANDBOX_ID:
+        raise UnsupportedError(
+            "allow_root: on a shared kernel, more users need subordinate ids. Install newuidmap (package "
+            "uidmap) and add yourself to /etc/subuid and /etc/subgid, or use backend='gvisor'."
+        )
+    for device in policy.devices:
+        _check_device(device)
+    return Blueprint(
+        name=plan.id,
+        layout=Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)]),
+        kernel_mounts=_KERNEL_MOUNTS,
+        storage_size=plan.storage_size,
+        ids=ids,
+        owner_inside=SANDBOX_ID,
+        id=0 if policy.allow_root else SANDBOX_ID,
+        owners={"root": 0, "sandbox": SANDBOX_ID} if policy.allow_root else None,
+        memory=limits.memory,
+        processes=limits.processes and limits.processes + SPARE_PROCESSES,
+        cpus=limits.cpus,
+    )
+
+
+def _check_device(device: str) -> None:
+    usable = os.stat(device).st_mode & stat.S_IROTH if is_privileged() else os.access(device, os.R_OK)
+    if not usable:
+        raise UnsupportedError(
+            f"devices: the sandbox's unprivileged user could not open {device}. Run as an ordinary user "
+            "who may use it, or open its mode to everyone."
+        )
+
+
+def _memory_in_use(meter: Meter, root: int, limit: int) -> int:
+    storage = os.statvfs(root)
+    files = (storage.f_blocks - storage.f_bfree) * storage.f_frsize
+    return files + meter.process_memory(enough=limit - files)

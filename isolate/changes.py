@@ -1,0 +1,70 @@
+"""What the sandbox has done to its files."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from .client import transfer
+from .client.steps import Op, offload
+from .guest import trees
+from .protocol import Violation
+from .rootfs.layout import Bind
+
+if TYPE_CHECKING:
+    from .client.link import Link
+    from .plan import Plan
+
+
+@attrs.frozen
+class Changes:
+    """Sorted, absolute paths in the sandbox. It is false if there are none."""
+
+    added: list[str]
+    changed: list[str]
+    deleted: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.changed or self.deleted)
+
+
+class Tracker:
+    """Compares each file's mode, size and times with those at the start. No content is read."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
+        self._at_start: dict[str, object] = {}
+
+    def begin(self, link: Link) -> Op[None]:
+        # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
+        if self._plan.grants:
+            self._at_start = yield from self._survey(link, at_start=True)
+
+    def changes(self, link: Link) -> Op[Changes]:
+        before, now = self._at_start, (yield from self._survey(link, at_start=False))
+        return Changes(
+            added=sorted(now.keys() - before.keys()),
+            changed=sorted(path for path in now.keys() & before.keys() if now[path] != before[path]),
+            deleted=sorted(before.keys() - now.keys()),
+        )
+
+    def _survey(self, link: Link, *, at_start: bool) -> Op[dict[str, object]]:
+        plan, workdir = self._plan, self._plan.policy.workdir
+        inner = (f"{workdir}/{path}" for path in plan.mounts_beneath(workdir))
+        found: dict[str, object] = {}
+        for top in dict.fromkeys([workdir, *inner, *self._copies]):
+            mount, skipped = plan.layout.mount_at(top), plan.mounts_beneath(top)
+            files: object = {}
+            if isinstance(mount, Bind):
+                if mount.writable:  # read on the host, which is quicker and cannot be lied to
+                    source = mount.source + top[len(mount.path) :]
+                    files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
+            elif not at_start or any(f"{top}/".startswith(f"{copy}/") for copy in self._copies):
+                files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
+            if not isinstance(files, dict):
+                with transfer.distrusting(link):
+                    raise Violation("a survey of files is not a mapping")
+            found.update((f"{top}/{name}" if name else top, value) for name, value in files.items())
+        return found

@@ -1,0 +1,107 @@
+"""A started sandbox: its guest, connection and watchdog, and their one common end."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from ..backends.base import Backend
+from ..errors import BackendUnavailableError, SandboxError
+from ..plan import Plan
+from .connection import Connection, Ending
+from .steps import Bell, Op, Wait, deadline_in, run_blocking
+from .watchdog import Watchdog
+
+# Times the backend's patience: a start takes longer than any answer, above all on a loaded machine.
+_START_ALLOWANCE = 12
+
+
+class Link:
+    """Creating one blocks until the agent has confined itself. If that fails, nothing is left."""
+
+    def __init__(self, backend: Backend, plan: Plan) -> None:
+        self._owner = os.getpid()
+        self._cleanup: ExitStack | None = None
+        self._lock = threading.Lock()
+        self._destroying = False
+        self._last_words = ""
+        self._watchdog: Watchdog | None = None
+        setup = plan.agent_setup()
+        with ExitStack() as cleanup:
+            self.guest = backend.launch(plan, cleanup)
+            self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
+            self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
+            cleanup.callback(self.connection.detach)
+            cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
+            self._start_agent({**setup, **self.guest.setup}, backend.name)
+            self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
+            cleanup.callback(self._watchdog.stop)
+            self._cleanup = cleanup.pop_all()
+        self._destroying = False
+        if self.connection.ending:
+            self.destroy()
+
+    def _start_agent(self, setup: dict[str, object], name: str) -> None:
+        bell = Bell()
+        channel = self.connection.open(setup, bell.ring)
+        patience = self.start_patience
+        run_blocking(_wait(bell, lambda: channel.closed or self.connection.ending, patience))
+        if channel.closed:
+            return
+        ending = self.connection.ending
+        if ending and not self.connection.was_cut:
+            raise ending.kind(ending.message)
+        time.sleep(0.05)  # a runtime closes the stream first, and explains after
+        what = "exited" if ending else f"did not answer within {patience:g} s"
+        raise BackendUnavailableError(
+            f"The {name} backend's agent {what} while starting. {self.guest.last_words()}".strip(),
+            "If limits.memory or limits.processes is very small, raise it. Otherwise act on the runtime's "
+            "message above, or choose another backend.",
+        )
+
+    @property
+    def start_patience(self) -> float:
+        return self.guest.patience * _START_ALLOWANCE
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork of the process that made it."""
+        return self._owner == os.getpid()
+
+    def note_activity(self) -> None:
+        if self._watchdog:
+            self._watchdog.note_activity()
+
+    def memory_kills(self) -> int:
+        """How often the host's kernel or the watchdog has had a process killed for memory."""
+        by_kernel = self.guest.oom_kills() if self.guest.oom_kills else 0
+        return by_kernel + (self._watchdog.kills if self._watchdog else 0)
+
+    def error(self) -> SandboxError:
+        """Why the sandbox can no longer be used."""
+        ending = self.connection.ending
+        assert ending
+        return ending.kind(f"{ending.message} {self._last_words}".strip())
+
+    def destroy(self, ending: Ending | None = None) -> None:
+        """Return when nothing is left. Not for the reactor's thread."""
+        if not self.is_ours:
+            return
+        self._destroying = True
+        self.connection.end(ending or Ending("The sandbox is closed."))
+        with self._lock:
+            cleanup, self._cleanup = self._cleanup, None
+            if cleanup:
+                with cleanup:
+                    self._last_words = self.guest.last_words() if self.connection.was_cut else ""
+
+    def _on_end(self) -> None:
+        if not self._destroying:
+            threading.Thread(target=self.destroy, name="isolate-destroy").start()
+
+
+def _wait(bell: Bell, ready: Callable[[], object], seconds: float) -> Op[None]:
+    yield Wait(bell, ready, deadline_in(seconds))

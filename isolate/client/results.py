@@ -1,0 +1,112 @@
+"""Running a request to its end, and making a `Result` of what the guest sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import IO, Any
+
+import attrs
+
+from ..guest.evaluate import REPLY_PARTS
+from ..plan import Plan
+from ..protocol import Violation, plain
+from ..protocol.multiplexer import REPLY, STDERR, STDOUT
+from ..protocol.plain import field
+from ..result import ErrorInfo, Result, Usage
+from .call import Call
+from .exchange import Capture, Feed, exchange, feed_from_file
+from .hints import hint
+from .link import Link
+from .steps import Op, offload
+
+Input = str | bytes | IO[bytes] | IO[str]
+OutputCallback = Callable[[str], object]
+
+_NONE = type(None)
+# A value or a traceback gets at least this much room, however small `limits.output` is.
+_LEAST_PART = 4096
+
+
+@attrs.frozen
+class Streams:
+    """Where a call's input comes from, and where its output goes."""
+
+    input: Input | None
+    stdout: Capture
+    stderr: Capture
+
+
+def collect(
+    link: Link, plan: Plan, request: dict[str, Any], streams: Streams, timeout: float | None
+) -> Op[Result]:
+    part = max(plan.policy.limits.output, _LEAST_PART)
+    reply = Capture((REPLY_PARTS + 1) * part)
+    given, stdout, stderr = streams.input, streams.stdout, streams.stderr
+    if not isinstance(given, str | bytes | bytearray | memoryview | None) and not hasattr(given, "read"):
+        raise TypeError(f"input must be text, bytes or an open file, not {type(given).__name__}")
+    given = given.encode() if isinstance(given, str) else given
+    feed = Feed.of(bytes(given)) if isinstance(given, bytes | bytearray | memoryview) else None
+    sizes = {"max_output": part, "max_reply": (REPLY_PARTS + 1) * part}
+    call = Call(link, {**request, **sizes, "stdin": given is not None})
+    failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
+    if timeout and (stdout.callback or stderr.callback):
+        call.time_out_in(timeout)
+    yield from exchange(call, feed, {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}, timeout)
+    yield from stdout.take(b"")
+    yield from stderr.take(b"")
+    if failures:
+        raise failures[0]
+    outcome, reason = yield from call.conclude()
+    try:
+        # A process that was killed may have left half a reply.
+        whole = not outcome.signal and not reply.truncated
+        parts = _parse_reply(reply.value() if whole else b"")
+    except Violation as violation:
+        link.connection.violate(violation)
+        yield from offload(link.destroy)
+        raise link.error() from None
+    error: ErrorInfo | None = parts.get("error")
+    if reason in ("timeout", "cpu") and error and error.name == "KeyboardInterrupt":
+        error = parts["error"] = _as_timeout(error, reason)
+    if reason == "exit" and error:
+        reason = "exception"
+    stderr_bytes = stderr.value()
+    failed = reason != "exit" or outcome.exit_code
+    complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
+    was_cut_short = parts.pop("truncated", False)
+    return Result(
+        stdout_bytes=stdout.value(),
+        stderr_bytes=stderr_bytes,
+        exit_code=outcome.exit_code or int(reason != "exit"),
+        reason=reason,
+        truncated=stdout.truncated or stderr.truncated or was_cut_short,
+        state_lost=outcome.state_lost,
+        usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
+        hint=hint(plan, reason, complaint, timeout if call.timed_out else None) if failed else "",
+        **parts,
+    )
+
+
+def _as_timeout(error: ErrorInfo, reason: str) -> ErrorInfo:
+    """The interrupt was ours. Its traceback still shows where the cell had got to."""
+    message = "the cell ran out of " + ("time" if reason == "timeout" else "CPU time")
+    traceback = error.traceback.removesuffix("KeyboardInterrupt\n") + f"TimeoutError: {message}\n"
+    return ErrorInfo("TimeoutError", message, traceback)
+
+
+def _parse_reply(data: bytes) -> dict[str, Any]:
+    if not data:
+        return {}
+    reply = plain.decode_record(data)
+    value, error = field(reply, "value", bytes, _NONE), field(reply, "error", dict, _NONE)
+    outputs = field(reply, "outputs", list, _NONE) or []
+    if any(type(output) is not dict for output in outputs):
+        raise Violation("an output is not a mapping")
+    return {
+        "value": None if value is None else plain.decode(value),
+        "outputs": outputs,
+        "error": ErrorInfo(*(field(error, part, str) for part in ("name", "message", "traceback")))
+        if error
+        else None,
+        "truncated": bool(field(reply, "truncated", bool, _NONE)),
+    }

@@ -1,0 +1,119 @@
+"""The life of one sandbox: planned when it is made, started on first use, closed once."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import warnings
+import weakref
+
+from ..backends.base import WATCHDOG, Backend
+from ..changes import Changes, Tracker
+from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
+from ..plan import Plan
+from ..policy import Policy
+from ..policy.limits import is_default
+from .connection import Ending
+from .link import Link
+from .steps import Op, offload, run_blocking
+from .transfer import copy_in
+
+
+class Session:
+    def __init__(self, backend: Backend, policy: Policy) -> None:
+        self.backend = backend
+        self.plan = Plan.of(secrets.token_hex(8), policy)
+        self._link: Link | None = None
+        self._tracker = Tracker(self.plan)
+        self._closed = False
+        self._starting = threading.Lock()
+
+    @property
+    def alive(self) -> bool:
+        """True until it is closed or destroyed, even before its first use."""
+        return not self._closed and not (self._link and self._link.connection.ending)
+
+    def link(self) -> Op[Link]:
+        """The running sandbox, started if need be."""
+        link = self._link or (yield from offload(self._start))
+        if not link.is_ours:
+            raise SandboxClosedError(
+                "This sandbox belongs to the process that started it. Make a new one here."
+            )
+        if link.connection.ending:
+            yield from offload(link.destroy)
+            raise SandboxClosedError(str(link.error()))
+        return link
+
+    def open(self) -> Op[None]:
+        """Start for a `with` statement, which would not close it if it is interrupted on the way in."""
+        try:
+            yield from self.link()
+        except BaseException:
+            yield from self.close()
+            raise
+
+    def close(self) -> Op[None]:
+        """Destroy the sandbox and all in it. Calling this again does nothing."""
+        self._closed = True
+        yield from offload(self._destroy)
+
+    def changes(self) -> Op[Changes]:
+        """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
+        return (yield from self._tracker.changes((yield from self.link())))
+
+    def sync(self) -> Op[None]:
+        """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
+        yield from self.link()
+
+    def _start(self) -> Link:
+        with self._starting:
+            if self._closed:
+                raise SandboxClosedError("The sandbox is closed.")
+            if self._link is None:
+                link = Link(self.backend, self.plan)
+                try:
+                    self._check_mechanisms(link)
+                    run_blocking(copy_in(link, self.plan))
+                    run_blocking(self._tracker.begin(link))
+                except BaseException:
+                    link.destroy()
+                    raise
+                self._link = link
+                self._finalizer = weakref.finalize(self, _on_collected, link, self.plan.id)
+                self._finalizer.atexit = False
+            return self._link
+
+    def _destroy(self) -> None:
+        if self._link and not self._link.is_ours:
+            return
+        with self._starting:
+            if self._link:
+                self._finalizer.detach()
+                self._link.destroy()
+
+    def _check_mechanisms(self, link: Link) -> None:
+        watched = []
+        for name in ("memory", "cpus", "processes", "disk"):
+            limit, mechanism = getattr(self.plan.policy.limits, name), link.guest.mechanisms.get(name)
+            if limit is not None and mechanism is None:
+                raise UnsupportedError(
+                    f"limits.{name}: the {self.backend.name} backend cannot hold this limit."
+                )
+            if limit is not None and mechanism == WATCHDOG and not is_default(limit):
+                watched.append(f"limits.{name}")
+        if watched:
+            warnings.warn(
+                f"No cgroup is available, so a watchdog holds {' and '.join(watched)} by polling, and "
+                "the code can briefly exceed it. For a hard limit, run under systemd or name a delegated "
+                "cgroup in ISOLATE_CGROUP.",
+                WeakerIsolationWarning,
+                stacklevel=1,
+            )
+
+
+def _on_collected(link: Link, id: str) -> None:
+    if link.is_ours and not link.connection.ending:
+        # The collector may run in any thread, at any point, so the work is handed to the reactor.
+        link.connection.loop.call_soon_threadsafe(link.connection.end, Ending("The sandbox is closed."))
+        warnings.warn(f"Sandbox {id} was never closed.", ResourceWarning, stacklevel=1)

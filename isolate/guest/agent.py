@@ -1,0 +1,146 @@
+"""The agent's main loop: takes requests from the host, and starts a job for each."""
+
+from __future__ import annotations
+
+import os
+
+from ..protocol.multiplexer import Channel, Multiplexer
+from . import confine, libc, processes, workload
+from .cells import Cells
+from .commands import Command, Worker
+from .job import Context
+from .light import signal
+from .loop import READ, WRITE, Loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# Room for the agent to fork keepers and file workers when the workload has used up its processes.
+SPARE_PROCESSES = 16
+
+_READ_SIZE = 256 * 1024
+
+
+class Agent:
+    """`connect` returns descriptors to read and write. It is called again if a paused stream is cut."""
+
+    def __init__(self, connect: Callable[[], tuple[int, int]]) -> None:
+        self._connect = connect
+        self._loop = Loop()
+        self._multiplexer = Multiplexer(is_host=False, max_accepted=2**31)
+        self._unsent = memoryview(b"")
+        self._host_is_there = True
+        self._newest = 0
+        self._operations: dict[str, Callable[[Channel], object]] = {"start": self._start}
+
+    def serve(self) -> int:
+        # Every signal but SIGCHLD is blocked, so that the workload's `pkill python` passes us by.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+        self._attach()
+        while self._host_is_there:
+            self._loop.turn()
+            self._send()
+        return 0
+
+    def _attach(self) -> None:
+        self._incoming, self._outgoing = self._connect()
+        os.set_blocking(self._incoming, False)
+        os.set_blocking(self._outgoing, False)
+        self._loop.watch(self._incoming, READ, self._receive)
+
+    def _on_cut(self) -> None:
+        self._loop.unwatch(self._incoming, READ)
+        self._loop.unwatch(self._outgoing, WRITE)
+        self._unsent = memoryview(b"")
+        self._host_is_there = self._multiplexer.quiet
+        if self._host_is_there:
+            self._attach()
+
+    def _receive(self) -> None:
+        try:
+            data = os.read(self._incoming, _READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._on_cut()
+            return
+        for channel in self._multiplexer.receive(data):
+            if channel.id > self._newest:
+                self._newest = channel.id
+                self._operations[channel.request["op"]](channel)
+            if channel.on_change:
+                channel.on_change()
+
+    def _send(self) -> None:
+        while self._host_is_there:
+            if not self._unsent:
+                data, drained = self._multiplexer.data_to_send()
+                if not data:
+                    self._loop.unwatch(self._outgoing, WRITE)
+                    return
+                self._unsent = memoryview(data)
+                for channel in drained:
+                    if channel.on_change:
+                        channel.on_change()
+            try:
+                self._unsent = self._unsent[os.write(self._outgoing, self._unsent) :]
+            except BlockingIOError:
+                self._loop.watch(self._outgoing, WRITE, self._send)
+                return
+            except OSError:
+                self._on_cut()
+
+    def _start(self, channel: Channel) -> None:
+        setup = channel.request
+        os.umask(0o022)
+        confine.apply(setup)
+        libc.prctl(libc.PR_SET_NAME, b"isolate-agent")
+        if setup["processes"] is not None:
+            workload.limit_processes(setup["processes"] + SPARE_PROCESSES)
+        context = self._context = Context(self._loop, setup)
+        self._watch_children()
+        cells = Cells(context)
+        self._operations = {
+            "cell": cells.add,
+            "reset": cells.add,
+            "command": lambda channel: Command(context, channel),
+            "script": lambda channel: Command(context, channel),
+            "file": lambda channel: Worker(context, channel),
+            "shed": self._shed_memory,
+        }
+        channel.close()
+
+    def _watch_children(self) -> None:
+        self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._loop.watch(self._woken, READ, self._reap)
+
+    def _reap(self) -> None:
+        try:
+            os.read(self._woken, 4096)
+            while True:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                if not pid:
+                    return
+                if pid in self._context.children:
+                    self._context.children.pop(pid)(status, usage)
+        except (BlockingIOError, ChildProcessError):
+            return
+
+    def _shed_memory(self, channel: Channel) -> None:
+        """The host has seen the sandbox pass its limit: kill the largest process, as a kernel would."""
+        table = processes.table().values()
+        candidates = [process for process in table if process.running and process.pid != os.getpid()]
+        if candidates:
+            victim = max(candidates, key=lambda process: process.resident)
+            processes.send(victim.pid, signal.SIGKILL)
+        channel.close()
+
+
+def main() -> int:
+    """Serve the host on stdin and stdout. A restored checkpoint finds its new stream in the same place."""
+    return Agent(lambda: (0, 1)).serve()

@@ -1,0 +1,215 @@
+"""The agent's side of the stateful interpreter: one cell at a time, and a new interpreter when it dies."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from ..protocol import Violation, frames, plain
+from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
+from . import interpreter, processes, workload
+from .job import Context, Job, outcome_of
+from .light import signal, socket
+from .loop import READ, WRITE
+from .pipes import Sink, Source
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# An interrupt is repeated, since one can arrive before the cell has begun or while it is ignored.
+_INTERRUPTS = 4
+_SECONDS_PER_INTERRUPT = 0.25
+
+
+class Interpreter:
+    """The interpreter process and its control socket. The code inside can write anything to that socket."""
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        self._loop = cells.context.loop
+        self._decoder = frames.Decoder(frames.MAX_DATA)
+        self._unsent = memoryview(b"")
+        self._unsent_fd = -1
+        self.sources: list[Source] = []
+        self._control, theirs = socket.socketpair()
+        outputs = []
+        try:
+            for lane in (STDOUT, STDERR):
+                ours, output = os.pipe()
+                outputs.append(output)
+                self.sources.append(Source(self._loop, ours, lane))
+            self.pid = workload.fork(self._main, [cells.context.null, *outputs], [theirs.fileno()])
+        finally:
+            theirs.close()
+            for fd in outputs:
+                os.close(fd)
+        self._control.setblocking(False)
+        self._loop.watch(self._control.fileno(), READ, self.receive)
+
+    def _main(self) -> int:
+        setup = self._cells.context.setup
+        environment = workload.enter(setup, {})
+        workload.expose(setup)
+        return workload.run_python(setup, environment, interpreter.main)
+
+    def submit(self, request: bytes, stdin: int) -> None:
+        """Send a cell, with the descriptor for its stdin or -1. The descriptor is ours to close."""
+        self._unsent = memoryview(frames.pack(frames.OPEN, payload=request))
+        self._unsent_fd = stdin
+        self._send()
+
+    def _send(self) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._unsent_fd))]
+        try:
+            sent = self._control.sendmsg([self._unsent[: frames.MAX_DATA]], rights[: self._unsent_fd >= 0])
+            self._unsent = self._unsent[sent:]
+            self._drop_unsent_fd()
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.kill()
+            self._unsent = memoryview(b"")
+        if self._unsent:
+            self._loop.watch(self._control.fileno(), WRITE, self._send)
+        else:
+            self._loop.unwatch(self._control.fileno(), WRITE)
+
+    def _drop_unsent_fd(self) -> None:
+        if self._unsent_fd >= 0:
+            os.close(self._unsent_fd)
+            self._unsent_fd = -1
+
+    def receive(self) -> None:
+        try:
+            data = self._control.recv(frames.MAX_DATA)
+            for kind, _, _, payload in self._decoder.feed(data):
+                if self._cells.current is None:
+                    raise Violation("a reply to no cell")
+                self._cells.current.on_frame(kind, payload)
+        except BlockingIOError:
+            return
+        except (OSError, Violation):
+            self.kill()
+            data = b""
+        if not data:
+            # It may be on its way out with an exit code of its own, or have become another program.
+            self._loop.unwatch(self._control.fileno(), READ)
+
+    def kill(self) -> None:
+        processes.send(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._drop_unsent_fd()
+        for event in (READ, WRITE):
+            self._loop.unwatch(self._control.fileno(), event)
+        self._control.close()
+
+
+class Cell(Job):
+    def __init__(self, cells: Cells, channel: Channel) -> None:
+        super().__init__(cells.context, channel)
+        self._cells = cells
+        self._interrupts = 0
+        self._room = channel.request.get("max_reply", 0)
+
+    def start(self, process: Interpreter, is_new: bool) -> None:
+        stdin = -1
+        if self.channel.request.get("stdin"):
+            stdin, ours = os.pipe()
+            self.sink = Sink(self.context.loop, ours, self.channel)
+        self.leader = process.pid
+        self.sources = list(process.sources)
+        for source in self.sources:
+            source.channel = self.channel
+        self.begin(is_new)
+        process.submit(plain.encode(self.channel.request), stdin)
+        self.on_change()
+
+    def on_frame(self, kind: int, payload: bytes) -> None:
+        if kind == frames.DATA and len(payload) <= self._room:
+            self._room -= len(payload)
+            self.channel.write(REPLY, payload)
+        elif kind == frames.CLOSE:
+            done = plain.decode_record(payload)
+            self.finish(
+                exit_code=plain.field(done, "exit_code", int) & 0xFF,
+                cpu_time=plain.field(done, "cpu_time", float),
+                peak_memory=plain.field(done, "peak_memory", int) % 2**63,
+            )
+        else:
+            raise Violation("an unexpected frame from the interpreter")
+
+    def stop(self) -> None:
+        if self.finished:
+            return
+        if not self.leader:
+            self.finish(exit_code=128 + signal.SIGINT)
+        elif self._interrupts == _INTERRUPTS:
+            processes.send(self.leader, signal.SIGKILL)
+        else:
+            self._interrupts += 1
+            # The interrupt goes first, or a cell that waits for a child would run on.
+            processes.send(self.leader, signal.SIGINT)
+            self.kill_members()
+            self.context.loop.call_later(_SECONDS_PER_INTERRUPT, self.stop)
+
+    def finish(self, **outcome: Any) -> None:
+        self.context.loop.cancel(self.stop)
+        if self.stopping and self.leader:
+            self.kill_members()
+        self._cells.retire(self, outcome)
+
+
+class Cells:
+    """The queue of cells. A reset waits its turn in it."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.current: Cell | None = None
+        self._waiting: list[Cell] = []
+        self._interpreter: Interpreter | None = None
+        self._state_lost = False
+
+    def add(self, channel: Channel) -> None:
+        self._waiting.append(Cell(self, channel))
+        self._advance()
+
+    def retire(self, cell: Cell, outcome: dict[str, Any]) -> None:
+        if cell is self.current:
+            self.current = None
+            outcome["state_lost"], self._state_lost = self._state_lost, False
+        else:
+            self._waiting.remove(cell)
+        cell.report(**outcome)
+        cell.close()
+        if self._waiting:
+            self.context.loop.call_later(0, self._advance)
+
+    def _advance(self) -> None:
+        if self.current or not self._waiting:
+            return
+        cell = self.current = self._waiting.pop(0)
+        if cell.channel.request["op"] == "reset":
+            if self._interpreter:
+                self._interpreter.kill()
+            else:
+                cell.finish(exit_code=0)
+            return
+        try:
+            is_new = self._interpreter is None
+            if self._interpreter is None:
+                self._interpreter = Interpreter(self)
+                self.context.children[self._interpreter.pid] = self._on_exit
+            cell.start(self._interpreter, is_new)
+        except OSError as error:
+            cell.channel.write(STDERR, f"isolate: cannot start Python: {error.strerror}\n".encode())
+            cell.finish(exit_code=workload.CANNOT_EXECUTE)
+
+    def _on_exit(self, status: int, usage: Any) -> None:
+        if self._interpreter:
+            self._interpreter.close()
+        self._interpreter = None
+        self._state_lost = True
+        if self.current:
+            self.current.finish(**outcome_of(status, usage))

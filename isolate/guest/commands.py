@@ -1,0 +1,242 @@
+"""Jobs that are one process tree: commands, fresh scripts and file operations."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+
+from ..protocol import Violation, frames, plain
+from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
+from . import files, libc, processes, script, workload
+from .job import Context, Job, outcome_of
+from .light import signal
+from .loop import READ
+from .pipes import Sink, Source
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_TIOCSCTTY, _TIOCSWINSZ = 0x540E, 0x5414
+_REPORTS_FD = workload.PRIVATE_FD + 1
+
+
+class Worker(Job):
+    """A child of the agent with its stdio joined to the channel. On its own, it does a file operation."""
+
+    def __init__(self, context: Context, channel: Channel) -> None:
+        super().__init__(context, channel)
+        self._childs_ends: list[int] = []
+        try:
+            stdio = self.open_stdio()
+            private = self.open_private()
+            self.begin(leader_is_new=True)
+            self.leader = workload.fork(self.main, stdio, private)
+            context.children[self.leader] = self.on_leader_exit
+        except OSError as error:
+            self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
+            self.finish(exit_code=workload.CANNOT_EXECUTE)
+        finally:
+            for fd in self._childs_ends:
+                os.close(fd)
+
+    def main(self) -> int:
+        # Not in the agent itself: a link planted by the workload could aim a write at /proc/self/mem.
+        workload.enter(self.context.setup, {**self.channel.request, "cwd": "/"})
+        return files.serve(self.channel.request)
+
+    def open_stdio(self) -> list[int]:
+        stdin = self.context.null
+        if self.channel.request.get("stdin"):
+            stdin, ours = os.pipe()
+            self._childs_ends.append(stdin)
+            self.sink = Sink(self.context.loop, ours, self.channel)
+        return [stdin, self.open_output(STDOUT), self.open_output(STDERR)]
+
+    def open_private(self) -> list[int]:
+        return [self.open_output(REPLY)]
+
+    def open_output(self, lane: int) -> int:
+        ours, theirs = os.pipe()
+        self._childs_ends.append(theirs)
+        self.sources.append(Source(self.context.loop, ours, lane, self.channel))
+        return theirs
+
+    def adopts_orphans(self) -> bool:
+        return False
+
+    def stop(self) -> None:
+        if not self.finished:
+            processes.send(self.leader, signal.SIGKILL)
+
+    def on_leader_exit(self, status: int, usage: Any) -> None:
+        self.finish(**outcome_of(status, usage))
+
+    def finish(self, **outcome: Any) -> None:
+        self.report(**outcome)
+        self.close()
+
+
+class Command(Worker):
+    """A program or script under its keeper, which stays for as long as any descendant does."""
+
+    def __init__(self, context: Context, channel: Channel) -> None:
+        self._pid = 0
+        self._terminal = -1
+        self._reports = -1
+        self._decoder = frames.Decoder(frames.MAX_DATA)
+        self._keeper_adopts = False
+        self._signals: list[int] = []
+        super().__init__(context, channel)
+
+    # In the children.
+
+    def main(self) -> int:
+        libc.prctl(libc.PR_SET_NAME, b"isolate-keeper")
+        try:
+            libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+            adopts = True
+        except OSError:  # gVisor before 2023
+            adopts = False
+        pid = os.fork()
+        if pid == 0:
+            os.close(_REPORTS_FD)
+            workload.finish(self._run)
+        libc.close_all_but(_REPORTS_FD)
+        _tell_agent({"pid": pid, "adopts": adopts})
+        while True:
+            try:
+                child, status, usage = os.wait4(-1, 0)
+            except ChildProcessError:
+                return 0
+            if child == pid:
+                _tell_agent(outcome_of(status, usage))
+
+    def _run(self) -> int:
+        setup, request = self.context.setup, self.channel.request
+        environment = workload.enter(setup, request)
+        if request.get("terminal"):
+            fcntl.ioctl(0, _TIOCSCTTY, 0)
+        workload.expose(setup)
+        if request["op"] == "script":
+            script.hand_over(request)
+            return workload.run_python(setup, environment, script.main)
+        return workload.execute(request["programs"], request["arguments"], environment)
+
+    # In the agent.
+
+    def open_stdio(self) -> list[int]:
+        size = self.channel.request.get("terminal")
+        if not size:
+            return super().open_stdio()
+        self._terminal, theirs = os.openpty()
+        self._childs_ends.append(theirs)
+        self._resize(*size)
+        self.sources.append(Source(self.context.loop, os.dup(self._terminal), STDOUT, self.channel))
+        self.sink = Sink(self.context.loop, os.dup(self._terminal), self.channel, terminal=True)
+        self.channel.end(STDERR)
+        return [theirs, theirs, theirs]
+
+    def open_private(self) -> list[int]:
+        self._reports, theirs = os.pipe()
+        self._childs_ends.append(theirs)
+        os.set_blocking(self._reports, False)
+        self.context.loop.watch(self._reports, READ, self._read_reports)
+        return [*super().open_private(), theirs]
+
+    def on_change(self) -> None:
+        super().on_change()
+        if not self.channel.request.get("follow"):
+            return
+        for source in self.sources:
+            if not source.open:
+                self.channel.end(source.lane)
+        if self.finished and (self.stopping or not any(source.open for source in self.sources)):
+            self.close()
+
+    def on_message(self, message: dict[str, Any]) -> None:
+        if "signal" in message:
+            self._signals.append(message["signal"])
+            self._deliver_signals()
+        elif "resize" in message:
+            self._resize(*message["resize"])
+        else:
+            super().on_message(message)
+
+    def adopts_orphans(self) -> bool:
+        return not self._keeper_adopts
+
+    def stop(self) -> None:
+        # Until the keeper has named the command, there is nothing to find; it is stopped then.
+        if self._pid and (self.leader or not self._keeper_adopts):
+            self.kill_members()
+        if self.leader:
+            processes.send(self.leader, signal.SIGCONT)
+
+    def on_leader_exit(self, status: int, usage: Any) -> None:
+        self._read_reports()
+        self.leader = 0
+        if not self.finished:
+            self._keeper_adopts = False
+            self.kill_members()
+            self.finish(**outcome_of(status, usage))
+        if self._terminal >= 0:
+            self.close()  # not every kernel tells a terminal's reader that its writers have gone
+
+    def finish(self, **outcome: Any) -> None:
+        self.report(**outcome)
+        self._stop_reading_reports()
+        if self.channel.request.get("follow"):
+            self.on_change()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        super().close()
+        if self._terminal >= 0:
+            os.close(self._terminal)
+            self._terminal = -1
+
+    def _read_reports(self) -> None:
+        if self._reports < 0:
+            return
+        try:
+            data = os.read(self._reports, 4096)
+            reports = [plain.decode_record(frame[3]) for frame in self._decoder.feed(data)]
+        except BlockingIOError:
+            return
+        except Violation:
+            data, reports = b"", []
+        if not data:
+            self._stop_reading_reports()
+        for report in reports:
+            if "pid" in report:
+                self._on_started(report["pid"], report["adopts"])
+            else:
+                self.finish(**report)
+
+    def _on_started(self, pid: int, adopts: bool) -> None:
+        self._pid, self._keeper_adopts = pid, adopts
+        if self.channel.request.get("follow"):
+            self.channel.send({"pid": pid})
+        self._deliver_signals()
+        if self.stopping:
+            self.stop()
+
+    def _stop_reading_reports(self) -> None:
+        if self._reports >= 0:
+            self.context.loop.unwatch(self._reports, READ)
+            os.close(self._reports)
+            self._reports = -1
+
+    def _deliver_signals(self) -> None:
+        while self._pid and self._signals and not self.finished:
+            processes.send(self._pid, self._signals.pop(0))
+
+    def _resize(self, rows: int, columns: int) -> None:
+        fcntl.ioctl(self._terminal, _TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def _tell_agent(report: dict[str, Any]) -> None:
+    os.write(_REPORTS_FD, frames.pack(frames.MESSAGE, payload=plain.encode(report)))

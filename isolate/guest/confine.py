@@ -1,0 +1,105 @@
+"""The layers that the agent puts on itself before it runs any code. Its children inherit them."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import resource
+import struct
+
+from . import landlock, libc, storage
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SANDBOX_ID = 1000
+
+# What root of the compartment keeps: enough to manage its files, users and processes.
+ROOT_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
+
+_CAPABILITY_VERSION_3 = 0x20080522
+_SECCOMP_MODE_FILTER = 2
+_BPF_INSTRUCTION_SIZE = 8
+
+
+def apply(setup: dict[str, Any]) -> None:
+    """Mounts and id maps need capabilities, and Landlock forbids mounts, hence this order."""
+    allow_root = setup["allow_root"]
+    if setup.get("storage"):
+        storage.mount_scratch(**setup["storage"])
+    if setup.get("swap_ids"):
+        _swap_root_and_sandbox(allow_root)
+    _keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
+    libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    # The workload has our uid. This keeps it out of our memory and descriptors.
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if setup.get("landlock"):
+        landlock.restrict(**setup["landlock"])
+    install_filter(setup["seccomp"])
+
+
+def install_filter(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // _BPF_INSTRUCTION_SIZE, ctypes.addressof(instructions))
+    libc.prctl(libc.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header)
+
+
+def _keep_only_capabilities(kept: int) -> None:
+    for bit in range(64):
+        try:
+            if not kept >> bit & 1:
+                libc.prctl(libc.PR_CAPBSET_DROP, bit)
+        except OSError as error:
+            # EINVAL: past the last capability. EPERM: a runtime has already taken the right to drop
+            # them, and no_new_privs keeps what is left of the bounding set out of reach.
+            if error.errno not in (errno.EINVAL, errno.EPERM):
+                raise
+            break
+    header = struct.pack("Ii", _CAPABILITY_VERSION_3, 0)
+    libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0), doing="drop capabilities")
+
+
+def _swap_root_and_sandbox(allow_root: bool) -> None:
+    """Where a runtime shows the caller's files as root's, enter a namespace that calls that id `sandbox`."""
+    if not allow_root:
+        libc.call("unshare", libc.CLONE_NEWUSER)
+        if os.path.exists("/proc/self/setgroups"):
+            libc.write_setting("/proc/self/setgroups", "deny")
+        _write_maps("self", f"{SANDBOX_ID} 0 1\n")
+        return
+    # A map of several ids can only be written from the namespace outside.
+    agent = os.getpid()
+    unshared, announce = os.pipe()
+    helper = os.fork()
+    if helper == 0:
+        try:
+            os.read(unshared, 1)
+            rest = SANDBOX_ID + 1
+            swapped = f"0 {SANDBOX_ID} 1\n{SANDBOX_ID} 0 1\n"
+            _write_maps(str(agent), f"{swapped}1 1 {SANDBOX_ID - 1}\n{rest} {rest} {65536 - rest}\n")
+        finally:
+            os._exit(0)
+    libc.call("unshare", libc.CLONE_NEWUSER)
+    os.write(announce, b".")
+    os.waitpid(helper, 0)
+    os.close(unshared)
+    os.close(announce)
+    os.setresgid(0, 0, 0)  # fails if the helper did
+    os.setresuid(0, 0, 0)
+
+
+def _write_maps(process: str, lines: str) -> None:
+    for name in ("uid_map", "gid_map"):
+        libc.write_setting(f"/proc/{process}/{name}", lines)

@@ -1,0 +1,167 @@
+"""Running Python source in the workload's process, and describing what came of it."""
+
+from __future__ import annotations
+
+import _ast
+import builtins
+import os
+import sys
+import time
+
+from ..protocol import plain
+from .light import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType, TracebackType
+    from typing import Any
+
+_OUR_PACKAGE = __name__.partition(".")[0] + "."
+_CO_COROUTINE = 0x80
+_CUT = "\n[...]\n"
+# A reply holds a value and its text, or an error's name, message and traceback.
+REPLY_PARTS = 3
+
+_sources: dict[str, str] = {}
+
+
+def become_main() -> dict[str, Any]:
+    """Make this process look like a Python that has just started, and return its new `__main__`."""
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__dict__["__builtins__"] = builtins
+    sys.argv = [""]
+    sys.path.insert(0, "")
+    sys.path_importer_cache.clear()
+    sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
+    time.tzset()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    renew_stdin()
+    # Line buffering lets output stream, and keeps it if the process is killed.
+    streams = {"stdout": (1, "strict"), "stderr": (2, "backslashreplace")}
+    for name, (fd, errors) in streams.items():
+        stream = open(fd, "w", 1, "utf-8", errors, closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    return main.__dict__
+
+
+def bind(namespace: dict[str, Any], variables: dict[str, bytes]) -> None:
+    for name, encoded in variables.items():
+        namespace[name] = plain.decode(encoded)
+
+
+def renew_stdin() -> None:
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:
+            stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            continue  # the code may have closed it, or put anything in its place
+
+
+def standard(name: str) -> Any:
+    """Import a standard module late, where a file in the workdir cannot stand in for it."""
+    if name not in sys.modules:
+        path = sys.path
+        sys.path = [entry for entry in path if entry]
+        try:
+            __import__(name)
+        finally:
+            sys.path = path
+    return sys.modules[name]
+
+
+def evaluate(
+    source: str, filename: str, namespace: dict[str, Any], wait: Callable[[Any], Any] | None
+) -> object:
+    """Run `source`, and return its last expression. Top-level `await` is allowed if `wait` is given."""
+    flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if wait else 0
+    _sources[filename] = source
+    if "linecache" in sys.modules:
+        _publish_sources()
+    tree: Any = compile(source, filename, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
+    last = None
+    if tree.body and isinstance(tree.body[-1], _ast.Expr):
+        expression = _ast.Expression(tree.body.pop().value)
+        last = compile(expression, filename, "eval", flags, dont_inherit=True)
+
+    def run(code: CodeType) -> object:
+        value = eval(code, namespace)
+        return wait(value) if wait and code.co_flags & _CO_COROUTINE else value
+
+    run(compile(tree, filename, "exec", flags, dont_inherit=True))
+    return run(last) if last else None
+
+
+def _publish_sources() -> None:
+    cache = standard("linecache").cache
+    for filename, source in _sources.items():
+        cache[filename] = (len(source), None, [line + "\n" for line in source.split("\n")], filename)
+    _sources.clear()
+
+
+def exit_code_of(request: SystemExit) -> int:
+    if isinstance(request.code, int):
+        return request.code & 0xFF
+    if request.code is not None:
+        print(request.code, file=sys.stderr)
+    return int(request.code is not None)
+
+
+def describe_value(value: object, limit: int) -> dict[str, Any]:
+    """The value if it is plain data of at most `limit` bytes, and its text."""
+    if value is None:
+        return {}
+    try:
+        text = repr(value)
+    except Exception as error:
+        text = f"<{type(value).__name__}: repr raised {type(error).__name__}>"
+    reply: dict[str, Any] = {"outputs": [{"text/plain": _clip(text, limit)}]}
+    try:
+        reply["value"] = plain.encode(value, limit)
+    except plain.TooLarge:
+        reply["truncated"] = True
+    except plain.NotPlain:
+        pass
+    reply.setdefault("truncated", reply["outputs"][0]["text/plain"] != text)
+    return reply
+
+
+def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<str() failed>"
+    try:
+        _publish_sources()
+        text = "".join(standard("traceback").format_exception(type(error), error, _own_frames(error)))
+    except Exception:  # out of memory or descriptors, say
+        text = f"{type(error).__name__}: {message}\n"
+    parts = {"name": type(error).__name__, "message": message, "traceback": text}
+    return {"error": {name: _clip(part, limit) for name, part in parts.items()}}
+
+
+def _own_frames(error: BaseException) -> TracebackType | None:
+    """The traceback from the code's first frame on, without any of ours."""
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry:
+        module = str(entry.tb_frame.f_globals.get("__name__"))
+        if not module.startswith(_OUR_PACKAGE) and (entries or not module.startswith("asyncio.")):
+            entries.append(entry)
+        entry = entry.tb_next
+    for kept in reversed(entries):
+        kept.tb_next, entry = entry, kept
+    return entry
+
+
+def _clip(text: str, limit: int) -> str:
+    data = text.encode("utf-8", "replace")
+    if len(data) <= limit:
+        return text
+    half = max(1, (limit - len(_CUT)) // 2)
+    return data[:half].decode("utf-8", "ignore") + _CUT + data[-half:].decode("utf-8", "ignore")

@@ -1,0 +1,136 @@
+"""The stateful interpreter: runs one cell after another in one `__main__`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import struct
+import sys
+
+from ..protocol import frames, plain
+from . import evaluate
+from .light import signal, socket
+from .workload import PRIVATE_FD
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        os.set_inheritable(PRIVATE_FD, False)
+        self._control = socket.socket(fileno=PRIVATE_FD)
+        self._decoder = frames.Decoder(frames.MAX_REQUEST)
+        self._namespace = evaluate.become_main()
+        self._pid = os.getpid()
+        self._count = 0
+        self._running = False
+        self._interrupted = False
+        self._event_loop: Any = None
+
+    def serve(self) -> int:
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        while True:
+            request = self._receive()
+            if request is None:
+                return 0
+            cpu_before = _usage()[0]
+            exit_code, reply = self._run(request)
+            evaluate.flush()
+            if os.getpid() != self._pid:
+                return exit_code  # a child that the cell forked has run off the cell's end
+            if request["stdin"]:
+                _replace_stdin(os.open(os.devnull, os.O_RDONLY))
+            cpu_time, peak_memory = _usage()
+            done = {"exit_code": exit_code, "cpu_time": cpu_time - cpu_before, "peak_memory": peak_memory}
+            self._send(plain.encode(reply) if reply else b"", done)
+
+    def _receive(self) -> dict[str, Any] | None:
+        while True:
+            data, rights, _, _ = self._control.recvmsg(frames.MAX_DATA, socket.CMSG_SPACE(4))
+            if not data:
+                return None
+            for _, _, descriptor in rights:
+                _replace_stdin(*struct.unpack("i", descriptor))
+            for _, _, _, payload in self._decoder.feed(data):
+                return plain.decode_record(payload)
+
+    def _send(self, reply: bytes, done: dict[str, Any]) -> None:
+        starts = range(0, len(reply), frames.MAX_DATA)
+        parts = [frames.pack(frames.DATA, payload=reply[at : at + frames.MAX_DATA]) for at in starts]
+        self._control.sendall(b"".join([*parts, frames.pack(frames.CLOSE, payload=plain.encode(done))]))
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        if self._running:
+            self._interrupted = True
+            raise KeyboardInterrupt
+
+    def _run(self, request: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        self._count += 1
+        self._interrupted = False
+        evaluate.bind(self._namespace, request["variables"])
+        # A module written since the last cell may be newer than the directory's cached listing shows.
+        sys.path_importer_cache.pop(request["workdir"], None)
+        threads_before = set(sys._current_frames())
+        limit = request["max_output"]
+        try:
+            try:
+                self._running = True
+                value = evaluate.evaluate(
+                    request["code"], f"<cell {self._count}>", self._namespace, self._wait
+                )
+                return 0, evaluate.describe_value(value, limit)
+            finally:
+                self._running = False
+        except SystemExit as exit:
+            return evaluate.exit_code_of(exit), {}
+        except BaseException as error:
+            return 1, evaluate.describe_error(error, limit)
+        finally:
+            if self._interrupted:
+                self._end_threads(set(sys._current_frames()) - threads_before)
+
+    def _wait(self, coroutine: Any) -> Any:
+        """Await on one lasting loop, so that what a cell binds to it works in the next."""
+        asyncio = evaluate.standard("asyncio")
+        if self._event_loop is None or self._event_loop.is_closed():
+            self._event_loop = asyncio.new_event_loop()
+        loop = self._event_loop
+        asyncio.set_event_loop(loop)
+        tasks_before = asyncio.all_tasks(loop)
+        try:
+            return loop.run_until_complete(coroutine)
+        except KeyboardInterrupt:
+            started = asyncio.all_tasks(loop) - tasks_before
+            for task in started:
+                task.cancel()
+            loop.run_until_complete(asyncio.gather(*started, asyncio.sleep(0), return_exceptions=True))
+            raise
+
+    def _end_threads(self, threads: set[int]) -> None:
+        """Have the threads of an interrupted cell exit when they next run Python code."""
+        for thread in threads:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+        if threads and self._event_loop and not self._event_loop.is_closed():
+            self._event_loop.set_default_executor(
+                evaluate.standard("concurrent.futures").ThreadPoolExecutor()
+            )
+
+
+def _replace_stdin(fd: int) -> None:
+    if fd:
+        os.dup2(fd, 0)
+        os.close(fd)
+    evaluate.renew_stdin()
+
+
+def _usage() -> tuple[float, int]:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu_time = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+    return cpu_time, max(own.ru_maxrss, children.ru_maxrss) * 1024
+
+
+def main() -> int:
+    return Interpreter().serve()

@@ -1,0 +1,136 @@
+"""What cells and commands have in common: finding their processes, CPU limits, and the outcome."""
+
+from __future__ import annotations
+
+import os
+
+from ..protocol.multiplexer import Channel
+from . import processes
+from .loop import Loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .pipes import Sink, Source
+
+_SHORTEST_CPU_CHECK = 0.01
+
+
+class Context:
+    """What the agent shares with its jobs."""
+
+    def __init__(self, loop: Loop, setup: dict[str, Any]) -> None:
+        self.loop = loop
+        self.setup = setup
+        # The agent's own children, and what to do with the wait status and usage of each.
+        self.children: dict[int, Callable[[int, Any], None]] = {}
+        self.null = os.open(os.devnull, os.O_RDONLY)
+
+
+class Job:
+    """One request that runs code. It reports its outcome in one message, and then closes its channel."""
+
+    def __init__(self, context: Context, channel: Channel) -> None:
+        self.context = context
+        self.channel = channel
+        self.leader = 0  # the agent's child that this job runs under
+        self.sink: Sink | None = None
+        self.sources: list[Source] = []
+        self.stopping = False
+        self.finished = False
+        self.verdict: str | None = None
+        self._earlier: list[str] = []
+        self._cpu_before = 0.0
+        channel.on_change = self.on_change
+
+    def begin(self, leader_is_new: bool) -> None:
+        """Note what was there before. Call it before any of the job's code can run."""
+        self._earlier = os.listdir("/proc")
+        if self.channel.request.get("cpu_time"):
+            self._cpu_before = 0.0 if leader_is_new else self._cpu_used()
+            self.context.loop.call_later(0, self._check_cpu)
+
+    def on_change(self) -> None:
+        while self.channel.messages:
+            self.on_message(self.channel.messages.pop(0))
+        if self.sink:
+            self.sink.flush()
+        for source in self.sources:
+            source.resume()
+
+    def on_message(self, message: dict[str, Any]) -> None:
+        if message.get("stop") and not self.stopping:
+            self.stopping = True
+            self.stop()
+
+    def stop(self) -> None:
+        """End all that the job started. The outcome follows."""
+        raise NotImplementedError
+
+    def members(self, table: dict[int, processes.Process]) -> list[processes.Process]:
+        """The leader, and what has appeared since the job began, under it or as an orphan.
+
+        Orphans come to the agent from cells, from a command whose keeper was killed, and on a kernel that
+        has no subreapers.
+        """
+        spared = {int(name) for name in self._earlier if name.isdigit()}
+        orphans = [
+            pid
+            for pid, process in table.items()
+            if process.parent == os.getpid() and pid not in spared and pid not in self.context.children
+        ]
+        return processes.family(table, [self.leader, *(orphans if self.adopts_orphans() else ())], spared)
+
+    def adopts_orphans(self) -> bool:
+        return True
+
+    def kill_members(self) -> None:
+        """Kill all but the leader."""
+
+        def select() -> list[int]:
+            members = self.members(processes.table())
+            return [process.pid for process in members if process.running and process.pid != self.leader]
+
+        processes.kill_all(select)
+
+    def report(
+        self, exit_code: int, signal: int = 0, cpu_time: float = 0.0, peak_memory: int = 0, **more: Any
+    ) -> None:
+        self.finished = True
+        self.context.loop.cancel(self._check_cpu)
+        outcome = {"exit_code": exit_code, "signal": signal, "cpu_time": cpu_time, "peak_memory": peak_memory}
+        self.channel.send({**outcome, "verdict": self.verdict, **more})
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.release()
+        self.sources = []
+        if self.sink:
+            self.sink.close()
+        self.channel.on_change = None
+        self.channel.close()
+
+    def _cpu_used(self) -> float:
+        return sum(process.cpu_time for process in self.members(processes.table())) - self._cpu_before
+
+    def _check_cpu(self) -> None:
+        left = self.channel.request["cpu_time"] - self._cpu_used()
+        if left > 0:
+            soonest = left / (os.cpu_count() or 1)
+            self.context.loop.call_later(max(soonest, _SHORTEST_CPU_CHECK), self._check_cpu)
+        elif not self.stopping:
+            self.verdict = "cpu"
+            self.on_message({"stop": True})
+
+
+def outcome_of(status: int, usage: Any) -> dict[str, Any]:
+    """The arguments of `Job.report` for a process that `wait4` returned."""
+    signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
+    return {
+        "exit_code": 128 + signal if signal else os.WEXITSTATUS(status),
+        "signal": signal,
+        "cpu_time": usage.ru_utime + usage.ru_stime,
+        "peak_memory": usage.ru_maxrss * 1024,
+    }

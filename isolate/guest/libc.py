@@ -1,0 +1,66 @@
+"""Kernel calls that the standard library lacks, under their kernel names."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+CLONE_NEWUSER = 0x10000000
+
+MS_BIND = 0x1000
+MNT_DETACH = 2
+
+# PyDLL keeps the GIL, as a call that clones the process must.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+
+def call(name: str, *arguments: int | bytes | None, doing: str = "") -> int:
+    """Call a C function. A failure is an `OSError` that says what was being done."""
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
+    result: int = getattr(_libc, name)(*words)
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{doing or name}: {os.strerror(code)}")
+    return result
+
+
+def prctl(option: int, first: int | bytes = 0, second: int | bytes = 0) -> int:
+    return call("prctl", option, first, second, 0, 0, doing=f"prctl({option})")
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = (os.fsencode(name) or None for name in (source, target, kind))
+    call("mount", *names, flags, options.encode() or None, doing=f"mount {source} on {target}")
+
+
+def detach(target: str) -> None:
+    call("umount2", os.fsencode(target), MNT_DETACH, doing=f"unmount {target}")
+
+
+def write_setting(path: str, text: str) -> None:
+    """Write a kernel control file, which has to be done in one call."""
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(fd)
+
+
+def close_all_but(*kept: int) -> None:
+    start = 0
+    for fd in sorted(kept):
+        if start < fd:
+            os.closerange(start, fd)
+        start = fd + 1
+    os.closerange(start, os.sysconf("SC_OPEN_MAX"))

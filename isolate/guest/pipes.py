@@ -1,0 +1,116 @@
+"""Descriptors joined to lanes, with back-pressure both ways."""
+
+from __future__ import annotations
+
+import os
+
+from ..protocol import frames
+from ..protocol.multiplexer import STDIN, Channel
+from .loop import READ, WRITE, Loop
+
+_LARGEST_PIPE = 1024 * 1024
+_END_OF_TERMINAL_INPUT = b"\x04"
+
+
+class Source:
+    """Copies a descriptor to a lane. With no channel it discards, so that background writers go on."""
+
+    def __init__(self, loop: Loop, fd: int, lane: int, channel: Channel | None = None) -> None:
+        self.channel = channel
+        self.open = True
+        self._loop = loop
+        self._fd = fd
+        self.lane = lane
+        self._held = False
+        os.set_blocking(fd, False)
+        loop.watch(fd, READ, self._on_readable)
+
+    def resume(self) -> None:
+        """Read again, if the lane has drained."""
+        if self._held and self.open and not self._backed_up():
+            self._held = False
+            self._loop.watch(self._fd, READ, self._on_readable)
+
+    def release(self) -> None:
+        """Pass on what has been written so far, and discard what comes later."""
+        # Bounded, since a background child may write for ever.
+        left = _LARGEST_PIPE
+        while left > 0 and (copied := self._copy(frames.MAX_DATA)):
+            left -= copied
+        self.channel = None
+        self.resume()
+
+    def _backed_up(self) -> bool:
+        return self.channel is not None and len(self.channel.lanes[self.lane].buffer) >= frames.MAX_DATA
+
+    def _on_readable(self) -> None:
+        channel = self.channel
+        self._copy(frames.MAX_DATA)
+        if not self.open:
+            if channel and channel.on_change:
+                channel.on_change()
+        elif self._backed_up():
+            self._held = True
+            self._loop.unwatch(self._fd, READ)
+
+    def _copy(self, size: int) -> int:
+        if not self.open:
+            return 0
+        try:
+            data = os.read(self._fd, size)
+        except BlockingIOError:
+            return 0
+        except OSError:  # a terminal ends with EIO
+            data = b""
+        if not data:
+            self.open = False
+            self._loop.unwatch(self._fd, READ)
+            os.close(self._fd)
+        elif self.channel:
+            self.channel.write(self.lane, data)
+        return len(data)
+
+
+class Sink:
+    """Copies a channel's stdin to a descriptor."""
+
+    def __init__(self, loop: Loop, fd: int, channel: Channel, *, terminal: bool = False) -> None:
+        self._loop = loop
+        self._fd = fd
+        self._channel = channel
+        self._terminal = terminal
+        self._pending = memoryview(b"")
+        self._open = True
+        os.set_blocking(fd, False)
+
+    def flush(self) -> None:
+        while self._open:
+            if not self._pending and not self._refill():
+                return
+            try:
+                self._pending = self._pending[os.write(self._fd, self._pending) :]
+            except BlockingIOError:
+                self._loop.watch(self._fd, WRITE, self.flush)
+                return
+            except OSError:
+                self.close()
+        # Nobody reads any more. Taking the data keeps the host's writes from blocking.
+        self._channel.read(STDIN)
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.unwatch(self._fd, WRITE)
+            os.close(self._fd)
+
+    def _refill(self) -> bool:
+        data = self._channel.read(STDIN)
+        if not data and self._channel.lanes[STDIN].ended:
+            if self._terminal:
+                data, self._terminal = _END_OF_TERMINAL_INPUT, False
+            else:
+                self.close()
+        if not data:
+            self._loop.unwatch(self._fd, WRITE)
+        self._pending = memoryview(data)
+        return bool(data)

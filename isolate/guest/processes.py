@@ -1,0 +1,91 @@
+"""The process table, read from /proc. The host's watchdog reads a sandbox's /proc with it too."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .light import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class Process:
+    def __init__(self, pid: int, stat: bytes) -> None:
+        # The name is the process's to choose, and may itself hold a bracket.
+        fields = stat.rpartition(b")")[2].split()
+        self.pid = pid
+        self.parent = int(fields[1])
+        self.threads = int(fields[17])
+        # A leader that has exited shows as a zombie while its other threads run on.
+        self.running = fields[0] not in (b"Z", b"X") or self.threads > 1
+        self.stopped = fields[0] == b"T"
+        self.cpu_time = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
+        self.resident = int(fields[21]) * PAGE_SIZE
+
+
+def read(path: str, proc: int | None = None) -> bytes:
+    """Read a small file of /proc. It is empty if the process has gone, or may not be looked at."""
+    try:
+        fd = os.open(path, os.O_RDONLY, dir_fd=proc)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+    try:
+        return os.read(fd, 4096)
+    except (ProcessLookupError, PermissionError):
+        return b""
+    finally:
+        os.close(fd)
+
+
+def table(proc: int | None = None) -> dict[int, Process]:
+    """Every process in /proc, or in the procfs that `proc` is a descriptor of."""
+    prefix = "/proc/" if proc is None else ""
+    found = {}
+    for name in os.listdir("/proc" if proc is None else proc):
+        stat = name.isdigit() and read(f"{prefix}{name}/stat", proc)
+        if stat:
+            found[int(name)] = Process(int(name), stat)
+    return found
+
+
+def family(processes: dict[int, Process], roots: list[int], spared: set[int]) -> list[Process]:
+    """`roots` and their descendants, without the branches that begin at a `spared` process."""
+    children: dict[int, list[int]] = {}
+    for process in processes.values():
+        children.setdefault(process.parent, []).append(process.pid)
+    found: dict[int, Process] = {}
+    waiting = [pid for pid in roots if pid in processes]
+    while waiting:
+        pid = waiting.pop()
+        if pid not in found:
+            found[pid] = processes[pid]
+            waiting += [child for child in children.get(pid, ()) if child not in spared]
+    return list(found.values())
+
+
+def send(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except ProcessLookupError:
+        pass
+
+
+def kill_all(select: Callable[[], list[int]]) -> None:
+    """Kill until `select` finds nothing. All are stopped first, or each death would let another fork."""
+    stopped: set[int] = set()
+    while True:
+        victims = set(select())
+        if not victims:
+            return
+        fresh = victims - stopped
+        for pid in fresh or victims:
+            send(pid, signal.SIGSTOP if fresh else signal.SIGKILL)
+        stopped |= fresh
+        if not fresh:
+            time.sleep(0.001)

@@ -1,0 +1,170 @@
+"""Turning a fork of the agent into a process that may run the caller's code."""
+
+from __future__ import annotations
+
+import fcntl
+import gc
+import os
+import resource
+import sys
+
+from . import confine, libc
+from .light import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+# Above the low numbers, which scripts take for their own redirections.
+PRIVATE_FD = 200
+
+CANNOT_EXECUTE = 126
+NOT_FOUND = 127
+
+# The agent and the command's keeper share the workload's uid, and so its process count.
+_HELPERS = 2
+
+
+class Refused(Exception):
+    """The request cannot be carried out. The text goes to the command's stderr."""
+
+
+class User:
+    """An account in the sandbox's /etc/passwd, by name or number, or a bare number."""
+
+    def __init__(self, name: str) -> None:
+        accounts = [row for row in _rows("/etc/passwd", 7) if name in (row[0], row[2])]
+        if not accounts and not name.isdigit():
+            raise Refused(f"unknown user {name!r}")
+        self.name, _, uid, gid, _, self.home, _ = (
+            accounts[0] if accounts else (name, "", name, name, "", "/", "")
+        )
+        self.uid, self.gid = int(uid), int(gid)
+        self.groups = [int(row[2]) for row in _rows("/etc/group", 4) if self.name in row[3].split(",")]
+
+
+def _rows(path: str, width: int) -> list[list[str]]:
+    # Root of the compartment may have put anything here, such as a FIFO.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        lines = os.fsdecode(os.read(fd, 1024 * 1024)).splitlines()
+    finally:
+        os.close(fd)
+    return [row for row in (line.split(":") for line in lines) if len(row) == width]
+
+
+def fork(main: Callable[[], int], stdio: list[int], private: list[int]) -> int:
+    """Run `main` in a child that holds only `stdio`, and `private` from `PRIVATE_FD` upwards."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        # The agent's objects must never be collected here: they would close descriptors that are reused.
+        gc.freeze()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        targets = [0, 1, 2, *range(PRIVATE_FD, PRIVATE_FD + len(private))]
+        lifted = [fcntl.fcntl(fd, fcntl.F_DUPFD, PRIVATE_FD + len(private)) for fd in stdio + private]
+        for index, target in enumerate(targets):
+            os.dup2(lifted[index], target, inheritable=target < PRIVATE_FD)
+        libc.close_all_but(*targets)
+    except BaseException:
+        os._exit(CANNOT_EXECUTE)
+    return finish(main)
+
+
+def finish(main: Callable[[], int]) -> NoReturn:
+    """Exit with what `main` returns. A child must never unwind into the agent's own stack."""
+    code = CANNOT_EXECUTE
+    try:
+        code = main()
+    except BaseException as error:
+        complain(str(error) if isinstance(error, (Refused, OSError)) else repr(error))
+    finally:
+        os._exit(code)
+
+
+def complain(text: str) -> None:
+    os.write(2, os.fsencode(f"isolate: {text}\n"))
+
+
+def enter(setup: dict[str, Any], request: dict[str, Any]) -> dict[str, str]:
+    """Take on the workload's user, directory and limits. Return its environment."""
+    environment = dict(setup["env"])
+    os.setsid()
+    if setup["allow_root"]:
+        user = User(request.get("user") or "sandbox")
+        if user.uid != confine.SANDBOX_ID:
+            environment.update(HOME=user.home, USER=user.name, LOGNAME=user.name)
+        _become(user)
+    if setup["processes"] is not None:
+        limit_processes(setup["processes"] + _HELPERS)
+    directory = os.path.join(setup["workdir"], request.get("cwd") or "")
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise Refused(f"cannot start in {directory}: {error.strerror}") from None
+    environment.update(request.get("env") or {})
+    return environment
+
+
+def _become(user: User) -> None:
+    for fd in (0, 1, 2):
+        try:
+            os.fchown(fd, user.uid, -1)  # so that the user can reopen it as /dev/stdout
+        except OSError:
+            pass  # /dev/null is not ours, and is open to all
+    os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(user.uid, user.uid, user.uid)
+
+
+def limit_processes(count: int) -> None:
+    ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+    if ceiling != resource.RLIM_INFINITY:
+        count = min(count, ceiling)
+    resource.setrlimit(resource.RLIMIT_NPROC, (count, count))
+
+
+def expose(setup: dict[str, Any]) -> None:
+    """The last step before the caller's code: an ordinary process, first in line when memory runs out."""
+    libc.prctl(libc.PR_SET_DUMPABLE, 1)
+    libc.write_setting("/proc/self/oom_score_adj", "1000")
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    if setup["workload_seccomp"]:
+        confine.install_filter(setup["workload_seccomp"])
+
+
+def execute(programs: list[str], arguments: list[str], environment: dict[str, str]) -> int:
+    """Become the first of `programs` that exists, or return the exit code that a shell would."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would pass that on
+    refusal = None
+    for program in programs:
+        directories = [""] if "/" in program else environment.get("PATH", "").split(":")
+        for directory in directories if program else ():
+            try:
+                os.execve(os.path.join(directory, program), [program, *arguments], environment)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                refusal = refusal or error.strerror
+    complain(f"{programs[0]}: {refusal or 'command not found'}")
+    return CANNOT_EXECUTE if refusal else NOT_FOUND
+
+
+def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callable[[], int]) -> int:
+    """Call `main` in the workload's Python: this very process, unless the setup asks for a new one."""
+    if setup["python"]:
+        package = sys.modules[__name__.partition(".")[0]]
+        bundle = os.memfd_create("bundle", 0)
+        os.write(bundle, package.bundle)
+        os.lseek(bundle, 0, os.SEEK_SET)
+        os.set_inheritable(PRIVATE_FD, True)
+        entry = f"{main.__module__.partition('.')[2]}:{main.__name__}"
+        return execute(setup["python"], ["-c", package.loader, entry, str(bundle)], environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    libc.prctl(libc.PR_SET_NAME, b"python")
+    return main()

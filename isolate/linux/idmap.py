@@ -1,0 +1,130 @@
+"""Which host ids stand behind the ids in a sandbox's user namespace."""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+import shutil
+import subprocess
+from pathlib import Path
+
+import attrs
+
+from ..errors import UnsupportedError
+
+_IDS = 65536
+# Blocks that neither useradd nor systemd hands out, below the point where ids turn negative as ints.
+_FIRST_FREE_BLOCK, _LAST_FREE_BLOCK = 0x7000, 0x7FF0
+
+# (id inside, id on the host, count), as in /proc/PID/uid_map.
+Extent = tuple[int, int, int]
+
+
+@attrs.frozen
+class Ids:
+    """The host id of the guest user, and a range for all other ids inside."""
+
+    own: int
+    pool_start: int = 0
+    pool_size: int = 0
+
+    def extents(self, inside: int) -> list[Extent]:
+        """The map under which `own` is called `inside`, with the pool filling the ids around it."""
+        below = min(inside, self.pool_size)
+        above = min(self.pool_size, _IDS - 1) - below
+        extents = [
+            (0, self.pool_start, below),
+            (inside, self.own, 1),
+            (inside + 1, self.pool_start + below, above),
+        ]
+        return [extent for extent in extents if extent[2]]
+
+
+@attrs.frozen
+class IdMap:
+    users: Ids
+    groups: Ids
+
+    @property
+    def has_pool(self) -> bool:
+        return bool(self.users.pool_size and self.groups.pool_size)
+
+    @classmethod
+    def choose(cls, *, with_pool: bool) -> IdMap:
+        """Unprivileged ids for one sandbox. The pool is left empty if the caller has none to give."""
+        if is_privileged():
+            block = _FIRST_FREE_BLOCK + secrets.randbelow(_LAST_FREE_BLOCK - _FIRST_FREE_BLOCK)
+            return cls(*(_ids_for_root(name, block * _IDS, with_pool) for name in ("uid_map", "gid_map")))
+        pooled = with_pool and shutil.which("newuidmap") and shutil.which("newgidmap")
+        users, groups = (_subordinate(name) if pooled else None for name in ("subuid", "subgid"))
+        if users and groups:
+            return cls(Ids(os.geteuid(), *users), Ids(os.getegid(), *groups))
+        return cls(Ids(os.geteuid()), Ids(os.getegid()))
+
+    @property
+    def may_set_groups(self) -> bool:
+        return is_privileged() or self.has_pool
+
+    def apply(self, pid: int, inside: int) -> None:
+        """Write the maps of the user namespace that `pid` is waiting in."""
+        users, groups = self.users.extents(inside), self.groups.extents(inside)
+        if self.has_pool and not is_privileged():
+            _ask_helper("newuidmap", pid, users)
+            _ask_helper("newgidmap", pid, groups)
+            return
+        if not self.may_set_groups:
+            Path(f"/proc/{pid}/setgroups").write_bytes(b"deny")
+        write_maps(pid, users, groups)
+
+
+def write_maps(pid: int, users: list[Extent], groups: list[Extent]) -> None:
+    for name, extents in (("uid_map", users), ("gid_map", groups)):
+        with open(f"/proc/{pid}/{name}", "wb", buffering=0) as file:
+            file.write(b"".join(b"%d %d %d\n" % extent for extent in extents))
+
+
+def is_privileged() -> bool:
+    """Whether the caller is root with ids to give away. Under `unshare -r` it is an ordinary user renamed."""
+    return os.geteuid() == 0 and len(_largest_range("uid_map")) > 1
+
+
+@functools.cache
+def _largest_range(name: str) -> range:
+    extents = [
+        [int(word) for word in line.split()] for line in Path("/proc/self", name).read_text().splitlines()
+    ]
+    return max((range(first, first + count) for first, _, count in extents), key=len)
+
+
+def _ids_for_root(name: str, start: int, with_pool: bool) -> Ids:
+    available = _largest_range(name)
+    block = range(start, start + _IDS)
+    if block[0] not in available or block[-1] not in available:
+        # Root of a container has few ids. The upper half is the least likely to be in use.
+        block = available[len(available) // 2 :][:_IDS]
+    return Ids(block[0], block[0] + 1, len(block) - 1 if with_pool else 0)
+
+
+def _subordinate(name: str) -> tuple[int, int] | None:
+    import pwd
+
+    try:
+        owners = {str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name}
+        rows = [line.split(":") for line in Path("/etc", name).read_text().splitlines()]
+        ranges = [(int(row[1]), int(row[2])) for row in rows if len(row) == 3 and row[0] in owners]
+    except (KeyError, OSError, ValueError):
+        return None
+    return max(ranges, key=lambda entry: entry[1], default=None)
+
+
+def _ask_helper(program: str, pid: int, extents: list[Extent]) -> None:
+    numbers = [str(number) for extent in extents for number in extent]
+    done = subprocess.run(
+        [program, str(pid), *numbers], capture_output=True, text=True, timeout=30, check=False
+    )
+    if done.returncode:
+        raise UnsupportedError(
+            f"allow_root: {program} failed: {done.stderr.strip()}. Check your entries in /etc/subuid and "
+            "/etc/subgid, and that this process may run set-uid programs."
+        )

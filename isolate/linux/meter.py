@@ -1,0 +1,75 @@
+"""Measuring and pausing the processes of a PID namespace from outside, where there is no cgroup."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from contextlib import ExitStack
+
+from ..guest import processes
+
+
+def kilobyte_fields(text: bytes, *names: bytes) -> int | None:
+    """The sum, in bytes, of some `Name: N kB` lines of a /proc file; None if it has none of them."""
+    rows = [line.split() for line in text.splitlines() if line.startswith(names)]
+    return sum(int(row[1]) for row in rows) * 1024 if rows else None
+
+
+class Meter:
+    """`root` is a descriptor of the namespace's root directory, which has its /proc mounted."""
+
+    def __init__(self, root: int, cleanup: ExitStack) -> None:
+        self.proc = os.open("proc", os.O_RDONLY | os.O_DIRECTORY, dir_fd=root)
+        cleanup.callback(os.close, self.proc)
+        self._paused: list[int] = []
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir(self.proc) if name.isdigit()]
+
+    def process_memory(self, enough: int) -> int:
+        """Memory that processes hold, not counting files. The figure is rough while it is below `enough`."""
+        resident = {}
+        for pid in self.pids():
+            status = processes.read(f"{pid}/status", self.proc)
+            resident[pid] = kilobyte_fields(
+                status, b"RssAnon:", b"RssShmem:", b"VmSwap:"
+            ) or self._of_threads(pid)
+        if sum(resident.values()) < enough:
+            return sum(resident.values())
+        # Forks share pages, which the quick figure counts once for each.
+        total = 0
+        for pid, rough in resident.items():
+            rollup = processes.read(f"{pid}/smaps_rollup", self.proc)
+            total += kilobyte_fields(rollup, b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:") or rough
+        return total
+
+    def _of_threads(self, pid: int) -> int:
+        """A process whose first thread has exited shows its memory only through the others."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for thread in os.listdir(f"/proc/self/fd/{self.proc}/{pid}/task")[1:2]:
+                status = processes.read(f"{pid}/task/{thread}/status", self.proc)
+                return kilobyte_fields(status, b"RssAnon:", b"RssShmem:", b"VmSwap:") or 0
+        return 0
+
+    def cpu_time(self) -> float:
+        return sum(process.cpu_time for process in processes.table(self.proc).values())
+
+    def pause(self) -> None:
+        """Parents stop first and go on last, so that a shell does not see its job stopped."""
+        running = sorted(pid for pid, process in processes.table(self.proc).items() if not process.stopped)
+        self._paused += running
+        self._signal(running, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(self._paused[::-1], signal.SIGCONT)
+        self._paused = []
+
+    def _signal(self, pids: list[int], number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                fd = os.open(str(pid), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)
+                try:
+                    signal.pidfd_send_signal(fd, number)
+                finally:
+                    os.close(fd)

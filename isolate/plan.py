@@ -1,0 +1,121 @@
+"""A policy worked out in full: what a backend has to build, and what the agent has to apply."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .errors import PolicyError
+from .policy import Policy
+from .profiles.seccomp import compile_filter
+from .rootfs.grants import Grant, check_placement
+from .rootfs.host import host_userland
+from .rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, is_within
+from .rootfs.skeleton import HOME, skeleton
+
+_FIXED_ENVIRONMENT = {
+    "HOME": HOME,
+    "USER": "sandbox",
+    "LOGNAME": "sandbox",
+    "TERM": "dumb",
+    "PYTHONUNBUFFERED": "1",
+}
+# These are read only as a Python starts, so a fork of a running one would ignore them.
+_STARTUP_VARIABLES = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_")
+
+
+@attrs.frozen
+class Plan:
+    """Frozen before anything starts."""
+
+    id: str
+    policy: Policy
+    layout: Layout
+    grants: tuple[Grant, ...]
+    environment: Mapping[str, str]
+    python: str
+
+    @classmethod
+    def of(cls, id: str, policy: Policy) -> Plan:
+        userland = host_userland()
+        grants = tuple(Grant.of(mount) for mount in sorted(policy.mounts, key=lambda mount: mount.target))
+        parts: list[Entry | AnyMount] = [*skeleton(policy.allow_root), *userland.parts]
+        for grant in grants:
+            parts = [part for part in parts if not _is_covered(part, grant)]
+            parts += grant.parts()
+        parts += _workdir(policy, parts)
+        environment = {**_FIXED_ENVIRONMENT, **userland.environment, **policy.env}
+        return cls(id, policy, Layout.of(parts), grants, environment, userland.python)
+
+    @property
+    def storage_size(self) -> int:
+        """For files held in RAM. They cannot be killed, so a quarter of the memory is kept for processes."""
+        limits = self.policy.limits
+        return limits.disk if limits.memory is None else min(limits.disk, limits.memory * 3 // 4)
+
+    @property
+    def reaches_host(self) -> bool:
+        return any(mount.mode == "rw" for mount in self.policy.mounts)
+
+    def mounts_beneath(self, directory: str) -> list[str]:
+        """The mount points strictly beneath a guest directory, relative to it."""
+        inner = (mount.path for mount in self.layout.mounts if is_within(mount.path, directory))
+        return [path[len(directory) + 1 :] for path in inner if path != directory]
+
+    def not_copied(self, grant: Grant) -> set[str]:
+        return {*grant.hidden, *self.mounts_beneath(grant.mount.target)}
+
+    def agent_setup(self) -> dict[str, Any]:
+        """The agent's first request, as far as it is the same at every depth."""
+        policy = self.policy
+        needs_new_python = any(name.startswith(_STARTUP_VARIABLES) for name in policy.env)
+        return {
+            "op": "start",
+            "env": dict(self.environment),
+            "workdir": policy.workdir,
+            "allow_root": policy.allow_root,
+            "processes": policy.limits.processes,
+            "python": [self.python] if needs_new_python else None,
+            # A set-uid file in a host directory would run as the caller for whoever finds it.
+            "seccomp": compile_filter("default", forbid_setid=self.reaches_host),
+            "workload_seccomp": compile_filter("strict") if policy.syscalls == "strict" else None,
+        }
+
+    def landlock_grants(self) -> dict[str, str]:
+        writable = [
+            mount.path
+            for mount in self.layout.mounts
+            if isinstance(mount, Scratch) or (isinstance(mount, Bind) and mount.writable)
+        ]
+        return {"/": "read", "/dev": "use", "/proc": "use"} | dict.fromkeys(writable, "write")
+
+
+def _is_covered(part: Entry | AnyMount, grant: Grant) -> bool:
+    """Whether a grant takes the place of a part of the system. A project's own .venv stays read-only."""
+    mount = grant.mount
+    if not is_within(part.path, mount.target):
+        return False
+    if isinstance(part, Bind):
+        relative = part.path[len(mount.target) + 1 :]
+        same_file = part.source == os.path.join(mount.source, relative)
+        return not (
+            same_file and mount.mode != "copy" and not any(is_within(relative, h) for h in grant.hidden)
+        )
+    return mount.mode != "copy" or not isinstance(part, Entry)
+
+
+def _workdir(policy: Policy, parts: list[Entry | AnyMount]) -> list[Scratch]:
+    check_placement("workdir", policy.workdir)
+    holders = [part for part in parts if not isinstance(part, Entry) and is_within(policy.workdir, part.path)]
+    holder = max(reversed(holders), key=lambda part: len(part.path), default=None)
+    if isinstance(holder, Bind):
+        source = holder.source + policy.workdir[len(holder.path) :]
+        if not os.path.isdir(source):
+            raise PolicyError(f"workdir: {policy.workdir} lies in a mount, and {source} is not a directory.")
+        return []
+    if holder and (holder.path == policy.workdir or any(holder.path == m.target for m in policy.mounts)):
+        return []
+    return [Scratch(policy.workdir)]

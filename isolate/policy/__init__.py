@@ -1,0 +1,7 @@
+"""What a sandbox may do. Everything is closed by default, and nothing changes after creation."""
+
+from .limits import Limits
+from .mount import Mount
+from .policy import Policy, PolicyFields
+
+__all__ = ["Limits", "Mount", "Policy", "PolicyFields"]

@@ -1,0 +1,79 @@
+"""The policy file: TOML or JSON, with the fields of `Policy` and a format version."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ..errors import PolicyError
+from . import values
+from .limits import Limits
+from .mount import Mount
+
+VERSION = 1
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """The keywords for `Policy` that the file holds."""
+    fields = _table("the file", _parse(_read_text(path), path))
+    version = fields.pop("version", VERSION)
+    if type(version) is not int or version != VERSION:
+        raise PolicyError(
+            f"version: this release reads version = {VERSION}, not {version!r}. Upgrade isolate."
+        )
+    if "limits" in fields:
+        values.check_keys("limits", _table("limits", fields["limits"]), Limits)
+        fields["limits"] = Limits(**fields["limits"])
+    if "mounts" in fields:
+        fields["mounts"] = [_mount(entry, path.parent) for entry in values.items("mounts", fields["mounts"])]
+    return fields
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise PolicyError(f"cannot read the policy file: {error.strerror}.") from None
+    # Windows PowerShell saves UTF-16.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise PolicyError(f"byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(text: str, path: Path) -> object:
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} appears twice")
+        table[key] = value
+    return table
+
+
+def _table(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise PolicyError(f"{name}: expected a table of settings, not {value!r}.")
+    return value
+
+
+def _mount(entry: object, directory: Path) -> Mount:
+    fields = _table("mounts", entry)
+    values.check_keys("mounts", fields, Mount)
+    if "source" not in fields:
+        raise PolicyError("mounts: each mount needs a source.")
+    source = os.path.expanduser(values.path("mounts.source", fields["source"]))
+    return Mount(**{**fields, "source": directory / source})

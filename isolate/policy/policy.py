@@ -1,0 +1,135 @@
+"""The policy as a whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import attrs
+
+from ..errors import PolicyError
+from . import values
+from .limits import Limits
+from .mount import Mount, StrPath, check_source
+
+Syscalls = Literal["default", "strict"]
+
+
+class Environment(Mapping[str, str]):
+    """Variables that cannot be changed. Unlike a mapping proxy, it can be hashed and pickled."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = values.environment("env", variables)
+
+    def __getitem__(self, name: str) -> str:
+        return self._variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._variables.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._variables)
+
+
+def _environment(variables: Mapping[str, str]) -> Mapping[str, str]:
+    return Environment(variables)
+
+
+def _mounts(given: Iterable[Mount]) -> tuple[Mount, ...]:
+    mounts = values.items("mounts", given)
+    targets = set()
+    for mount in mounts:
+        if not isinstance(mount, Mount):
+            raise PolicyError(f"mounts: {mount!r} is not a Mount. Write Mount({mount!r}).")
+        if mount.target in targets:
+            raise PolicyError(f"mounts: two mounts have the target {mount.target}. Give each its own.")
+        targets.add(mount.target)
+        check_source(mount)
+    return mounts
+
+
+def _workdir(value: StrPath) -> str:
+    return values.guest_path("workdir", value)
+
+
+def _limits(value: Limits) -> Limits:
+    if not isinstance(value, Limits):
+        raise PolicyError(f"limits: {value!r} is not a Limits. Write it like Limits(memory='512MiB').")
+    return value
+
+
+def _syscalls(value: Syscalls) -> Syscalls:
+    level: Syscalls = values.choice("syscalls", value, ("default", "strict"))
+    return level
+
+
+def _allow_root(value: bool) -> bool:
+    return values.flag("allow_root", value)
+
+
+def _devices(given: Iterable[StrPath]) -> tuple[str, ...]:
+    devices = tuple(
+        dict.fromkeys(values.guest_path("devices", item) for item in values.items("devices", given))
+    )
+    for device in devices:
+        if not device.startswith("/dev/") or not (
+            Path(device).is_char_device() or Path(device).is_block_device()
+        ):
+            raise PolicyError(f"devices: {device} is not a device beneath /dev on this host.")
+    return devices
+
+
+@values.names_unknown_keywords
+@attrs.frozen(kw_only=True)
+class Policy:
+    """What a sandbox may reach and use.
+
+    Attributes:
+        mounts: The host paths that it sees.
+        workdir: Where code starts, and what relative paths are relative to. It may be a mount.
+        env: Variables to add to a small fixed set. None of the caller's own enter.
+        limits: Its resource limits.
+        syscalls: "strict" also forbids new processes and network sockets.
+        allow_root: Whether commands may name another `user`, root included.
+        devices: Host devices to pass in.
+    """
+
+    mounts: tuple[Mount, ...] = attrs.field(default=(), converter=_mounts)
+    workdir: str = attrs.field(default="/workspace", converter=_workdir)
+    env: Mapping[str, str] = attrs.field(factory=dict, converter=_environment)
+    limits: Limits = attrs.field(factory=Limits, converter=_limits)
+    syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
+    allow_root: bool = attrs.field(default=False, converter=_allow_root)
+    devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
+
+    @classmethod
+    def from_file(cls, path: StrPath) -> Policy:
+        """Read a TOML or JSON file. A relative mount source is relative to the file."""
+        from .file import read_fields
+
+        try:
+            fields: dict[str, Any] = read_fields(Path(path))
+            values.check_keys("policy", fields, cls)
+            return cls(**fields)
+        except PolicyError as error:
+            raise PolicyError(f"{os.fspath(path)}: {error}") from None
+
+
+class PolicyFields(TypedDict, total=False):
+    """The keywords of `Sandbox` that override its policy."""
+
+    mounts: Iterable[Mount]
+    workdir: StrPath
+    env: Mapping[str, str]
+    limits: Limits
+    syscalls: Syscalls
+    allow_root: bool
+    devices: Iterable[StrPath]

@@ -1,0 +1,146 @@
+"""Reading settings as people write them. Each reader takes the field's name, for its error."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import attrs
+
+from ..errors import PolicyError, suggest
+
+T = TypeVar("T")
+
+_BYTES_PER_UNIT = {"B": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for suffix, base in (("iB", 1024), ("i", 1024), ("", 1024), ("B", 1000))
+}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([^\W\d]*)\s*")
+# What the kernel's counters and timers can hold, with room to spare.
+_LARGEST_SIZE = 2**60
+_LARGEST_NUMBER = 10**6 * 2
+
+
+def _quantity(name: str, value: object, units: Mapping[str, float], example: str) -> Decimal:
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return Decimal(value)
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if not match:
+        raise PolicyError(f"{name}: cannot read {value!r}. Write it like {example}.")
+    factors = {unit.lower(): factor for unit, factor in units.items()} | {"": 1}
+    if match[2].lower() not in factors:
+        advice = suggest(match[2], units) if units else f"Write it like {example}."
+        raise PolicyError(f"{name}: unknown unit in {value!r}. {advice}")
+    return Decimal(match[1]) * Decimal(str(factors[match[2].lower()]))
+
+
+def size(name: str, value: object, *, least: int = 1) -> int:
+    """Bytes. `MB` is a million; `MiB` and a bare `M` are 2**20, as in Docker and Kubernetes' `Mi`."""
+    amount = _quantity(name, value, _BYTES_PER_UNIT, "'512MiB' or a number of bytes")
+    if not least <= amount <= _LARGEST_SIZE:
+        raise PolicyError(
+            f"{name}: {value!r} is out of range; the least is {least} bytes. "
+            "A bare number counts bytes, so give a unit, as in '512MiB'."
+        )
+    return int(amount)
+
+
+def _positive(name: str, value: object, amount: Decimal) -> float:
+    if not 0 < amount <= _LARGEST_NUMBER:
+        raise PolicyError(
+            f"{name}: {value!r} must be above 0 and at most {_LARGEST_NUMBER}; None means no limit."
+        )
+    return float(amount)
+
+
+def seconds(name: str, value: object) -> float:
+    return _positive(name, value, _quantity(name, value, _SECONDS_PER_UNIT, "30, '30s' or '5m'"))
+
+
+def number(name: str, value: object) -> float:
+    return _positive(name, value, _quantity(name, value, {}, "2 or 0.5"))
+
+
+def count(name: str, value: object) -> int:
+    amount = number(name, value)
+    if amount != int(amount):
+        raise PolicyError(f"{name}: {value!r} is not a whole number.")
+    return int(amount)
+
+
+def or_none(read: Callable[..., T], name: str, value: object, **options: Any) -> T | None:
+    """TOML and command lines have no null, so the word "none" stands for it."""
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return None
+    return read(name, value, **options)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise PolicyError(f"{name}: {value!r} is not true or false (without quotes).")
+    return value
+
+
+def choice(name: str, value: object, choices: Iterable[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise PolicyError(f"{name}: {value!r} is not valid. {suggest(value, choices)}")
+    return value
+
+
+def path(name: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise PolicyError(f"{name}: {value!r} is not a path.")
+    return text
+
+
+def guest_path(name: str, value: object) -> str:
+    text = path(name, value)
+    if not text.startswith("/"):
+        raise PolicyError(f"{name}: {text!r} must be an absolute path in the sandbox, such as '/{text}'.")
+    return "/" + posixpath.normpath(text).lstrip("/")
+
+
+def items(name: str, value: object) -> tuple[Any, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise PolicyError(f"{name}: expected a list, such as [{value!r}].")
+    return tuple(value)
+
+
+def environment(name: str, value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise PolicyError(f"{name}: expected names and values, such as {{'LANG': 'C'}}.")
+    for key, text in value.items():
+        if not isinstance(key, str) or not key or "=" in key or "\0" in key:
+            raise PolicyError(f"{name}: {key!r} is not a variable's name.")
+        if not isinstance(text, str) or "\0" in text:
+            raise PolicyError(f"{name}.{key}: the value must be text without NUL; put it in quotes.")
+    return dict(value)
+
+
+def check_keys(name: str, given: Iterable[object], kind: type) -> None:
+    known = [field.name for field in attrs.fields(kind)]
+    for key in given:
+        if key not in known:
+            raise PolicyError(f"{name}: unknown setting {key!r}. {suggest(key, known)}")
+
+
+def names_unknown_keywords(kind: type[T]) -> type[T]:
+    """Make a misspelt keyword of an attrs class a `PolicyError` that offers the nearest field."""
+    initialise = kind.__init__
+
+    @functools.wraps(initialise)
+    def checked(self: T, /, *arguments: Any, **keywords: Any) -> None:
+        check_keys(kind.__name__, keywords, kind)
+        initialise(self, *arguments, **keywords)
+
+    kind.__init__ = checked  # type: ignore[method-assign, assignment]
+    return kind

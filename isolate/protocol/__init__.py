@@ -1,0 +1,10 @@
+"""The wire protocol, shared by the host and the guest: no I/O, and every size is bounded.
+
+This package and `isolate.guest` are shipped into the sandbox, where each import delays the start. They
+use only the lightest parts of the standard library (not even `typing`), and run on Python 3.8 or later,
+since an image brings its own interpreter.
+"""
+
+
+class Violation(Exception):
+    """The peer sent something that the protocol does not allow."""

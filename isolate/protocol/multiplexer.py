@@ -1,0 +1,247 @@
+"""Many channels over one byte stream.
+
+A channel is one request. Either side may open one: the host uses odd ids, the guest even ones. It has
+four lanes of raw bytes, and carries small messages both ways. The invariants:
+
+1. `STDIN` flows from the side that opened the channel; the other lanes flow towards it.
+2. A lane never has more than `WINDOW` unread bytes at its reader, so one stalled lane holds up no other.
+3. Only the side that accepted a channel closes it, after all of its data. A later frame from that side
+   is a violation. Frames from the opener that crossed the close are dropped.
+4. Once `quiet`, no byte is in flight either way, so the stream can be cut and replaced with nothing lost.
+   The host asks with `pause`, proves a new stream with `ping`, and goes on with `resume`.
+"""
+
+from __future__ import annotations
+
+from . import Violation, frames, plain
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+STDIN, STDOUT, STDERR, REPLY = LANES = range(4)
+
+WINDOW = 1024 * 1024
+MAX_MESSAGE = 16 * 1024
+MAX_UNREAD_MESSAGES = 64
+
+
+class Lane:
+    """One direction of bytes. `buffer` holds what is unsent at the writer, and unread at the reader."""
+
+    __slots__ = ("buffer", "credit", "ended", "ending", "owed")
+
+    def __init__(self) -> None:
+        self.buffer = bytearray()
+        self.credit = WINDOW
+        self.owed = 0
+        self.ending = False
+        self.ended = False
+
+
+class Channel:
+    def __init__(self, multiplexer: Multiplexer, id: int, request: dict[str, Any], ours: bool) -> None:
+        self.id = id
+        self.request = request
+        self.lanes = [Lane(), Lane(), Lane(), Lane()]
+        self.messages: list[dict[str, Any]] = []
+        self.closed = False
+        self.on_change: Callable[[], None] | None = None
+        self._multiplexer = multiplexer
+        self._ours = ours
+        self._closing = False
+
+    def write(self, lane: int, data: bytes) -> None:
+        """Queue bytes. The queue is the writer's to bound: wait while `lanes[lane].buffer` is long."""
+        if not self.closed:
+            self.lanes[lane].buffer += data
+            self._multiplexer._sending[self.id] = self
+
+    def end(self, lane: int) -> None:
+        if not self.closed:
+            self.lanes[lane].ending = True
+            self._multiplexer._sending[self.id] = self
+
+    def read(self, lane: int) -> bytes:
+        """Take what has arrived, which lets the peer send more."""
+        state = self.lanes[lane]
+        data = bytes(state.buffer)
+        state.buffer.clear()
+        state.owed += len(data)
+        if state.owed >= WINDOW // 4:
+            self._queue(frames.CREDIT, lane, state.owed.to_bytes(4, "big"))
+            state.credit += state.owed
+            state.owed = 0
+        return data
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._queue(frames.MESSAGE, 0, plain.encode(message, MAX_MESSAGE))
+
+    def close(self) -> None:
+        """Finish a channel that the peer opened, once its queued data has gone."""
+        if not self.closed:
+            self._closing = True
+            self._multiplexer._sending[self.id] = self
+
+    def _queue(self, kind: int, lane: int, payload: bytes) -> None:
+        if not self.closed:
+            self._multiplexer._queued += frames.pack(kind, self.id, lane, payload)
+
+    def _writes(self, lane: int) -> bool:
+        return (lane == STDIN) == self._ours
+
+    def _emit(self, out: bytearray) -> bool:
+        """Frame one turn's worth of data. Return whether more could go at once."""
+        more = waiting = False
+        for number in (STDIN,) if self._ours else (STDOUT, STDERR, REPLY):
+            lane = self.lanes[number]
+            if lane.buffer and lane.credit:
+                chunk = lane.buffer[: min(lane.credit, frames.MAX_DATA)]
+                del lane.buffer[: len(chunk)]
+                lane.credit -= len(chunk)
+                out += frames.pack(frames.DATA, self.id, number, chunk)
+            if lane.buffer:
+                waiting = True
+                more = more or lane.credit > 0
+            elif lane.ending and not lane.ended:
+                lane.ended = True
+                out += frames.pack(frames.END, self.id, number)
+        if self._closing and not waiting:
+            self.closed = True
+            out += frames.pack(frames.CLOSE, self.id)
+        return more
+
+    def _take(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == frames.MESSAGE:
+            # The host's messages are acted on as they come; only the guest's can pile up.
+            flooded = self._multiplexer._is_host and len(self.messages) >= MAX_UNREAD_MESSAGES
+            if flooded or len(payload) > MAX_MESSAGE:
+                raise Violation("too many messages, or too long a one")
+            self.messages.append(plain.decode_record(payload))
+        elif kind == frames.CLOSE:
+            if not self._ours:
+                raise Violation("a channel was closed by the side that opened it")
+            self.closed = True
+        elif number not in LANES or self._writes(number) != (kind == frames.CREDIT):
+            raise Violation(f"a frame went the wrong way on lane {number}")
+        else:
+            self._take_on_lane(kind, self.lanes[number], payload)
+
+    def _take_on_lane(self, kind: int, lane: Lane, payload: bytes) -> None:
+        if kind == frames.CREDIT:
+            lane.credit += int.from_bytes(payload, "big")
+            if lane.credit > WINDOW:
+                raise Violation("credit for data that was never sent")
+            self._multiplexer._sending[self.id] = self
+        elif lane.ended:
+            raise Violation("a frame after the end of its lane")
+        elif kind == frames.END:
+            lane.ended = True
+        elif len(payload) > lane.credit:
+            raise Violation("more data than the window allows")
+        else:
+            lane.credit -= len(payload)
+            lane.buffer += payload
+
+
+class Multiplexer:
+    """One end of the stream. At most `max_accepted` channels of the peer's may be open at once."""
+
+    def __init__(self, *, is_host: bool, max_accepted: int) -> None:
+        self.channels: dict[int, Channel] = {}
+        self.paused = False
+        self.quiet = False
+        self._is_host = is_host
+        self._max_accepted = max_accepted
+        self._accepted = 0
+        self._decoder = frames.Decoder(frames.MAX_DATA if is_host else frames.MAX_REQUEST)
+        self._next_id = 1 if is_host else 2
+        self._last_peer_id = 0
+        self._queued = bytearray()
+        self._stream_frames = bytearray()
+        self._sending: dict[int, Channel] = {}
+
+    def open(self, request: dict[str, Any], encoded: bytes | None = None) -> Channel:
+        """Open a channel. `encoded` is the request's encoding, if the caller already has it."""
+        channel = Channel(self, self._next_id, request, ours=True)
+        channel._queue(frames.OPEN, 0, encoded or plain.encode(request, frames.MAX_REQUEST))
+        self.channels[channel.id] = channel
+        self._next_id += 2
+        return channel
+
+    def pause(self) -> None:
+        """Go silent. `quiet` turns true when the peer has done the same."""
+        self.paused = True
+        self._stream_frames += frames.pack(frames.PAUSE)
+
+    def ping(self) -> None:
+        """Ask for a sign of life on a new stream, while paused. `quiet` turns true when it comes."""
+        self.quiet = False
+        self._stream_frames += frames.pack(frames.PING)
+
+    def resume(self) -> None:
+        self.paused = self.quiet = False
+        self._stream_frames += frames.pack(frames.RESUME)
+
+    def receive(self, data: bytes) -> list[Channel]:
+        """Take bytes from the peer. Return the channels that they opened or changed."""
+        touched: dict[int, Channel] = {}
+        for kind, id, lane, payload in self._decoder.feed(data):
+            if kind >= frames.PAUSE:
+                self._take_stream_frame(kind)
+            elif self.quiet:
+                raise Violation("a frame while the stream is paused")
+            elif kind == frames.OPEN:
+                touched[id] = self._accept(id, payload)
+            elif id in self.channels:
+                channel = touched[id] = self.channels[id]
+                channel._take(kind, lane, payload)
+                if channel.closed:
+                    self._forget(channel)
+            elif id % 2 == self._next_id % 2 or id > self._last_peer_id:
+                raise Violation(f"a frame for channel {id}, which is not open")
+        return list(touched.values())
+
+    def data_to_send(self) -> tuple[bytes, list[Channel]]:
+        """Return the next bytes for the peer, and the channels whose queues they came from.
+
+        Call it only when the last bytes have gone: that is what bounds the transport's buffer.
+        """
+        out, self._stream_frames = self._stream_frames, bytearray()
+        if self.paused:
+            return bytes(out), []
+        out += self._queued
+        self._queued.clear()
+        drained = list(self._sending.values())
+        for channel in drained:
+            if not channel._emit(out):
+                del self._sending[channel.id]
+            if channel.closed:
+                self._forget(channel)
+        return bytes(out), drained
+
+    def _accept(self, id: int, payload: bytes) -> Channel:
+        if id % 2 == self._next_id % 2 or id <= self._last_peer_id:
+            raise Violation(f"channel id {id} is not the peer's to open")
+        if self._accepted >= self._max_accepted:
+            raise Violation(f"the peer may open only {self._max_accepted} channels")
+        self._accepted += 1
+        self._last_peer_id = id
+        channel = self.channels[id] = Channel(self, id, plain.decode_record(payload), ours=False)
+        return channel
+
+    def _forget(self, channel: Channel) -> None:
+        del self.channels[channel.id]
+        self._sending.pop(channel.id, None)
+        self._accepted -= not channel._ours
+
+    def _take_stream_frame(self, kind: int) -> None:
+        if self._is_host:
+            if kind == frames.RESUME or not self.paused:
+                raise Violation("only the host pauses and resumes the stream")
+            self.quiet = True
+        else:
+            self.paused = self.quiet = kind != frames.RESUME
+            if self.paused:
+                self._stream_frames += frames.pack(kind)

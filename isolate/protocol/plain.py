@@ -1,0 +1,138 @@
+"""Plain data as bytes: None, booleans, numbers, text, bytes, lists, tuples and text-keyed dicts.
+
+A value is a tag byte, a 32-bit size, and a body. JSON has no bytes or tuples and its module is slow to
+import; pickle and marshal are unsafe to read from a guest. Decoding builds nothing but the types above.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from . import Violation
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+MAX_DEPTH = 100
+
+_NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _LIST, _TUPLE, _DICT = b"nbifsyltd"
+_HEAD = struct.Struct("!BI")
+_DOUBLE = struct.Struct("!d")
+
+
+class NotPlain(TypeError):
+    """The value cannot be encoded."""
+
+
+class TooLarge(NotPlain):
+    """The value is plain data, but its encoding passes the limit."""
+
+
+def encode(value: object, limit: int = 2**31) -> bytes:
+    """Encode `value` in at most `limit` bytes. Subclasses travel as their plain base."""
+    out = bytearray()
+    _write(value, out, limit, MAX_DEPTH)
+    return bytes(out)
+
+
+def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
+    if isinstance(value, str):
+        body = str.encode(value, "utf-8", "surrogatepass")
+        out += _HEAD.pack(_TEXT, len(body)) + body
+    elif value is None:
+        out += _HEAD.pack(_NONE, 0)
+    elif isinstance(value, bool):
+        out += _HEAD.pack(_BOOL, value)
+    elif isinstance(value, int):
+        size = value.bit_length() // 8 + 1
+        out += _HEAD.pack(_INT, size) + value.to_bytes(size, "big", signed=True)
+    elif isinstance(value, float):
+        out += _HEAD.pack(_FLOAT, _DOUBLE.size) + _DOUBLE.pack(value)
+    elif isinstance(value, (bytes, bytearray)):
+        out += _HEAD.pack(_BYTES, len(value))
+        out += value
+    elif not depth:
+        raise NotPlain(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+    elif isinstance(value, dict):
+        out += _HEAD.pack(_DICT, len(value))
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise NotPlain(f"a dict key is of type {type(key).__name__}, not text")
+            _write(key, out, limit, depth)
+            _write(item, out, limit, depth - 1)
+    elif isinstance(value, (list, tuple)):
+        out += _HEAD.pack(_LIST if isinstance(value, list) else _TUPLE, len(value))
+        for item in value:
+            _write(item, out, limit, depth - 1)
+    elif type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        _write(value.item(), out, limit, depth - 1)
+    else:
+        raise NotPlain(f"{type(value).__name__} is not plain data")
+    if len(out) > limit:
+        raise TooLarge(f"it is larger than {limit} bytes")
+
+
+def decode(data: bytes) -> Any:
+    """Decode exactly one value."""
+    try:
+        value, end = _read(data, 0, MAX_DEPTH)
+    except (struct.error, UnicodeDecodeError) as error:
+        raise Violation(f"malformed data: {error}") from None
+    if end != len(data):
+        raise Violation("malformed data: the size is wrong")
+    return value
+
+
+def decode_record(data: bytes) -> dict[str, Any]:
+    """Decode a value that has to be a dict."""
+    record = decode(data)
+    if type(record) is not dict:
+        raise Violation(f"expected a record, got {type(record).__name__}")
+    return record
+
+
+def field(record: dict[str, Any], name: str, *types: type) -> Any:
+    """Take a field of a decoded record, checking its type. A missing field counts as None."""
+    value = record.get(name) if type(record) is dict else NotImplemented
+    if type(value) not in types:
+        raise Violation(f"field {name!r} is missing or has the wrong type")
+    return value
+
+
+_SCALARS: dict[int, Callable[[bytes], Any]] = {
+    _INT: lambda body: int.from_bytes(body, "big", signed=True),
+    _FLOAT: lambda body: _DOUBLE.unpack(body)[0],
+    _BYTES: bytes,
+}
+
+
+def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
+    tag, size = _HEAD.unpack_from(data, at)
+    at += _HEAD.size
+    if tag == _TEXT:
+        return data[at : at + size].decode("utf-8", "surrogatepass"), at + size
+    if tag == _NONE:
+        return None, at
+    if tag == _BOOL:
+        return bool(size), at
+    if tag in _SCALARS:
+        return _SCALARS[tag](data[at : at + size]), at + size
+    if not depth:
+        raise Violation(f"data is nested more than {MAX_DEPTH} deep")
+    if tag == _DICT:
+        record = {}
+        for _ in range(size):
+            key, at = _read(data, at, 0)
+            if type(key) is not str:
+                raise Violation("a dict key is not text")
+            record[key], at = _read(data, at, depth - 1)
+        return record, at
+    if tag in (_LIST, _TUPLE):
+        items = []
+        for _ in range(size):
+            item, at = _read(data, at, depth - 1)
+            items.append(item)
+        return (items if tag == _LIST else tuple(items)), at
+    raise Violation(f"unknown data tag {tag}")

@@ -1,0 +1,151 @@
+"""What the code did."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .errors import ExecutionError
+
+# Larger integers are beyond what `json` will write.
+_LARGEST_JSON_INTEGER = 2**4096
+
+
+@attrs.frozen
+class ErrorInfo:
+    """An exception that the code did not catch."""
+
+    name: str
+    message: str
+    traceback: str
+
+
+@attrs.frozen
+class Usage:
+    """Seconds on the host's clock, CPU seconds, and the peak resident bytes of the largest process."""
+
+    wall_time: float
+    cpu_time: float
+    peak_memory: int
+
+
+@attrs.frozen(kw_only=True)
+class Result:
+    """The outcome of one call. The code inside can forge all of it but the host's deadline and hard limits.
+
+    Attributes:
+        stdout_bytes: The output; its head and tail if there was more than `limits.output`.
+        value: The last expression of a Python cell if it is plain data, else None.
+        outputs: Mappings from MIME type to data, as in Jupyter.
+        error: The uncaught Python exception, if any.
+        exit_code: 128+N for signal N, 127 for a missing program, 126 for one that cannot be started.
+        reason: "exit", "exception", "signal", "timeout", "cpu" or "memory". More may come.
+        truncated: Whether any output was left out.
+        state_lost: Whether the interpreter had to be replaced, taking its variables with it.
+    """
+
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    value: Any = None
+    outputs: list[Mapping[str, Any]] = attrs.field(factory=list)
+    error: ErrorInfo | None = None
+    exit_code: int
+    reason: str
+    truncated: bool = False
+    state_lost: bool = False
+    usage: Usage
+    _hint: str = attrs.field(default="", repr=False)
+
+    @property
+    def stdout(self) -> str:
+        """`stdout_bytes` as text, with bad UTF-8 replaced."""
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        """`stderr_bytes` as text, with bad UTF-8 replaced."""
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def ok(self) -> bool:
+        """Whether the code ran to its end and exited with 0."""
+        return self.reason == "exit" and self.exit_code == 0
+
+    def check(self) -> Result:
+        """Return this result if it is `ok`, and raise `ExecutionError` if not."""
+        if not self.ok:
+            raise ExecutionError(self)
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON. Bytes are `{"$bytes": base64}`; NaN is `{"$float": "nan"}`, and infinity likewise."""
+        return {
+            "ok": self.ok,
+            "exit_code": self.exit_code,
+            "reason": self.reason,
+            "stdout": self.stdout,
+            "stderr": self.stderr,
+            "value": _to_json(self.value),
+            "outputs": _to_json(self.outputs),
+            "error": self.error and _to_json(attrs.asdict(self.error)),
+            "truncated": self.truncated,
+            "state_lost": self.state_lost,
+            "usage": attrs.asdict(self.usage),
+        }
+
+    def to_text(self, max_chars: int = 20_000) -> str:
+        """What to show a model: the output, the error, and the setting that was the likely cause."""
+        if max_chars < 1:
+            raise ValueError(f"max_chars must be positive, not {max_chars}")
+        stderr = self.stderr
+        parts = [self.stdout, stderr, *(str(output.get("text/plain", "")) for output in self.outputs)]
+        if self.error and self.error.traceback not in stderr:
+            parts.append(self.error.traceback)
+        parts += (f"[{note}]" for note in self._notes())
+        text = _without_surrogates("\n".join(part.removesuffix("\n") for part in parts if part))
+        if len(text) <= max_chars:
+            return text
+        # The notes and the error come last, so the tail is what must survive.
+        gap = f"\n[... cut from {len(text)} characters ...]\n"
+        room = max_chars - len(gap)
+        if room < 2:
+            return text[-max_chars:]
+        return text[: room // 3] + gap + text[room // 3 - room :]
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.truncated:
+            notes.append("Some output was left out: it passed limits.output.")
+        if self.reason in ("exit", "signal") and self.exit_code:
+            killed = f"Killed by signal {self.exit_code - 128}. " if self.reason == "signal" else ""
+            notes.append(f"{killed}Exit code {self.exit_code}.")
+        if self.state_lost:
+            notes.append("The interpreter was replaced: earlier variables and imports are gone.")
+        return [*notes, self._hint] if self._hint else notes
+
+
+def _without_surrogates(text: str) -> str:
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, str):
+        return _without_surrogates(value)
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if isinstance(value, int) and abs(value) > _LARGEST_JSON_INTEGER:
+        return {"$int": hex(value)}
+    if isinstance(value, list | tuple):
+        return [_to_json(item) for item in value]
+    if isinstance(value, Mapping):
+        return {_without_surrogates(key): _to_json(item) for key, item in value.items()}
+    return value

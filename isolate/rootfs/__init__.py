@@ -1,0 +1,1 @@
+"""What the guest sees: its file system, worked out from the policy without any privilege."""

@@ -1,0 +1,126 @@
+"""The guest's file system as data: entries of its own, and the mounts that go over them."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import attrs
+
+from ..errors import PolicyError
+
+Owner = Literal["root", "sandbox"]
+
+
+@attrs.frozen
+class Entry:
+    """A directory, file or link that the sandbox starts with."""
+
+    path: str
+    kind: Literal["directory", "file", "link"] = "directory"
+    content: str = ""
+    mode: int = 0o755
+    owner: Owner = "root"
+
+    def to_plain(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+
+@attrs.frozen
+class Bind:
+    """A host path, with all that is mounted beneath it.
+
+    `granted` marks what the policy asked for, rather than the system's own files. `as_sandbox` asks that
+    the source's owner appear as the guest user.
+    """
+
+    path: str
+    source: str
+    is_directory: bool = True
+    writable: bool = False
+    granted: bool = False
+    as_sandbox: bool = False
+    device: bool = False
+
+
+@attrs.frozen
+class Scratch:
+    """A writable place on the sandbox's own storage."""
+
+    path: str
+    is_directory: bool = True
+    mode: int = 0o755
+    owner: Owner = "sandbox"
+
+
+@attrs.frozen
+class Mask:
+    """An empty, read-only file or directory that hides what lies beneath."""
+
+    path: str
+    is_directory: bool = True
+
+
+AnyMount = Bind | Scratch | Mask
+
+
+def is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The directories above `path`, nearest first, without the root."""
+    while (path := posixpath.dirname(path)) not in ("/", ""):
+        yield path
+
+
+@attrs.frozen
+class Layout:
+    """Both tuples have parents first. Every mount has an entry to go on, and every entry its parents."""
+
+    entries: tuple[Entry, ...]
+    mounts: tuple[AnyMount, ...]
+
+    @classmethod
+    def of(cls, parts: Iterable[Entry | AnyMount]) -> Layout:
+        """Complete and order `parts`. Of two mounts at one path, the later wins."""
+        entries: dict[str, Entry] = {}
+        mounts: dict[str, AnyMount] = {}
+        for part in parts:
+            if isinstance(part, Entry):
+                entries.setdefault(part.path, part)
+            else:
+                mounts[part.path] = part
+        for mount in mounts.values():
+            entries[mount.path] = _mount_point(mount)
+        for path in list(entries):
+            for parent in ancestors(path):
+                if parent not in entries:
+                    entries[parent] = Entry(parent, owner=_owner_at(parent, mounts))
+                elif entries[parent].kind != "directory":
+                    raise PolicyError(
+                        f"mounts: {path} cannot be made, because {parent} is a {entries[parent].kind} in the "
+                        "sandbox. Choose another target."
+                    )
+                else:
+                    break
+        return cls(
+            tuple(entries[path] for path in sorted(entries)), tuple(mounts[path] for path in sorted(mounts))
+        )
+
+    def mount_at(self, path: str) -> AnyMount | None:
+        """The innermost mount that holds `path`."""
+        return next((mount for mount in reversed(self.mounts) if is_within(path, mount.path)), None)
+
+
+def _mount_point(mount: AnyMount) -> Entry:
+    kind: Literal["directory", "file"] = "directory" if mount.is_directory else "file"
+    if isinstance(mount, Scratch):
+        return Entry(mount.path, kind, mode=mount.mode, owner=mount.owner)
+    return Entry(mount.path, kind, mode=0o755 if mount.is_directory else 0o644)
+
+
+def _owner_at(path: str, mounts: dict[str, AnyMount]) -> Owner:
+    enclosing = next((mounts[parent] for parent in ancestors(path) if parent in mounts), None)
+    return enclosing.owner if isinstance(enclosing, Scratch) else "root"

@@ -1,0 +1,125 @@
+"""`Sandbox` and `AsyncSandbox`: two faces of one set of operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+import attrs
+
+from . import backends
+from .client.call import Call
+from .client.runner import Runner
+from .client.steps import Op, awaitable, blocking, run_async, run_blocking
+from .errors import PolicyError
+from .files import AsyncFiles, FileOperations, Files
+from .policy import Policy, PolicyFields, values
+from .spawned import AsyncSpawned, Spawned
+
+P = ParamSpec("P")
+Handle = TypeVar("Handle")
+
+
+def _with_handle(
+    spawn: Callable[Concatenate[Runner, P], Op[Call]], handle: Callable[[Call, int, object], Handle]
+) -> Callable[Concatenate[Runner, P], Op[Handle]]:
+    @functools.wraps(spawn)
+    def operation(runner: Runner, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        call = yield from spawn(runner, *arguments, **keywords)
+        return handle(call, runner.plan.policy.limits.output, runner)
+
+    return operation
+
+
+class _Base:
+    def __init__(
+        self,
+        backend: str | backends.Backend | None = None,
+        *,
+        policy: Policy | None = None,
+        **fields: Unpack[PolicyFields],
+    ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise PolicyError(f"policy: {policy!r} is not a Policy. To read a file, use Policy.from_file().")
+        values.check_keys(type(self).__name__, fields, Policy)
+        self._core = Runner(backends.resolve(backend), attrs.evolve(policy or Policy(), **fields))
+
+    @property
+    def id(self) -> str:
+        return self._core.plan.id
+
+    @property
+    def backend(self) -> str:
+        """The backend's name."""
+        return self._core.backend.name
+
+    @property
+    def policy(self) -> Policy:
+        return self._core.plan.policy
+
+    @property
+    def workdir(self) -> str:
+        return self.policy.workdir
+
+    @property
+    def alive(self) -> bool:
+        """True until the sandbox is closed or destroyed."""
+        return self._core.alive
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} on {self.backend}{'' if self.alive else ', closed'}>"
+
+
+class Sandbox(_Base):
+    """A compartment for untrusted code. It starts on entry or on first use, and any thread may call it.
+
+    Args:
+        backend: The depth of isolation, by name or as an object with options. The default is
+            ISOLATE_BACKEND, or else "process".
+        policy: What it may reach and use. Other keywords override the policy's fields.
+    """
+
+    run = blocking(Runner.run)
+    exec = blocking(Runner.exec)
+    shell = blocking(Runner.shell)
+    spawn = blocking(_with_handle(Runner.spawn, Spawned))
+    reset = blocking(Runner.reset)
+    changes = blocking(Runner.changes)
+    sync = blocking(Runner.sync)
+    close = blocking(Runner.close)
+
+    @property
+    def files(self) -> Files:
+        return Files(FileOperations(self._core))
+
+    def __enter__(self) -> Self:
+        run_blocking(self._core.open())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncSandbox(_Base):
+    """`Sandbox` for asyncio: the same arguments, and the same methods, awaitable."""
+
+    run = awaitable(Runner.run)
+    exec = awaitable(Runner.exec)
+    shell = awaitable(Runner.shell)
+    spawn = awaitable(_with_handle(Runner.spawn, AsyncSpawned))
+    reset = awaitable(Runner.reset)
+    changes = awaitable(Runner.changes)
+    sync = awaitable(Runner.sync)
+    close = awaitable(Runner.close)
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(FileOperations(self._core))
+
+    async def __aenter__(self) -> Self:
+        await run_async(self._core.open())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
