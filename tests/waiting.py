@@ -1,0 +1,18 @@
+"""Time in tests. ISOLATE_TEST_SLOWDOWN stretches it, for emulated machines."""
+
+import os
+import time
+
+SLOWDOWN = float(os.environ.get("ISOLATE_TEST_SLOWDOWN", "1"))
+
+
+def seconds(count):
+    return count * SLOWDOWN
+
+
+def eventually(condition, within=20):
+    """Poll until `condition()` is true, and return its last answer."""
+    deadline = time.monotonic() + seconds(within)
+    while not (answer := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return answer
