@@ -35,6 +35,13 @@ class Capture:
 
     def take(self, data: bytes) -> Op[None]:
         """No data means that the stream is over."""
+        self.keep(data)
+        if self.callback and self._decoder:
+            text = self._decoder.decode(data, final=not data)
+            if text:
+                yield Notify(self.callback, text)
+
+    def keep(self, data: bytes) -> None:
         self._total += len(data)
         room = self._limit // 2 - len(self._head)
         self._head += data[:room]
@@ -45,10 +52,6 @@ class Capture:
             self._tail_size += len(data) - room
             while self._tail_size - len(self._tail[0]) >= self._limit - len(self._head):
                 self._tail_size -= len(self._tail.popleft())
-        if self.callback and self._decoder:
-            text = self._decoder.decode(data, final=not data)
-            if text:
-                yield Notify(self.callback, text)
 
     def value(self) -> bytes:
         return bytes(self._head) + b"".join(self._tail)[len(self._head) - self._limit :]

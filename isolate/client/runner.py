@@ -183,7 +183,8 @@ class Runner(Session):
                 (yield from self.link()), self.plan, "write", path, feed=Feed.of(source)
             )
             code = loader.format(path=path)
-        request = {**request, "op": "command", "programs": programs, "arguments": [flag, code]}
+        words = [flag, code, *request.get("arguments", ())]
+        request = {**request, "op": "command", "programs": programs, "arguments": words}
         result = yield from self.finish(request, streams, timeout, cpu_time)
         if path and self.alive:
             with contextlib.suppress(OSError):

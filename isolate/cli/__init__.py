@@ -1,0 +1,38 @@
+"""The `isolate` command."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import click
+
+from ..errors import PolicyError, SandboxError
+from .run import exec_command, run_command
+
+_USAGE_ERROR = 2
+# As with `docker run` and `timeout`: the tool failed, not the code.
+_SANDBOX_ERROR = 125
+_INTERRUPTED = 130
+
+
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        warnings.formatwarning = lambda message, *place, **more: f"isolate: warning: {message}\n"
+        try:
+            return super().invoke(context)
+        except SandboxError as error:
+            click.echo(f"isolate: {error}", err=True)
+            context.exit(_USAGE_ERROR if isinstance(error, PolicyError) else _SANDBOX_ERROR)
+        except KeyboardInterrupt:
+            context.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="isolate-sandbox")
+def main() -> None:
+    """Run untrusted code in a sandbox."""
+
+
+main.add_command(run_command)
+main.add_command(exec_command)

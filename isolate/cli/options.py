@@ -1,0 +1,87 @@
+"""The flags that choose a backend and a policy, shared by every command that starts a sandbox."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import click
+
+from ..errors import PolicyError, suggest
+from ..policy import Limits, Mount, Policy
+from ..policy.mount import MODES
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_OPTIONS = (
+    click.option("--backend", "-b", metavar="NAME", help="The depth of isolation. [default: process]"),
+    click.option("--policy", metavar="FILE", help="A TOML or JSON policy. Flags add to it, or override it."),
+    click.option(
+        "--mount",
+        "-m",
+        "mounts",
+        multiple=True,
+        metavar="SOURCE[:TARGET][:MODE]",
+        help="Show a host path. MODE is ro (the default), copy or rw.",
+    ),
+    click.option("--workdir", "-w", metavar="PATH", help="Where the code starts. [default: /workspace]"),
+    click.option(
+        "--env", "-e", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass yours in."
+    ),
+    click.option("--memory", metavar="SIZE", help="Such as 512MiB. [default: 2GiB]"),
+    click.option("--cpus", metavar="CORES", help="May be a fraction."),
+    click.option("--processes", metavar="COUNT", help="Processes and threads. [default: 512]"),
+    click.option("--disk", metavar="SIZE", help="For the sandbox's own files. [default: 1GiB]"),
+    click.option("--timeout", metavar="SECONDS", help="Or none. [default: 300]"),
+    click.option("--syscalls", metavar="default|strict", help="strict forbids new processes and sockets."),
+    click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
+    click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
+)
+
+
+def sandbox_options(command: Command) -> Command:
+    """The command takes them as `**flags`, and hands them to `sandbox_arguments`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `Sandbox`."""
+    base = Policy.from_file(flags["policy"]) if flags["policy"] is not None else Policy()
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: flags[name] for name in names if flags.get(name) is not None}
+
+    policy = attrs.evolve(
+        base,
+        mounts=[*base.mounts, *map(_mount, flags["mounts"])],
+        env={**base.env, **dict(map(_variable, flags["env"]))},
+        devices=[*base.devices, *flags["devices"]],
+        limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
+        **given("workdir", "syscalls", "allow_root"),
+    )
+    return {"backend": flags["backend"], "policy": policy}
+
+
+def _mount(text: str) -> Mount:
+    source, *rest = text.split(":")
+    mode: Any = rest.pop() if len(rest) == 2 or (rest and rest[-1] in MODES) else "ro"
+    if len(rest) > 1:
+        raise PolicyError(
+            f"--mount: {text!r} is not SOURCE[:TARGET][:MODE]. For a path with a colon, use --policy."
+        )
+    if rest and not rest[0].startswith("/"):
+        raise PolicyError(
+            f"--mount: {rest[0]!r} is neither an absolute path nor a mode. {suggest(rest[0], MODES)}"
+        )
+    return Mount(source, rest[0] if rest else None, mode)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise PolicyError(f"--env: {name} is not set here. Give it a value, as in {name}=VALUE.")
+    return name, value if equals else os.environ[name]

@@ -1,0 +1,160 @@
+"""`isolate run` and `isolate exec`."""
+
+from __future__ import annotations
+
+import codecs
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import IO, Any, BinaryIO, NoReturn, get_args
+
+import click
+
+from ..client import arguments
+from ..client.arguments import FROM_POLICY
+from ..client.exchange import Capture
+from ..client.results import Streams
+from ..client.runner import Language
+from ..client.steps import Notify, Op, run_blocking
+from ..result import Result
+from ..sandbox import Sandbox
+from .options import sandbox_arguments, sandbox_options
+
+_LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
+_TIMED_OUT = 124
+_BROKEN_PIPE = 141
+
+_cpu_time = click.option("--cpu-time", metavar="SECONDS", help="End the code after this much CPU time.")
+_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as JSON, instead of the output."
+)
+
+
+class _Passthrough(Capture):
+    """Writes a stream out as it comes, byte for byte, and keeps only enough of it for a hint."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(4096, self._write)
+        self._file = file
+
+    def take(self, data: bytes) -> Op[None]:
+        self.keep(data)
+        yield Notify(self._write, data)
+
+    def _write(self, data: Any) -> None:
+        self._file.write(data)
+        self._file.flush()
+
+
+@click.command("run")
+@click.argument("file", required=False)
+@click.argument("args", nargs=-1)
+@click.option("--code", "-c", metavar="CODE", help="The code itself, instead of a FILE.")
+@click.option(
+    "--language", "-l", type=click.Choice(get_args(Language)), help="[default: by suffix, else python]"
+)
+@sandbox_options
+@_cpu_time
+@_json
+def run_command(
+    file: str | None,
+    args: tuple[str, ...],
+    code: str | None,
+    language: str | None,
+    cpu_time: Any,
+    as_json: bool,
+    **flags: Any,
+) -> NoReturn:
+    """Run code from -c, a FILE or stdin, and exit with its exit code.
+
+    ARGS reach the code as its arguments. Put `--` before them if one begins with a dash.
+    """
+    if code is not None:
+        argv = ["-c", *([] if file is None else [file]), *args]
+    else:
+        argv = [file or "-", *args]
+        language = language or _LANGUAGE_OF_SUFFIX.get(Path(argv[0]).suffix)
+    sandbox = Sandbox(**sandbox_arguments(flags))
+    has_stdin = code is not None or argv[0] != "-"
+    code = _read_code(argv[0], language or "python") if code is None else code
+    streams, runner = _streams(sandbox, has_stdin, as_json), sandbox._core
+    if language in (None, "python"):
+        request = {**runner.python_request(code, None, argv), "wants_value": as_json}
+        operation = runner.finish(request, streams, FROM_POLICY, cpu_time)
+    else:
+        assert language
+        request = {"arguments": argv if language == "bash" else ["--", *argv]}
+        operation = runner.interpret(language, code, request, streams, FROM_POLICY, cpu_time)
+    _conclude(sandbox, operation, as_json)
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", nargs=-1, required=True)
+@sandbox_options
+@click.option("--user", "-u", metavar="NAME", help="Another user than `sandbox`. Needs --allow-root.")
+@_cpu_time
+@_json
+def exec_command(
+    argv: tuple[str, ...], user: str | None, cpu_time: Any, as_json: bool, **flags: Any
+) -> NoReturn:
+    """Run one command, and exit with its exit code.
+
+    On a terminal it is interactive, with a terminal of its own and no timeout but --timeout.
+    """
+    sandbox = Sandbox(**sandbox_arguments(flags))
+    request = arguments.command(sandbox.policy, argv, None, None, user)
+    if not as_json and cpu_time is None and os.isatty(0) and os.isatty(1):
+        from .terminal import interact
+
+        with sandbox:
+            sys.exit(
+                interact(sandbox, argv, user, sandbox.policy.limits.timeout if flags["timeout"] else None)
+            )
+    streams = _streams(sandbox, has_stdin=True, as_json=as_json)
+    _conclude(sandbox, sandbox._core.finish(request, streams, FROM_POLICY, cpu_time), as_json)
+
+
+def _read_code(name: str, language: str) -> str:
+    if name == "-" and os.isatty(0):
+        raise click.UsageError(
+            "Give the code with -c, as a FILE, or on stdin. For a shell: isolate exec bash"
+        )
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data.decode("utf-16").replace("\r\n", "\n")
+        if language == "python":
+            return importlib.util.decode_source(data)
+        return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    except OSError as error:
+        raise click.UsageError(
+            f"Cannot read {name}: {error.strerror}. To give code itself, use -c."
+        ) from None
+    except (SyntaxError, UnicodeError) as error:
+        raise click.UsageError(f"Cannot decode {name}: {error}. Save it as UTF-8.") from None
+
+
+def _streams(sandbox: Sandbox, has_stdin: bool, as_json: bool) -> Streams:
+    # Unbuffered, since Python cannot exit while another thread waits in a buffered read.
+    stdin: IO[bytes] | None = None
+    if has_stdin and sys.stdin:
+        stdin = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
+    if as_json:
+        return Streams(stdin, Capture(sandbox.policy.limits.output), Capture(sandbox.policy.limits.output))
+    return Streams(stdin, _Passthrough(sys.stdout.buffer), _Passthrough(sys.stderr.buffer))
+
+
+def _conclude(sandbox: Sandbox, operation: Op[Result], as_json: bool) -> NoReturn:
+    try:
+        with sandbox:
+            result = run_blocking(operation)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
+        sys.exit(_BROKEN_PIPE)
+    if as_json:
+        click.echo(json.dumps(result.to_dict(), allow_nan=False))
+    elif result._hint:
+        click.echo(f"isolate: {result._hint}", err=True)
+    sys.exit(_TIMED_OUT if result.reason == "timeout" else result.exit_code)

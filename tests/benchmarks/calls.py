@@ -1,0 +1,33 @@
+"""The cost of a start, and of a call."""
+
+from isolate import Sandbox
+
+from . import peers
+from .measure import Row, benchmark, in_turns
+
+
+def warm_run(backend, label, at_most):
+    with peers.ipykernel() as kernel, Sandbox(backend) as sandbox:
+
+        def call():
+            assert sandbox.run(peers.CODE).stdout == "42\n"
+
+        ours, theirs = in_turns(call, kernel, count=1000)
+    return Row(f"`{label}`: a warm `run`", ours, "ipykernel", theirs, at_most)
+
+
+@benchmark
+def warm_process():
+    yield warm_run("process", "process", 1 / 10)
+
+
+@benchmark
+def warm_gvisor():
+    yield warm_run("gvisor", "gvisor", 1 / 4)
+
+
+@benchmark
+def start_gvisor():
+    with peers.bare_runsc() as bare:
+        ours, theirs = in_turns(lambda: peers.open_run_close("gvisor"), bare, count=50)
+    yield Row("`gvisor`: open, run, close", ours, "bare `runsc run`", theirs, 1.75)
