@@ -10,7 +10,7 @@ from .client import transfer
 from .client.steps import Op, offload
 from .guest import trees
 from .protocol import Violation
-from .rootfs.layout import Bind
+from .rootfs.layout import Bind, Scratch
 
 if TYPE_CHECKING:
     from .client.link import Link
@@ -61,7 +61,7 @@ class Tracker:
                 if mount.writable:  # read on the host, which is quicker and cannot be lied to
                     source = mount.source + top[len(mount.path) :]
                     files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
-            elif not at_start or any(f"{top}/".startswith(f"{copy}/") for copy in self._copies):
+            elif isinstance(mount, Scratch) and (not at_start or mount.path in self._copies):
                 files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
             if not isinstance(files, dict):
                 with transfer.distrusting(link):

@@ -15,6 +15,7 @@ from .client.arguments import guest_user
 from .client.exchange import Feed, Reader
 from .client.session import Session
 from .client.steps import Op, awaitable, blocking
+from .policy import values
 from .policy.mount import StrPath
 from .protocol import Violation
 from .protocol.plain import field
@@ -122,9 +123,9 @@ class FileOperations:
 
     def upload(self, source: StrPath, target: StrPath | None = None, *, user: User = None) -> Op[None]:
         """Copy a host file or tree to `target` (default: its name, in the workdir). Links stay links."""
-        origin = os.path.abspath(source)
+        origin = transfer.resolve_on_host(self._plan, os.path.abspath(source))
         os.stat(origin)
-        inside = self._absolute(os.path.basename(origin) if target is None else target)
+        inside = self._absolute(os.path.basename(os.path.abspath(source)) if target is None else target)
         link, name = (yield from self._session.link()), guest_user(self._plan.policy, user)
         left_out = yield from transfer.upload(link, self._plan, origin, inside, user=name)
         transfer.warn_left_out(left_out, origin, "special files")
@@ -136,7 +137,10 @@ class FileOperations:
 
         Set-id bits are dropped. Special files, and links out of the tree, are left out with a warning.
         """
-        inside, outside = self._absolute(source), os.path.abspath(target)
+        inside, outside = (
+            self._absolute(source),
+            transfer.resolve_on_host(self._plan, os.path.abspath(target)),
+        )
         link, name = (yield from self._session.link()), guest_user(self._plan.policy, user)
         left_out = yield from transfer.download(
             link, self._plan, inside, outside, self._limit(max_bytes), name
@@ -144,7 +148,9 @@ class FileOperations:
         transfer.warn_left_out(left_out, inside, "special files or links that lead outside")
 
     def _limit(self, max_bytes: int | None) -> int:
-        return self._plan.policy.limits.disk if max_bytes is None else max_bytes
+        if max_bytes is None:
+            return self._plan.policy.limits.disk
+        return values.size("max_bytes", max_bytes, least=0)
 
     def _absolute(self, path: StrPath) -> str:
         text = os.fspath(path)

@@ -11,7 +11,7 @@ import attrs
 from .errors import PolicyError
 from .policy import Policy
 from .profiles.seccomp import compile_filter
-from .rootfs.grants import Grant, check_placement
+from .rootfs.grants import Grant, check_placement, pins
 from .rootfs.host import host_userland
 from .rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, is_within
 from .rootfs.skeleton import HOME, skeleton
@@ -41,14 +41,20 @@ class Plan:
     @classmethod
     def of(cls, id: str, policy: Policy) -> Plan:
         userland = host_userland()
-        grants = tuple(Grant.of(mount) for mount in sorted(policy.mounts, key=lambda mount: mount.target))
-        parts: list[Entry | AnyMount] = [*skeleton(policy.allow_root), *userland.parts]
-        for grant in grants:
-            parts = [part for part in parts if not _is_covered(part, grant)]
-            parts += grant.parts()
-        parts += _workdir(policy, parts)
+        system: list[Entry | AnyMount] = [*skeleton(policy.allow_root), *userland.parts]
+        granted: list[AnyMount] = []
+        grants: list[Grant] = []
+        for mount in sorted(policy.mounts, key=lambda mount: mount.target):
+            grant = Grant.of(mount, grants, userland.interpreter)
+            grants.append(grant)
+            system = [part for part in system if _survives(part, grant)]
+            granted = [*(part for part in granted if not is_within(part.path, mount.target)), *grant.parts()]
+        parts = [*system, *granted]
+        if grants:
+            parts += pins(Layout.of(parts))
+        parts += _workdir(policy, parts, grants)
         environment = {**_FIXED_ENVIRONMENT, **userland.environment, **policy.env}
-        return cls(id, policy, Layout.of(parts), grants, environment, userland.python)
+        return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python)
 
     @property
     def storage_size(self) -> int:
@@ -93,29 +99,34 @@ class Plan:
         return {"/": "read", "/dev": "use", "/proc": "use"} | dict.fromkeys(writable, "write")
 
 
-def _is_covered(part: Entry | AnyMount, grant: Grant) -> bool:
-    """Whether a grant takes the place of a part of the system. A project's own .venv stays read-only."""
-    mount = grant.mount
-    if not is_within(part.path, mount.target):
+def _survives(part: Entry | AnyMount, grant: Grant) -> bool:
+    """Whether a part of the system stays when a grant goes over it, as a mounted project's own .venv does."""
+    mount, on_host = grant.mount, grant.host_path(part.path)
+    if on_host is None:
+        return True
+    if isinstance(part, Entry):
+        return mount.mode == "copy" or (part.kind == "link" and on_host == part.path)
+    if not isinstance(part, Bind):
         return False
-    if isinstance(part, Bind):
-        relative = part.path[len(mount.target) + 1 :]
-        same_file = part.source == os.path.join(mount.source, relative)
-        return not (
-            same_file and mount.mode != "copy" and not any(is_within(relative, h) for h in grant.hidden)
+    if on_host != part.source and not is_within(part.path, "/etc"):
+        raise PolicyError(
+            f"mounts: the target {mount.target} would cover {part.path}, which the sandbox needs in order to "
+            "run. Choose another target, such as /data."
         )
-    return mount.mode != "copy" or not isinstance(part, Entry)
+    return on_host == part.source
 
 
-def _workdir(policy: Policy, parts: list[Entry | AnyMount]) -> list[Scratch]:
-    check_placement("workdir", policy.workdir)
-    holders = [part for part in parts if not isinstance(part, Entry) and is_within(policy.workdir, part.path)]
+def _workdir(policy: Policy, parts: list[Entry | AnyMount], grants: list[Grant]) -> list[Scratch]:
+    workdir = policy.workdir
+    check_placement("workdir", workdir)
+    holders = [part for part in parts if not isinstance(part, Entry) and is_within(workdir, part.path)]
     holder = max(reversed(holders), key=lambda part: len(part.path), default=None)
+    source = next((g.host_path(workdir) for g in grants if holder and holder.path == g.mount.target), None)
     if isinstance(holder, Bind):
-        source = holder.source + policy.workdir[len(holder.path) :]
+        source = holder.source + workdir[len(holder.path) :]
+    if source:
         if not os.path.isdir(source):
-            raise PolicyError(f"workdir: {policy.workdir} lies in a mount, and {source} is not a directory.")
+            raise PolicyError(f"workdir: {workdir} lies in a mount, and {source} is not a directory.")
         return []
-    if holder and (holder.path == policy.workdir or any(holder.path == m.target for m in policy.mounts)):
-        return []
-    return [Scratch(policy.workdir)]
+    is_shared = isinstance(holder, Scratch) and holder.path == workdir and holder.mode & 0o002
+    return [] if is_shared else [Scratch(workdir)]

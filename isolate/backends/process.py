@@ -19,7 +19,7 @@ from ..rootfs.devices import device_parts
 from ..rootfs.layout import Layout
 from ..rootfs.skeleton import SANDBOX_ID
 from .base import WATCHDOG, DescriptorStream, Guest
-from .launcher.compartment import Blueprint, launch
+from .launcher.compartment import Blueprint, explaining_failures, launch
 
 _KERNEL_MOUNTS = (
     {
@@ -27,7 +27,7 @@ _KERNEL_MOUNTS = (
         "path": "/proc",
         # These tell of the host, or of the caller's keys.
         "hidden": ["cmdline", "kallsyms", "keys", "key-users", "timer_list"],
-        "read_only": ["sys"],
+        "read_only": ["sys", "sysrq-trigger"],
     },
     {"kind": "devpts", "path": "/dev/pts", "options": "newinstance,ptmxmode=0666,mode=0620,max=256"},
 )
@@ -39,6 +39,7 @@ class Process:
 
     name = "process"
 
+    @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         limits = plan.policy.limits
         blueprint = _blueprint(plan)
@@ -94,6 +95,8 @@ def _blueprint(plan: Plan) -> Blueprint:
 
 
 def _check_device(device: str) -> None:
+    if device.startswith("/dev/pts/") or device == "/dev/ptmx":
+        raise UnsupportedError(f"devices: {device} would clash with the sandbox's own terminals. Use a PTY.")
     usable = os.stat(device).st_mode & stat.S_IROTH if is_privileged() else os.access(device, os.R_OK)
     if not usable:
         raise UnsupportedError(

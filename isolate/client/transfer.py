@@ -16,6 +16,8 @@ from ..plan import Plan
 from ..protocol import Violation, plain
 from ..protocol.multiplexer import REPLY, STDERR, STDOUT
 from ..protocol.plain import field
+from ..rootfs.host import links_along
+from ..rootfs.layout import is_within
 from .call import Call
 from .exchange import Capture, Feed, Reader, exchange
 from .link import Link
@@ -76,6 +78,15 @@ def request(
     return answer.get("value")
 
 
+def resolve_on_host(plan: Plan, path: str) -> str:
+    """`path` without links. One that lies in an "rw" mount may be the guest's, so it is refused."""
+    shared = [str(mount.source) for mount in plan.policy.mounts if mount.mode == "rw"]
+    for link in links_along(path):
+        if any(is_within(link.path, source) for source in shared):
+            raise OSError(errno.ELOOP, "A link that the sandbox can change is not followed", link.path)
+    return os.path.realpath(path)
+
+
 def upload(
     link: Link, plan: Plan, source: str, target: str, *, skipped: Container[str] = (), user: str | None = None
 ) -> Op[list[str]]:
@@ -130,7 +141,7 @@ def copy_in(link: Link, plan: Plan) -> Op[None]:
                 yield from upload(link, plan, source, mount.target, skipped=plan.not_copied(grant))
             else:
                 # The target is a mount point, which can be written but not replaced.
-                with open(trees.open_regular(source, os.O_RDONLY), "rb") as file:
+                with open(trees.open_top(source), "rb") as file:
                     feed = Feed(iter(lambda: file.read(1 << 18), b""), blocks=True)
                     options = {"mode": os.fstat(file.fileno()).st_mode & 0o777 | 0o200}
                     yield from request(link, plan, "write", mount.target, options, feed=feed)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 SANDBOX_ID = 1000
+# The first id past the compartment's own. Not even its root has power over that id's files.
+_UNMAPPED_ID = 65536
 
 # What root of the compartment keeps: enough to manage its files, users and processes.
 ROOT_CAPABILITIES = {
@@ -38,6 +40,8 @@ def apply(setup: dict[str, Any]) -> None:
     allow_root = setup["allow_root"]
     if setup.get("storage"):
         storage.mount_scratch(**setup["storage"])
+    for path in filter(os.path.exists, setup.get("disown", ())):
+        os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)
     if setup.get("swap_ids"):
         _swap_root_and_sandbox(allow_root)
     _keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
@@ -88,7 +92,7 @@ def _swap_root_and_sandbox(allow_root: bool) -> None:
             os.read(unshared, 1)
             rest = SANDBOX_ID + 1
             swapped = f"0 {SANDBOX_ID} 1\n{SANDBOX_ID} 0 1\n"
-            _write_maps(str(agent), f"{swapped}1 1 {SANDBOX_ID - 1}\n{rest} {rest} {65536 - rest}\n")
+            _write_maps(str(agent), f"{swapped}1 1 {SANDBOX_ID - 1}\n{rest} {rest} {_UNMAPPED_ID - rest}\n")
         finally:
             os._exit(0)
     libc.call("unshare", libc.CLONE_NEWUSER)

@@ -20,7 +20,8 @@ def serve(request: dict[str, Any]) -> int:
     try:
         reply = {"value": _ACTIONS[request["action"]](request["path"], **request["options"])}
     except OSError as error:
-        reply = {"errno": error.errno or errno.EIO, "message": error.strerror, "filename": error.filename}
+        name = error.filename if isinstance(error.filename, str) else None  # it may be a descriptor
+        reply = {"errno": error.errno or errno.EIO, "message": error.strerror or str(error), "filename": name}
     _write_all(PRIVATE_FD, [plain.encode(reply)])
     return 0
 
@@ -91,7 +92,7 @@ def _remove(path: str, recursive: bool) -> None:
 
 
 def _unpack(path: str) -> list[str]:
-    unpacker = trees.Unpacker(path, allows_link=lambda depth, target: True)
+    unpacker = trees.Unpacker(os.path.realpath(path), allows_link=lambda depth, target: True)
     try:
         for chunk in _chunks(0):
             unpacker.feed(chunk)
@@ -107,7 +108,7 @@ _ACTIONS: dict[str, Callable[..., object]] = {
     "list": _list,
     "mkdir": _mkdir,
     "remove": _remove,
-    "pack": lambda path: _write_all(1, trees.pack(path)),
+    "pack": lambda path: _write_all(1, trees.pack(os.path.realpath(path))),
     "unpack": _unpack,
-    "fingerprints": lambda path, skipped: trees.fingerprints(path, set(skipped)),
+    "fingerprints": lambda path, skipped: trees.fingerprints(os.path.realpath(path), set(skipped)),
 }

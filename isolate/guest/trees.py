@@ -1,7 +1,8 @@
 """Directory trees as a stream of frames, in bounded memory. The host uses this too, on hostile trees.
 
-So both directions go by directory descriptor and follow no link below the top. An entry is a MESSAGE
-frame, parents first; a file's content follows as DATA frames and an END. A CLOSE frame ends the tree.
+So both directions go by directory descriptor and follow no link, not even on the way to the top, which
+is an absolute path. An entry is a MESSAGE frame, parents first; a file's content follows as DATA frames
+and an END. A CLOSE frame ends the tree.
 """
 
 from __future__ import annotations
@@ -19,12 +20,66 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 200
 
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
 
 def kind_of(status: os.stat_result) -> str:
     return _KINDS.get(stat.S_IFMT(status.st_mode), "other")
+
+
+def _enter(name: str, parent: int | None) -> int:
+    """A descriptor to look up names in. Without O_PATH, gVisor follows a link here despite O_NOFOLLOW."""
+    return os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+
+
+def _open_to_list(name: str, parent: int) -> int:
+    directory = _enter(name, parent)
+    try:
+        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None
+    finally:
+        os.close(directory)
+
+
+def _reach(directory: str, *, create: bool = False) -> int:
+    fd = _enter("/", None)
+    try:
+        for name in filter(None, directory.split("/")):
+            try:
+                child = _enter(name, fd)
+            except FileNotFoundError:
+                if not create:
+                    raise
+                _make_directory(name, 0o777, fd)
+                child = _enter(name, fd)
+            os.close(fd)
+            fd = child
+    except OSError as error:
+        os.close(fd)
+        raise OSError(error.errno, error.strerror, directory) from None
+    return fd
+
+
+def _make_directory(name: str, mode: int, parent: int) -> None:
+    try:
+        os.mkdir(name, mode, dir_fd=parent)
+    except FileExistsError:
+        pass
+
+
+def open_top(top: str) -> int:
+    """Open a regular file or a directory for reading."""
+    directory, name = os.path.split(top)
+    parent = _reach(directory)
+    try:
+        if stat.S_ISDIR(os.stat(name or ".", dir_fd=parent, follow_symlinks=False).st_mode):
+            return _open_to_list(name or ".", parent)
+        return open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, top) from None
+    finally:
+        os.close(parent)
 
 
 def walk(
@@ -41,7 +96,7 @@ def walk(
             status = os.stat(name, dir_fd=directory, follow_symlinks=False)
             yield directory, names, status
             if stat.S_ISDIR(status.st_mode):
-                child = os.open(name, _DIRECTORY, dir_fd=directory)
+                child = _open_to_list(name, directory)
                 try:
                     yield from walk(child, skipped, names, lenient=lenient)
                 finally:
@@ -61,21 +116,31 @@ def fingerprints(top: str, skipped: Container[str] = ()) -> dict[str, tuple[int,
     def fingerprint(status: os.stat_result) -> tuple[int, ...]:
         return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    if not os.path.isdir(top):
-        return {"": fingerprint(os.stat(top))} if os.path.exists(top) else {}
-    directory = os.open(top, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        entries = walk(directory, skipped, lenient=True)
+        fd = open_top(top)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL):
+            return {}
+        raise
+    try:
+        if kind_of(os.fstat(fd)) == "file":
+            return {"": fingerprint(os.fstat(fd))}
+        entries = walk(fd, skipped, lenient=True)
         return {
             "/".join(n): fingerprint(status) for _, n, status in entries if kind_of(status) != "directory"
         }
     finally:
-        os.close(directory)
+        os.close(fd)
 
 
 def open_regular(path: str, flags: int, directory: int | None = None) -> int:
     """Open a regular file. Anything else is an error, and a FIFO does not block."""
-    fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666, dir_fd=directory)
+    try:
+        fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666, dir_fd=directory)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # a socket, or a FIFO without a reader
+            raise OSError(errno.EINVAL, "Not a regular file", path) from None
+        raise
     kind = kind_of(os.fstat(fd))
     if kind == "file":
         return fd
@@ -87,17 +152,17 @@ def open_regular(path: str, flags: int, directory: int | None = None) -> int:
 
 def pack(top: str, skipped: Container[str] = ()) -> Generator[bytes, None, None]:
     """The frames for the file or tree at `top`."""
-    status = os.stat(top)
+    fd = open_top(top)
+    status = os.fstat(fd)
     if stat.S_ISDIR(status.st_mode):
-        directory = os.open(top, os.O_RDONLY | os.O_DIRECTORY)
         try:
             yield _entry((), status)
-            for parent, names, status in walk(directory, skipped):
+            for parent, names, status in walk(fd, skipped):
                 yield from _pack_member(parent, names, status)
         finally:
-            os.close(directory)
+            os.close(fd)
     else:
-        yield from _pack_file(open_regular(top, os.O_RDONLY), (), status)
+        yield from _pack_file(fd, (), status)
     yield frames.pack(frames.CLOSE)
 
 
@@ -170,10 +235,12 @@ class Unpacker:
                 self._publish(self._file_name)
                 os.close(self._file)
                 self._file = -1
-            elif kind == frames.CLOSE:
+            elif kind == frames.MESSAGE:
+                self._add(plain.decode_record(payload))
+            elif kind == frames.CLOSE and self._started:
                 self.complete = True
             else:
-                self._add(plain.decode_record(payload))
+                raise Violation("a tree's frames are out of order")
 
     def close(self) -> None:
         if self._file >= 0:
@@ -186,7 +253,7 @@ class Unpacker:
     def _add(self, entry: dict[str, Any]) -> None:
         names, kind = plain.field(entry, "names", tuple), plain.field(entry, "kind", str)
         mode = plain.field(entry, "mode", int) & 0o777
-        self._modified = plain.field(entry, "modified", int) % 2**63
+        self._modified = max(-(2**63), min(plain.field(entry, "modified", int), 2**63 - 1))
         self._entries_left -= 1
         if self._entries_left < 0:
             raise OSError(errno.EFBIG, "The tree has too many entries", self._top)
@@ -197,11 +264,8 @@ class Unpacker:
         self._enter_parent(names)
         name, target = names[-1], plain.field(entry, "target", str)
         if kind == "directory":
-            try:
-                os.mkdir(name, mode | 0o700, dir_fd=self._directories[-1])
-            except FileExistsError:
-                pass
-            self._directories.append(os.open(name, _DIRECTORY, dir_fd=self._directories[-1]))
+            _make_directory(name, mode | 0o700, self._directories[-1])
+            self._directories.append(_enter(name, self._directories[-1]))
             self._names = names
         elif kind == "file":
             self._begin_file(name, mode)
@@ -219,8 +283,7 @@ class Unpacker:
         if names or kind not in ("file", "directory"):
             raise Violation("a tree does not begin with its top")
         directory, name = (self._top, "") if kind == "directory" else os.path.split(self._top)
-        os.makedirs(directory, exist_ok=True)
-        self._directories.append(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+        self._directories.append(_reach(directory, create=True))
         if kind == "file":
             self._begin_file(name, mode)
             self._entries_left = 0  # its directory is not part of the destination

@@ -21,10 +21,8 @@ def read_fields(path: Path) -> dict[str, Any]:
     """The keywords for `Policy` that the file holds."""
     fields = _table("the file", _parse(_read_text(path), path))
     version = fields.pop("version", VERSION)
-    if type(version) is not int or version != VERSION:
-        raise PolicyError(
-            f"version: this release reads version = {VERSION}, not {version!r}. Upgrade isolate."
-        )
+    if values.count("version", version) != VERSION:
+        raise PolicyError(f"version: this release reads version {VERSION}, not {version}. Upgrade isolate.")
     if "limits" in fields:
         values.check_keys("limits", _table("limits", fields["limits"]), Limits)
         fields["limits"] = Limits(**fields["limits"])
@@ -48,6 +46,8 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(text: str, path: Path) -> object:
+    if not text.strip():
+        raise PolicyError(f"the file is empty. For the default policy, write `version = {VERSION}` in it.")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
         return json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)

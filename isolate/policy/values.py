@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import posixpath
 import re
@@ -30,7 +29,7 @@ _LARGEST_NUMBER = 10**6 * 2
 
 
 def _quantity(name: str, value: object, units: Mapping[str, float], example: str) -> Decimal:
-    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+    if isinstance(value, int | float) and not isinstance(value, bool) and Decimal(value).is_finite():
         return Decimal(value)
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
     if not match:
@@ -121,8 +120,10 @@ def environment(name: str, value: object) -> dict[str, str]:
     for key, text in value.items():
         if not isinstance(key, str) or not key or "=" in key or "\0" in key:
             raise PolicyError(f"{name}: {key!r} is not a variable's name.")
-        if not isinstance(text, str) or "\0" in text:
-            raise PolicyError(f"{name}.{key}: the value must be text without NUL; put it in quotes.")
+        if not isinstance(text, str):
+            raise PolicyError(f"{name}.{key}: the value must be text, not {type(text).__name__}. Quote it.")
+        if "\0" in text:
+            raise PolicyError(f"{name}.{key}: a variable cannot hold a NUL character.")
     return dict(value)
 
 

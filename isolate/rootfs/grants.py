@@ -5,16 +5,19 @@ from __future__ import annotations
 import glob
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 import attrs
 
 from ..errors import PolicyError
 from ..policy.mount import Mount, check_source
-from .layout import AnyMount, Bind, Mask, Scratch, ancestors, is_within
+from .layout import AnyMount, Bind, Layout, Mask, Scratch, ancestors, is_within
+from .patterns import matches
 from .skeleton import PRIVATE
 
-_RESERVED = ("/proc", "/sys", "/dev", PRIVATE)
+_KERNEL = ("/proc", "/sys")
+_RESERVED = (*_KERNEL, "/dev", PRIVATE)
 
 
 @attrs.frozen
@@ -26,12 +29,27 @@ class Grant:
     protected: tuple[str, ...]
 
     @classmethod
-    def of(cls, mount: Mount) -> Grant:
+    def of(cls, mount: Mount, outer: Iterable[Grant] = (), interpreter: Iterable[str] = ()) -> Grant:
+        """`outer` are the grants above this one. `interpreter` are the host paths of the caller's Python."""
         check_source(mount)
         check_placement("mounts.target", mount.target)
-        hidden = _outermost(_hidden(mount))
-        protected = _outermost(_protected(mount)) if mount.mode != "ro" else ()
-        return cls(mount, hidden, tuple(p for p in protected if not any(is_within(p, h) for h in hidden)))
+        hidden, protected = set(_hidden(mount)), set(_protected(mount) if mount.mode != "ro" else ())
+        for grant in outer:
+            # A second look at the same files must not undo what the first one hides or protects.
+            if grant.host_path(mount.target) == str(mount.source):
+                hidden.update(_beneath(mount.source, (grant.mount.source / p for p in grant.hidden)))
+                protected.update(_beneath(mount.source, (grant.mount.source / p for p in grant.protected)))
+        if mount.mode == "rw":
+            # The caller and the fork server run this code outside the wall.
+            protected.update(_beneath(mount.source, interpreter))
+        _check_reach(mount, hidden)
+        shown = (path for path in protected if not any(is_within(path, other) for other in hidden))
+        return cls(mount, _outermost(hidden), _outermost(shown) if mount.mode != "ro" else ())
+
+    def host_path(self, path: str) -> str | None:
+        """Where on the host a guest path comes from, if it lies in this mount."""
+        target = self.mount.target
+        return str(self.mount.source / path[len(target) + 1 :]) if is_within(path, target) else None
 
     def parts(self) -> Iterator[AnyMount]:
         mode = self.mount.mode
@@ -39,17 +57,10 @@ class Grant:
             yield Scratch(self.mount.target, self.mount.source.is_dir())
         else:
             yield self._bind("", writable=mode == "rw")
-        if mode == "rw":
-            # A mount point cannot be renamed. Otherwise `mv .git x` would make room for new hooks.
-            pinned = {parent for path in self.hidden + self.protected for parent in ancestors(path)}
-            yield from (self._bind(path, writable=True) for path in pinned if not self._is_protected(path))
         yield from (self._bind(path, writable=False) for path in self.protected)
         for path in self.hidden:
-            if mode != "copy" or self._is_protected(path):
-                yield Mask(f"{self.mount.target}/{path}", (self.mount.source / path).is_dir())
-
-    def _is_protected(self, path: str) -> bool:
-        return any(is_within(path, protected) for protected in self.protected)
+            if mode != "copy" or any(is_within(path, protected) for protected in self.protected):
+                yield Mask(f"{self.mount.target}/{path}", (self.mount.source / path).is_dir(), granted=True)
 
     def _bind(self, relative: str, *, writable: bool) -> Bind:
         source = self.mount.source / relative
@@ -57,43 +68,75 @@ class Grant:
         return Bind(target, str(source), source.is_dir(), writable, granted=True, as_sandbox=True)
 
 
+def pins(layout: Layout) -> Iterator[Bind]:
+    """Make a mount point, which cannot be renamed, of each directory that leads to a mount in an "rw" one.
+
+    Otherwise `mv .git x` would make room for new hooks.
+    """
+    by_path = {mount.path: mount for mount in layout.mounts}
+    for mount in layout.mounts:
+        above = list(ancestors(mount.path))
+        outer = next((by_path[path] for path in above if path in by_path), None)
+        if not isinstance(outer, Bind) or not outer.granted:
+            continue
+        _check_mount_point(mount, outer.source + mount.path[len(outer.path) :])
+        for path in above[: above.index(outer.path)] if outer.writable else ():
+            yield attrs.evolve(outer, path=path, source=outer.source + path[len(outer.path) :])
+
+
+def _check_mount_point(mount: AnyMount, on_host: str) -> None:
+    kind, is_kind = ("directory", os.path.isdir) if mount.is_directory else ("file", os.path.isfile)
+    # A mask may also go over a socket or a FIFO.
+    if os.path.realpath(on_host) != on_host or not (is_kind(on_host) or isinstance(mount, Mask)):
+        raise PolicyError(
+            f"mounts: {mount.path} lies inside another mount, so {on_host} has to be a {kind}, with no link "
+            "on the way to it. Create it, or choose another target."
+        )
+
+
 def check_placement(name: str, path: str) -> None:
     if path == "/" or any(is_within(path, reserved) for reserved in _RESERVED):
         raise PolicyError(f"{name}: {path} is the sandbox's own. Choose another path, such as /data.")
 
 
-def _matches(mount: Mount, pattern: str) -> list[str]:
-    literal = [pattern] if os.path.lexists(mount.source / pattern) else []
-    if not glob.has_magic(pattern):
-        return literal
-    # Unlike `glob.glob`, this matches dotfiles and does not wander through links under `**`.
-    try:
-        return literal + [path.relative_to(mount.source).as_posix() for path in mount.source.glob(pattern)]
-    except ValueError as error:
-        raise PolicyError(f"mounts: {pattern!r} is not a valid pattern: {error}.") from None
+def _check_reach(mount: Mount, hidden: Collection[str]) -> None:
+    """Even a read-only mount lets code connect to a socket, and a session bus runs programs on the host."""
+    source = str(mount.source)
+    sockets = ("/run", "/run/user", f"/run/user/{os.geteuid()}", os.environ.get("XDG_RUNTIME_DIR") or "/run")
+    for place in () if mount.mode == "copy" else (*_KERNEL, "/dev", *map(os.path.realpath, sockets)):
+        excluded = any(is_within(place, str(mount.source / path)) for path in hidden)
+        if (is_within(place, source) and not excluded) or (place in _KERNEL and is_within(source, place)):
+            raise PolicyError(
+                f"mounts: {source} would show {place}, through which code can control the host. "
+                "Mount only the files that are needed, or use mode='copy'."
+            )
+
+
+def _beneath(source: Path, paths: Iterable[str | Path]) -> Iterator[str]:
+    return (path.relative_to(source).as_posix() for path in map(Path, paths) if source in path.parents)
 
 
 def _hidden(mount: Mount) -> Iterator[str]:
     for pattern in mount.exclude:
-        for match in _matches(mount, pattern):
+        for match in matches(mount.source, pattern):
             # To hide a link is to hide what it leads to. What lies outside the source is not shown anyway.
-            real = type(mount.source)(os.path.realpath(mount.source / match))
-            if real.exists() and mount.source in real.parents:
-                yield real.relative_to(mount.source).as_posix()
-            elif real == mount.source:
+            real = os.path.realpath(mount.source / match)
+            if real == str(mount.source):
                 raise PolicyError(f"mounts.exclude: {pattern!r} would hide all of {mount.source}.")
+            if os.path.exists(real):
+                yield from _beneath(mount.source, [real])
 
 
 def _protected(mount: Mount) -> Iterator[str]:
     for pattern in mount.readonly:
-        matches = _matches(mount, pattern)
-        if not matches and not glob.has_magic(pattern):
+        found = matches(mount.source, pattern)
+        if not found and not glob.has_magic(pattern):
             raise PolicyError(
                 f"mounts.readonly: {mount.source / pattern} does not exist, so nothing would stop the "
                 "sandbox from creating it. Create it first, or protect its parent."
             )
-        for match in matches:
-            if match == "." or os.path.realpath(mount.source / match) != str(mount.source / match):
+        for match in found:
+            if not match or os.path.realpath(mount.source / match) != str(mount.source / match):
                 raise PolicyError(
                     f"mounts.readonly: {mount.source / match} is the source itself or goes through a link, "
                     "which the sandbox could replace. Protect the directory that holds it, or use mode='ro'."

@@ -42,11 +42,15 @@ _MAX_LINKS = 40
 
 @attrs.frozen
 class Userland:
-    """The programs that the guest has, and how to run its Python."""
+    """The programs that the guest has, and how to run its Python.
+
+    `interpreter` names the host paths from which the caller's own Python loads code.
+    """
 
     parts: tuple[Entry | AnyMount, ...]
     environment: Mapping[str, str]
     python: str
+    interpreter: tuple[str, ...] = ()
 
 
 def python_environment() -> dict[str, str]:
@@ -64,15 +68,12 @@ def _user_packages() -> list[str]:
 
 @functools.cache
 def host_userland() -> Userland:
-    wanted = [
-        *_SYSTEM,
-        *(path for pattern in _ETC for path in glob.glob(f"/etc/{pattern}")),
-        *_python_paths(),
-    ]
+    python = list(filter(os.path.exists, _python_paths()))
+    wanted = [*_SYSTEM, *(path for pattern in _ETC for path in glob.glob(f"/etc/{pattern}")), *python]
     masks = [Mask(path) for path in _NOT_PROGRAMS if _has_content(path)]
     parts: list[Entry | AnyMount] = [*masks]
     for path in filter(os.path.exists, wanted):
-        parts += _links_along(path)
+        parts += links_along(path)
         source = os.path.realpath(path)
         enclosing = [p for p in parts if not isinstance(p, Entry) and is_within(source, p.path)]
         if not isinstance(max(enclosing, key=lambda mount: len(mount.path), default=None), Bind):
@@ -84,9 +85,9 @@ def host_userland() -> Userland:
     own = os.path.dirname(sys.executable)
     first = [own, f"{PRIVATE}/bin"] if sys.prefix != sys.base_prefix else [f"{PRIVATE}/bin", own]
     search = [path for path in first if path not in SYSTEM_PATH.split(":")]
-    return Userland(
-        tuple(parts), {**python_environment(), "PATH": ":".join([*search, SYSTEM_PATH])}, sys.executable
-    )
+    environment = {**python_environment(), "PATH": ":".join([*search, SYSTEM_PATH])}
+    interpreter = {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *python)}
+    return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)))
 
 
 def _python_paths() -> Iterator[str]:
@@ -106,7 +107,7 @@ def _has_content(path: str) -> bool:
         return False
 
 
-def _links_along(path: str) -> Iterator[Entry]:
+def links_along(path: str) -> Iterator[Entry]:
     """Each link met in resolving `path`. Copies of them let the guest spell the path as the caller does."""
     resolved = "/"
     remaining = path.split("/")

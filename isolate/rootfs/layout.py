@@ -56,10 +56,11 @@ class Scratch:
 
 @attrs.frozen
 class Mask:
-    """An empty, read-only file or directory that hides what lies beneath."""
+    """An empty, read-only file or directory that hides what lies beneath. `granted` is as for `Bind`."""
 
     path: str
     is_directory: bool = True
+    granted: bool = False
 
 
 AnyMount = Bind | Scratch | Mask

@@ -15,7 +15,7 @@ from ...linux.meter import Meter, kilobyte_fields
 from ...plan import Plan
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
-from ..launcher.compartment import Blueprint, launch
+from ..launcher.compartment import Blueprint, explaining_failures, launch
 from . import spec
 from .runsc import Runsc
 
@@ -41,6 +41,7 @@ class Gvisor:
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
 
+    @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         limits = plan.policy.limits
         if plan.policy.devices:

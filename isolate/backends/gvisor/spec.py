@@ -1,7 +1,8 @@
 """The plan as an OCI bundle, in a private root that holds only the bundle and `runsc`.
 
-The guest's tree is built on the host, beneath `ROOTFS`, so the host's kernel holds what is read-only or
-hidden even if gVisor fails. Only its writable directories are gVisor's own.
+The guest's tree is built on the host, beneath `ROOTFS`, so the host's kernel keeps what is read-only from
+being written, and what is hidden from being read, even if gVisor fails. Only its writable directories are
+gVisor's own.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ...guest.confine import ROOT_CAPABILITIES
 from ...plan import Plan
 from ...rootfs.devices import device_parts
 from ...rootfs.host import python_environment
-from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, ancestors
+from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
 from ...rootfs.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from .. import bundle
 
@@ -48,17 +49,20 @@ def oci_spec(plan: Plan) -> dict[str, Any]:
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
             {**storage, "options": ["nosuid", "nodev", "mode=755", f"size={plan.storage_size}"]},
-            # gVisor would otherwise put a tmpfs of no fixed size over an empty /tmp.
-            _bind("/tmp", writable=False),
-            # gVisor caches the root as its own, so what the host may change has to be a mount.
-            *(_bind(mount.path, mount.writable) for mount in _grants(plan) if mount.path != "/tmp"),
+            *(_bind(path, writable) for path, writable in _binds(plan).items()),
         ],
         "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "network", "ipc", "uts")]},
     }
 
 
-def _grants(plan: Plan) -> list[Bind]:
-    return [mount for mount in plan.layout.mounts if isinstance(mount, Bind) and mount.granted]
+def _binds(plan: Plan) -> dict[str, bool]:
+    """gVisor caches the root as its own, so what the host may change has to be a mount.
+
+    So has a mask: the host's kernel lets another mount namespace, as gVisor's is, rename a mount point.
+    """
+    grants = [mount for mount in plan.layout.mounts if not isinstance(mount, Scratch) and mount.granted]
+    # gVisor would otherwise put a tmpfs of no fixed size over an empty /tmp.
+    return {"/tmp": False} | {mount.path: isinstance(mount, Bind) and mount.writable for mount in grants}
 
 
 def _bind(path: str, writable: bool) -> dict[str, Any]:
@@ -69,7 +73,11 @@ def _bind(path: str, writable: bool) -> dict[str, Any]:
 def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
     """The root that `runsc` itself sees."""
     guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
-    guest += (mount for mount in plan.layout.mounts if not isinstance(mount, Scratch))
+    for mount in plan.layout.mounts:
+        if not isinstance(mount, Scratch):
+            guest.append(mount)
+        elif isinstance(plan.layout.mount_at(os.path.dirname(mount.path)), Bind):
+            guest.append(Mask(mount.path, mount.is_directory))  # what it covers stays out of gVisor's reach
     parts: list[Entry | AnyMount] = [
         *(attrs.evolve(part, path=ROOTFS + part.path) for part in guest),
         *device_parts(["/dev/kvm"] if kvm else []),
@@ -106,4 +114,7 @@ def agent_setup(plan: Plan) -> dict[str, Any]:
             if on_scratch(mount.path)
         ],
     }
-    return {"storage": storage, "swap_ids": True}
+    # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's
+    # stream can be opened through /proc by whoever owns it, whether or not the agent is dumpable.
+    disown = ["/dev", "/dev/net", *(f"/proc/self/fd/{fd}" for fd in range(3))]
+    return {"storage": storage, "swap_ids": True, "disown": disown}

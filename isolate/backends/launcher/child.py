@@ -31,8 +31,7 @@ def main(setup_fd: int) -> int:
         _prepare(orders, fds)
         root = os.open("/", os.O_PATH)
     except OSError as error:
-        message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-        wire.send(setup, {"errno": error.errno, "message": str(message).replace(_STAGE + "/", "/", 1)})
+        wire.send(setup, {"errno": error.errno, "message": _describe(error)})
         return 1
     wire.send(setup, {}, [root])
     setup.close()
@@ -40,6 +39,10 @@ def main(setup_fd: int) -> int:
     if orders["argv"]:
         os.execve(orders["argv"][0], orders["argv"], {})
     return agent.main()
+
+
+def _describe(error: OSError) -> str:
+    return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
 
 
 def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
@@ -56,7 +59,10 @@ def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
         if step["kind"] == "host"
     }
     _take_id(orders["id"], orders["may_set_groups"])
-    _build_root(orders, trees)
+    try:
+        _build_root(orders, trees)
+    except OSError as error:
+        raise OSError(error.errno, _describe(error).replace(_STAGE + "/", "/", 1)) from None
     namespaces.set_names(orders["hostname"])
     if not orders["argv"]:
         namespaces.bring_up_loopback()

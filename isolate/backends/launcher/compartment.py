@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
@@ -77,9 +77,15 @@ def launch(blueprint: Blueprint, stdin: int, stdout: int, cleanup: ExitStack) ->
         raise BackendUnavailableError(
             f"{os.uname().machine} is not supported.", "Use an x86-64 or arm64 host."
         )
+    with ExitStack() as handed_over:
+        return _launch(blueprint, [stdin, stdout], cleanup, handed_over)
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Around the whole of a backend's launch: turn what the host refused into a cause and a remedy."""
     try:
-        with ExitStack() as handed_over:
-            return _launch(blueprint, [stdin, stdout], cleanup, handed_over)
+        yield
     except (EOFError, ConnectionError, TimeoutError) as error:
         raise BackendUnavailableError(
             f"The sandbox's first process or its fork server died or hung while starting ({error!r}).",

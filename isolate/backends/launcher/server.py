@@ -19,8 +19,12 @@ _SECONDS_TO_EMPTY = 10
 
 
 def main() -> int:
+    _reset_signals()
     if _guest_could_alter_interpreter():
-        _restart_through_read_only_view()
+        try:
+            _restart_through_read_only_view()
+        except OSError as error:
+            sys.exit(error.strerror)
     owner = os.pidfd_open(os.getppid())
     control = socket.socket(fileno=_CONTROL_FD)
     wire.send(control, {})
@@ -39,6 +43,14 @@ def main() -> int:
             os.waitpid(pid, 0)
         _remove_cgroups(cgroups["parents"], cgroups["prefix"])
     return 0
+
+
+def _reset_signals() -> None:
+    """What the caller ignores or blocks is inherited, and would reach our `waitpid` and every workload."""
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 def _serve(control: socket.socket, owner: int, children: dict[int, int]) -> None:
