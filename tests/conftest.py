@@ -1,24 +1,21 @@
 import contextlib
-import os
 
 import pytest
 
-from isolate import BackendUnavailableError, Sandbox
+from isolate import Sandbox
+from tests.backends import skip_if_unavailable
 from tests.conformance import targets
+from tests.host import token
 
 
 @pytest.fixture(scope="session", params=targets.chosen())
 def backend(request):
     """What to pass as `backend=`, once for each backend under test."""
     with contextlib.ExitStack() as stack:
-        try:
+        with skip_if_unavailable(request.param):
             chosen = stack.enter_context(targets.prepare(request.param))
             with Sandbox(chosen):
                 pass
-        except BackendUnavailableError as error:
-            if os.environ.get("ISOLATE_TEST_REQUIRE_ALL"):
-                raise
-            pytest.skip(f"{request.param}: {error.cause}")
         yield chosen
 
 
@@ -43,3 +40,11 @@ def sb(backend, _shared):
     if not _shared or not _shared[-1].alive:
         _shared.append(Sandbox(backend))
     return _shared[-1]
+
+
+@pytest.fixture
+def here(sb):
+    """A new directory in the shared sandbox, by its absolute path."""
+    path = f"{sb.workdir}/{token()}"
+    sb.files.mkdir(path)
+    return path

@@ -1,0 +1,118 @@
+import os
+import select
+import socket
+
+import pytest
+
+from isolate import BackendUnavailableError, Mount, Sandbox
+from isolate.backends import Gvisor
+from isolate.backends.gvisor.runsc import Runsc
+from tests import host
+from tests.backends import require
+
+_FLAGS_OF_2022 = ("network", "ignore-cgroups", "host-uds", "host-fifo", "net-raw", "rootless")
+
+
+def stub_runsc(directory, flags):
+    """A program that lists `flags` as runsc does."""
+    listing = "".join(f"  -{flag} value\n    \twhat --{flag}-like flags do\n" for flag in flags)
+    path = host.plant(directory, {"runsc": f"#!/bin/sh\nprintf %s '{listing}' >&2\n"}) / "runsc"
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.fixture(scope="module", params=["installed", "2022"])
+def release(request):
+    if request.param == "installed":
+        return require(Gvisor())
+    if not os.environ.get("ISOLATE_TEST_OLD_RUNSC"):
+        pytest.skip("ISOLATE_TEST_OLD_RUNSC names no runsc of 2022")
+    return require(Gvisor(runsc=os.environ["ISOLATE_TEST_OLD_RUNSC"]))
+
+
+@pytest.mark.parametrize("allow_root", [False, True])
+def test_each_release_runs_code_commands_terminals_and_mounts(release, tmp_path, allow_root):
+    host.plant(tmp_path, {"file": "text", ".env": "secret"})
+    mounts = [Mount(tmp_path, "/data", "rw", exclude=[".env"]), Mount(tmp_path / "file", "/workspace/ro")]
+    with Sandbox(release, mounts=mounts, allow_root=allow_root) as sb:
+        sb.run("x = 6")
+        assert sb.run("x * 7").value == 42
+        assert sb.shell("id -un; cat /data/.env ro; cp ro /data/new").check().stdout == "sandbox\ntext"
+        assert host.succeeding(sb, ["echo > ro", "touch /dev/new", "touch /etc/new"]) == []
+        assert sb.shell("sleep 300 & wait", timeout=0.3).reason == "timeout"
+        sb.files.upload(tmp_path / "new", "a/b")
+        assert sb.changes().added == ["/workspace/a/b"]
+        with sb.spawn(["sh", "-c", "test -t 0 && read line && echo got $line"], pty=True) as process:
+            process.stdin.write("it\n")
+            assert b"got it" in process.stdout.read()
+        if allow_root:
+            assert sb.shell("touch /etc/new && id -u", user="root").stdout == "0\n"
+    assert (tmp_path / "new").read_text() == "text"
+
+
+def test_sockets_and_fifos_in_a_mount_do_not_lead_to_the_host(release, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("s")
+    os.mkfifo(directory / "fifo")
+    probes = [
+        f"python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"{directory}/s\")'",
+        f"echo x 1<> {directory}/fifo",
+    ]
+    with (
+        socket.create_server(str(directory / "s"), family=socket.AF_UNIX) as listener,
+        open(directory / "fifo", "r+b", buffering=0) as fifo,
+        Sandbox(release, mounts=[Mount(directory, mode="rw")]) as sb,
+    ):
+        host.succeeding(sb, probes)
+        assert select.select([listener, fifo], [], [], 0)[0] == []
+        os.system("; ".join(probes))
+        assert select.select([listener, fifo], [], [], 0)[0] == [listener, fifo]
+
+
+def test_gvisors_kernel_is_itself_filtered():
+    require("gvisor")
+    earlier = host.descendants()
+    with Sandbox("gvisor"):
+        names = {
+            pid: host.read_process(pid, "cmdline").split("\0")[0] for pid in host.descendants() - earlier
+        }
+        found = [host.status(pid) for pid, name in names.items() if name in ("runsc-sandbox", "runsc-gofer")]
+        assert len(found) >= 2
+        assert all((status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"]) for status in found)
+
+
+def test_the_flags_for_a_current_release(tmp_path):
+    flags = (*_FLAGS_OF_2022, "directfs", "overlay2", "gofer-network-namespace", "allow-flag-override")
+    assert set(Runsc.find(stub_runsc(tmp_path, flags)).flags("kvm")) == {
+        "--network=none",
+        "--host-uds=none",
+        "--host-fifo=none",
+        "--overlay2=none",
+        "--net-raw=false",
+        "--ignore-cgroups=true",
+        "--gofer-network-namespace=new",
+        "--platform=kvm",
+    }
+
+
+def test_a_release_gets_no_flag_that_it_lacks(tmp_path):
+    flags = Runsc.find(stub_runsc(tmp_path, _FLAGS_OF_2022)).flags(None)
+    assert {flag[2:].partition("=")[0] for flag in flags} == set(_FLAGS_OF_2022)
+
+
+def test_a_missing_or_unfit_runsc_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    cases = {
+        "gvisor": "not on PATH",
+        Gvisor(runsc=tmp_path / "absent"): "absent is not an executable",
+        Gvisor(runsc=stub_runsc(tmp_path / "old", ["network"])): "December 2022 or later",
+    }
+    for backend, cause in cases.items():
+        with pytest.raises(BackendUnavailableError, match=cause) as caught:
+            Sandbox(backend).run("1")
+        assert "apt-get install runsc" in caught.value.remedy
+
+
+def test_what_runsc_says_when_it_fails_reaches_the_caller():
+    require("gvisor")
+    with pytest.raises(BackendUnavailableError, match="no-such-platform"):
+        Sandbox(Gvisor(platform="no-such-platform")).run("1")

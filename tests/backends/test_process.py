@@ -1,0 +1,74 @@
+import os
+import select
+import socket
+
+import pytest
+
+from isolate import Mount, Sandbox, UnsupportedError
+from isolate.guest import landlock
+from tests import host
+from tests.backends import require
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _available():
+    require("process")
+
+
+def test_the_posture_seen_from_the_host():
+    earlier = host.descendants()
+    with Sandbox("process") as sb:
+        sb.shell("sleep 300 &")
+        sb.run("1")
+        processes = host.descendants() - earlier
+        assert len(processes) == 4, "the agent, the interpreter, a keeper and its command"
+        for pid in processes:
+            status = host.status(pid)
+            assert {int(status[f"Cap{name}"][0], 16) for name in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {0}
+            assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
+            (uid,) = set(map(int, status["Uid"]))
+            assert uid == os.geteuid() if os.geteuid() else uid >= 1000
+        kinds = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+        theirs = sb.exec(["readlink", *(f"/proc/self/ns/{kind}" for kind in kinds)]).check().stdout.split()
+        assert not {os.readlink(f"/proc/self/ns/{kind}") for kind in kinds} & set(theirs)
+        mounts = [line.split() for line in sb.files.read_text("/proc/self/mountinfo").splitlines()]
+        assert all("nosuid" in mount[5] and mount[6] == "-" for mount in mounts), "nosuid and private"
+
+
+@pytest.mark.parametrize("abi", range(10))
+def test_every_older_landlock_abi_starts_and_holds(monkeypatch, tmp_path, abi):
+    """A kernel takes an older ABI's ruleset as that ABI's own kernel would."""
+    if abi > landlock.abi():
+        pytest.skip("this kernel's Landlock is older")
+    monkeypatch.setattr(landlock, "abi", lambda: abi)
+    os.mkfifo(tmp_path / "fifo")
+    with Sandbox("process", mounts=[Mount(tmp_path, "/data")]) as sb:
+        everyday = [
+            "mkdir a b; echo x > a/f; : > a/f",
+            "echo > /dev/null",
+            "python -c 'import os; os.openpty()'",
+        ]
+        assert host.succeeding(sb, [*everyday, "touch /data/new", "touch /usr/new"]) == everyday
+        assert sb.run("import os; os.rename('a/f', 'b/f')").ok == (abi != 1), "only ABI 1 forbids this"
+        # A read-only mount lets a FIFO be written, so this shows Landlock itself.
+        assert sb.shell("exec 3<> /data/fifo").ok == (abi == 0)
+
+
+def test_a_host_socket_in_a_mount_is_closed_from_landlock_abi_9(monkeypatch, tmp_path_factory):
+    if landlock.abi() < 9:
+        pytest.skip("this kernel's Landlock is older")
+    directory = tmp_path_factory.mktemp("s")
+    with socket.create_server(str(directory / "s"), family=socket.AF_UNIX) as listener:
+        for abi, gets_through in ((9, False), (8, True)):
+            monkeypatch.setattr(landlock, "abi", lambda abi=abi: abi)
+            with Sandbox("process", mounts=[Mount(directory, "/data", "rw")]) as sb:
+                sb.run("import socket; socket.socket(socket.AF_UNIX).connect('/data/s')")
+            assert bool(select.select([listener], [], [], 0)[0]) == gets_through
+
+
+def test_the_hosts_terminals_are_refused_as_devices():
+    with (
+        pytest.raises(UnsupportedError, match=r"devices: .* terminals"),
+        Sandbox("process", devices=["/dev/ptmx"]),
+    ):
+        pass
