@@ -1,0 +1,38 @@
+"""File locks, which the kernel releases when their holder dies."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+
+
+def lock(path: str, cleanup: ExitStack, *, exclusive: bool, wait: bool = True) -> int | None:
+    """Lock the file at `path` until `cleanup` closes, and return its descriptor.
+
+    An exclusive lock creates the file, and its holder may move or delete it. `None` means that there
+    is no such file, or without `wait` that the lock is taken.
+    """
+    import fcntl  # Not on Windows, where this package must still import.
+
+    flags = os.O_RDWR | os.O_CREAT if exclusive else os.O_RDONLY
+    operation = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
+    while True:
+        try:
+            fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+        except FileNotFoundError:
+            return None
+        held = False
+        try:
+            fcntl.flock(fd, operation)
+            # The last holder may have removed the file while we waited.
+            held = os.path.samestat(os.fstat(fd), os.stat(path))
+        except BlockingIOError:
+            return None
+        except FileNotFoundError:
+            pass
+        finally:
+            if not held:
+                os.close(fd)
+        if held:
+            cleanup.callback(os.close, fd)
+            return fd

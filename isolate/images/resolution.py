@@ -1,0 +1,89 @@
+"""From a reference to an image. A cache hit stays in this file and the store."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from types import MappingProxyType
+from typing import Literal
+
+from ..errors import BackendUnavailableError, PolicyError, printable
+from .image import Defect, Image
+from .reference import Archive, Cacheable, Id, Name, RootDirectory, parse
+from .store import Record, Source, Store, key_of
+
+
+def resolve(reference: str | os.PathLike[str], cleanup: ExitStack) -> Image:
+    """The image, from the cache if it is there. It cannot be pruned until `cleanup` closes."""
+    parsed = parse(reference)
+    if isinstance(parsed, RootDirectory):
+        return Image(parsed.digest, Path(parsed.path), MappingProxyType({}), cached=False)
+    store = Store()
+    try:
+        return _cached(store, parsed, cleanup) or _fetch(store, parsed, cleanup, refresh=False)
+    except OSError as error:
+        raise _cache_failure(store, error) from error
+
+
+def pull(
+    reference: str | os.PathLike[str],
+    cleanup: ExitStack,
+    source: Literal["engine", "registry"] | None = None,
+) -> Image:
+    """Like `resolve`, but ask again: `source`, or else wherever the cached image came from."""
+    parsed = parse(reference)
+    if isinstance(parsed, RootDirectory):
+        raise PolicyError(f"image: {parsed.path} is a root directory. It is used in place, with no pull.")
+    if source and not (isinstance(parsed, Name) or (isinstance(parsed, Id) and source == "engine")):
+        raise PolicyError(f"image: {parsed} cannot come from the {source}. Leave the source out.")
+    store = Store()
+    try:
+        return _fetch(store, parsed, cleanup, refresh=True, source=source)
+    except OSError as error:
+        raise _cache_failure(store, error) from error
+
+
+def _stamp(reference: Cacheable) -> str:
+    return reference.stamp if isinstance(reference, Archive) else ""
+
+
+def _cached(store: Store, reference: Cacheable, cleanup: ExitStack) -> Image | None:
+    record = store.recall(key_of(str(reference)))
+    if record and record.stamp == _stamp(reference):
+        return store.open(record.digest, cleanup)
+    if isinstance(reference, Id):
+        for digits in store.contents("sha256"):
+            if digits.startswith(reference.digits):
+                return store.open(f"sha256:{digits}", cleanup)
+    return None
+
+
+def _fetch(
+    store: Store, reference: Cacheable, cleanup: ExitStack, *, refresh: bool, source: Source | None = None
+) -> Image:
+    from .fetch import Fetch  # It brings tarfile, subprocess and more, which a cache hit does without.
+
+    key = key_of(str(reference))
+    store.sweep()
+    with store.working_on(key) as work:
+        if work is None:
+            raise FileNotFoundError("it was deleted while in use")
+        # Whoever had the turn before us may have done the work.
+        if not refresh and (image := _cached(store, reference, cleanup)):
+            return image
+        if refresh and not source and (record := store.recall(key)):
+            source = record.source
+        try:
+            image, source = Fetch(store, reference, work, cleanup).run(source)
+        except Defect as defect:
+            raise PolicyError(printable(f"image: {reference}: {defect}")) from defect
+        store.remember(Record(str(reference), image.digest, source, _stamp(reference)), work)
+        return image
+
+
+def _cache_failure(store: Store, error: OSError) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        printable(f"The image cache {store.path} cannot be used: {error}"),
+        "If the disk is full, run `isolate images prune`. ISOLATE_CACHE chooses another place.",
+    )
