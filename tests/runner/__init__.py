@@ -6,6 +6,9 @@ from pathlib import Path
 CACHE = Path("/var/cache/isolate-tests")
 # Programs elsewhere, such as under a home directory, are out of reach of sandboxes and other accounts.
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The programs of packages that are unpacked instead of installed.
+DAEMON_ROOT = CACHE / "daemons"
+DAEMON_PATH = f"{SYSTEM_PATH}:{DAEMON_ROOT}"
 
 
 def say(message: str) -> None:

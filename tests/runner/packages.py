@@ -1,5 +1,6 @@
 """Install the system packages that the tests need, on Debian and Ubuntu."""
 
+import contextlib
 import importlib.util
 import os
 import platform
@@ -8,20 +9,38 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from . import CACHE, SYSTEM_PATH, say
+from . import CACHE, DAEMON_PATH, DAEMON_ROOT, SYSTEM_PATH, say
 
 # Each package, with the program that makes it unnecessary when that came from somewhere else.
 PACKAGES: dict[str, str | None] = {
     "git": None,
+    "libdevmapper1.02.1": None,  # For dockerd.
     "libseccomp2": None,
+    "mmdebstrap": None,
     "nodejs": "node",
+    "podman": "podman",
     "procps": None,
     "python3-venv": None,
+    "rootlesskit": "rootlesskit",
+    "runc": "runc",
     "runsc": "runsc",
+    "skopeo": "skopeo",
     "uidmap": None,
 }
+
+# These are unpacked, not installed. Installing would start system services, one of them an open
+# registry, and would remove Docker's own packages, with which Debian's conflict.
+DAEMONS = {"containerd": "containerd", "docker-registry": "docker-registry", "docker.io": "dockerd"}
+PODMAN_UNITS = [
+    "podman.socket",
+    "podman.service",
+    "podman-restart.service",
+    "podman-auto-update.timer",
+    "podman-auto-update.service",
+]
 
 # Debian 12 has the oldest gVisor that isolate supports, and a later one in its backports.
 OLD_RELEASE = "bookworm"
@@ -86,6 +105,16 @@ def enable_backports() -> None:
     update_lists()
 
 
+@contextlib.contextmanager
+def unpacked(package: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        if os.geteuid() == 0:
+            shutil.chown(folder, "_apt")  # apt downloads as this user.
+        subprocess.run([*APT, "download", package], cwd=folder, check=True)
+        subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), f"{folder}/files"], check=True)
+        yield Path(folder, "files")
+
+
 def unpack_old_runsc() -> None:
     say(f"Unpacking gVisor's 2022 build to {OLD_RUNSC}")
     versions = [
@@ -93,32 +122,48 @@ def unpack_old_runsc() -> None:
     ]
     if not versions:
         sys.exit(f"apt offers no runsc {OLD_VERSION}*. Add the source {OLD_RELEASE} main, then try again.")
-    with tempfile.TemporaryDirectory() as folder:
-        if os.geteuid() == 0:
-            shutil.chown(folder, "_apt")  # apt downloads as this user.
-        subprocess.run([*APT, "download", f"runsc={versions[0]}"], cwd=folder, check=True)
-        subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), f"{folder}/files"], check=True)
-        as_root("install", "-D", "-m", "755", f"{folder}/files/usr/bin/runsc", OLD_RUNSC)
+    with unpacked(f"runsc={versions[0]}") as files:
+        as_root("install", "-D", "-m", "755", files / "usr/bin/runsc", OLD_RUNSC)
+
+
+def unpack_daemon(package: str) -> None:
+    say(f"Unpacking the programs of {package} to {DAEMON_ROOT}")
+    with unpacked(package) as files:
+        programs = [path for path in files.glob("usr/*bin/*") if not path.is_symlink()]
+        as_root("install", "-D", "-m", "755", "-t", DAEMON_ROOT, *programs)
+
+
+def disable_podman_services() -> None:
+    """Debian's package enables a rootful service, which the tests have no use for."""
+    if shutil.which("systemctl"):
+        now = ["--now"] if Path("/run/systemd/system").exists() else []
+        as_root("systemctl", "--quiet", "disable", *now, *PODMAN_UNITS)
 
 
 def main() -> None:
     if not shutil.which("apt-get"):
-        sys.exit(f"There is no apt here. Install the equivalents of {', '.join(PACKAGES)}, then run nox.")
+        names = ", ".join([*PACKAGES, *DAEMONS])
+        sys.exit(f"There is no apt here. Install the equivalents of {names}, then run nox.")
     old_release = platform.freedesktop_os_release().get("VERSION_CODENAME") == OLD_RELEASE
     missing = missing_packages()
     backport = old_release and ("runsc" in missing or installed_version("runsc").startswith(OLD_VERSION))
     if backport:
         missing = [package for package in missing if package != "runsc"] + [f"runsc/{BACKPORTS}"]
     unpack = old_release and not OLD_RUNSC.exists()
+    daemons = [package for package, program in DAEMONS.items() if not shutil.which(program, path=DAEMON_PATH)]
     if missing:
         say(f"Installing system packages: {' '.join(missing)}")
-    if missing or unpack:
+    if missing or unpack or daemons:
         say("Updating apt's package lists")
         update_lists()
     if backport:
         enable_backports()
     if missing:
         as_root(*APT, "install", "--yes", "--no-install-recommends", *missing)
+    if "podman" in missing:
+        disable_podman_services()
+    for package in daemons:
+        unpack_daemon(package)
     if unpack:
         unpack_old_runsc()
     if not OLD_RUNSC.exists():
