@@ -39,7 +39,7 @@ class Tracker:
 
     def begin(self, link: Link) -> Op[None]:
         # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
-        if self._plan.grants:
+        if self._plan.grants or self._plan.image:
             self._at_start = yield from self._survey(link, at_start=True)
 
     def changes(self, link: Link) -> Op[Changes]:
@@ -51,7 +51,7 @@ class Tracker:
         )
 
     def _survey(self, link: Link, *, at_start: bool) -> Op[dict[str, object]]:
-        plan, workdir = self._plan, self._plan.policy.workdir
+        plan, workdir = link.plan, self._plan.policy.workdir
         inner = (f"{workdir}/{path}" for path in plan.mounts_beneath(workdir))
         found: dict[str, object] = {}
         for top in dict.fromkeys([workdir, *inner, *self._copies]):
@@ -61,7 +61,7 @@ class Tracker:
                 if mount.writable:  # read on the host, which is quicker and cannot be lied to
                     source = mount.source + top[len(mount.path) :]
                     files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
-            elif isinstance(mount, Scratch) and (not at_start or mount.path in self._copies):
+            elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
                 files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
             if not isinstance(files, dict):
                 with transfer.distrusting(link):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import attrs
@@ -12,7 +13,8 @@ from .errors import PolicyError
 from .policy import Policy
 from .profiles.seccomp import compile_filter
 from .rootfs.grants import Grant, check_placement, pins
-from .rootfs.host import host_userland
+from .rootfs.host import Userland, host_userland
+from .rootfs.image import UNSEEN, check_reachable, image_userland
 from .rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, is_within
 from .rootfs.skeleton import HOME, skeleton
 
@@ -29,19 +31,49 @@ _STARTUP_VARIABLES = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_")
 
 @attrs.frozen
 class Plan:
-    """Frozen before anything starts."""
+    """Frozen before anything starts.
+
+    Attributes:
+        python: The caller's interpreter, as the guest sees it. None with an image.
+        image: The caller's reference to an image. The layout then has no programs of its own.
+        image_root: The image's tree on the host, once the plan is `unpacked`.
+    """
 
     id: str
     policy: Policy
     layout: Layout
     grants: tuple[Grant, ...]
     environment: Mapping[str, str]
-    python: str
+    python: str | None
+    image: str | None = None
+    image_root: str | None = None
 
     @classmethod
-    def of(cls, id: str, policy: Policy) -> Plan:
-        userland = host_userland()
-        system: list[Entry | AnyMount] = [*skeleton(policy.allow_root), *userland.parts]
+    def of(cls, id: str, policy: Policy, image: str | None = None) -> Plan:
+        return cls._over(host_userland() if image is None else UNSEEN, id, policy, image)
+
+    def unpacked(self, cleanup: ExitStack) -> Plan:
+        """The plan for a backend that mounts the image itself. This may pull; `cleanup` holds the tree."""
+        if self.image is None:
+            return self
+        from .images import resolve
+
+        image = resolve(self.image, cleanup)
+        root, workdir = os.fspath(image.root), self.policy.workdir
+        check_reachable("workdir", root, workdir)
+        for mount in self.policy.mounts:
+            check_reachable("mounts.target", root, mount.target)
+        plan = self._over(image_userland(image), self.id, self.policy, self.image)
+        layout = plan.layout
+        is_own = all(mount.target != workdir for mount in self.policy.mounts)
+        if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
+            layout = Layout.of([*layout.entries, *layout.mounts, Scratch(workdir, layered=True)])
+        return attrs.evolve(plan, layout=layout, image_root=root)
+
+    @classmethod
+    def _over(cls, userland: Userland, id: str, policy: Policy, image: str | None) -> Plan:
+        own = skeleton(policy.allow_root and image is None)
+        system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
         granted: list[AnyMount] = []
         grants: list[Grant] = []
         for mount in sorted(policy.mounts, key=lambda mount: mount.target):
@@ -54,13 +86,23 @@ class Plan:
             parts += pins(Layout.of(parts))
         parts += _workdir(policy, parts, grants)
         environment = {**_FIXED_ENVIRONMENT, **userland.environment, **policy.env}
-        return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python)
+        return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python, image)
 
     @property
     def storage_size(self) -> int:
         """For files held in RAM. They cannot be killed, so a quarter of the memory is kept for processes."""
         limits = self.policy.limits
         return limits.disk if limits.memory is None else min(limits.disk, limits.memory * 3 // 4)
+
+    @property
+    def has_writable_root(self) -> bool:
+        """Whether all of the image can be changed, through a private layer."""
+        return self.image is not None and self.policy.allow_root
+
+    def starts_empty(self, scratch: Scratch) -> bool:
+        """False where a copy, or an image's own files, may be."""
+        unseen = self.image is not None and self.image_root is None
+        return not (unseen or scratch.layered or any(m.target == scratch.path for m in self.policy.mounts))
 
     @property
     def reaches_host(self) -> bool:
@@ -77,14 +119,15 @@ class Plan:
     def agent_setup(self) -> dict[str, Any]:
         """The agent's first request, as far as it is the same at every depth."""
         policy = self.policy
-        needs_new_python = any(name.startswith(_STARTUP_VARIABLES) for name in policy.env)
+        needs_new_python = self.image or any(name.startswith(_STARTUP_VARIABLES) for name in policy.env)
+        pythons = [self.python] if self.python else ["python3", "python"]
         return {
             "op": "start",
             "env": dict(self.environment),
             "workdir": policy.workdir,
             "allow_root": policy.allow_root,
             "processes": policy.limits.processes,
-            "python": [self.python] if needs_new_python else None,
+            "python": pythons if needs_new_python else None,
             # A set-uid file in a host directory would run as the caller for whoever finds it.
             "seccomp": compile_filter("default", forbid_setid=self.reaches_host),
             "workload_seccomp": compile_filter("strict") if policy.syscalls == "strict" else None,
@@ -96,6 +139,8 @@ class Plan:
             for mount in self.layout.mounts
             if isinstance(mount, Scratch) or (isinstance(mount, Bind) and mount.writable)
         ]
+        if self.has_writable_root:
+            return {"/": "write", "/dev": "use"}
         return {"/": "read", "/dev": "use", "/proc": "use"} | dict.fromkeys(writable, "write")
 
 

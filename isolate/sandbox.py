@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -15,6 +16,7 @@ from .client.steps import Op, awaitable, blocking, run_async, run_blocking
 from .errors import PolicyError
 from .files import AsyncFiles, FileOperations, Files
 from .policy import Policy, PolicyFields, values
+from .policy.mount import StrPath
 from .spawned import AsyncSpawned, Spawned
 
 P = ParamSpec("P")
@@ -32,18 +34,26 @@ def _with_handle(
     return operation
 
 
+def _image_reference(image: StrPath) -> str:
+    """A path object is always a path, and stays the same one if the caller changes directory."""
+    text = values.path("image", image)
+    return text if isinstance(image, str) else os.path.abspath(text)
+
+
 class _Base:
     def __init__(
         self,
         backend: str | backends.Backend | None = None,
         *,
         policy: Policy | None = None,
+        image: StrPath | None = None,
         **fields: Unpack[PolicyFields],
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise PolicyError(f"policy: {policy!r} is not a Policy. To read a file, use Policy.from_file().")
         values.check_keys(type(self).__name__, fields, Policy)
-        self._core = Runner(backends.resolve(backend), attrs.evolve(policy or Policy(), **fields))
+        reference = None if image is None else _image_reference(image)
+        self._core = Runner(backends.resolve(backend), attrs.evolve(policy or Policy(), **fields), reference)
 
     @property
     def id(self) -> str:
@@ -78,6 +88,8 @@ class Sandbox(_Base):
         backend: The depth of isolation, by name or as an object with options. The default is
             ISOLATE_BACKEND, or else "process".
         policy: What it may reach and use. Other keywords override the policy's fields.
+        image: An OCI image to take the programs from, instead of the caller's own: a reference, an archive,
+            or a root directory.
     """
 
     run = blocking(Runner.run)

@@ -68,6 +68,7 @@ class Guest:
 
     Attributes:
         stream: The way to the agent.
+        plan: The plan that was carried out, if the backend has completed it with `Plan.unpacked`.
         preamble: Bytes to send before the first frame, such as the agent's own code.
         setup: What the agent has to apply at this depth, beyond `Plan.agent_setup`.
         mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
@@ -80,6 +81,7 @@ class Guest:
     """
 
     stream: Stream
+    plan: Plan | None = None
     preamble: bytes = b""
     setup: Mapping[str, Any] = attrs.field(factory=dict)
     mechanisms: Mapping[str, str]

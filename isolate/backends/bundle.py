@@ -11,6 +11,7 @@ import importlib.util
 import marshal
 import pkgutil
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 _ROOT = __name__.partition(".")[0]
@@ -44,8 +45,8 @@ os._exit(getattr(sys.modules[module], function)())
 LOADER = f"exec({_LOADER!r})"
 
 
-def command(python: str, entry: str, fd: int = 0) -> list[str]:
-    return [python, "-c", LOADER, entry, str(fd)]
+def command(python: Sequence[str], entry: str, fd: int = 0) -> list[str]:
+    return [*python, "-c", LOADER, entry, str(fd)]
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
 from ..rootfs.devices import device_parts
-from ..rootfs.layout import Layout
+from ..rootfs.layout import Bind, Layout
 from ..rootfs.skeleton import SANDBOX_ID
 from .base import WATCHDOG, DescriptorStream, Guest
 from .launcher.compartment import Blueprint, explaining_failures, launch
@@ -41,7 +41,7 @@ class Process:
 
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        limits = plan.policy.limits
+        plan, limits = plan.unpacked(cleanup), plan.policy.limits
         blueprint = _blueprint(plan)
         ours, theirs = socket.socketpair()
         cleanup.enter_context(ours)
@@ -50,6 +50,7 @@ class Process:
         abi = landlock.abi()
         guest = Guest(
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
+            plan=plan,
             setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
@@ -88,6 +89,9 @@ def _blueprint(plan: Plan) -> Blueprint:
         owner_inside=SANDBOX_ID,
         id=0 if policy.allow_root else SANDBOX_ID,
         owners={"root": 0, "sandbox": SANDBOX_ID} if policy.allow_root else None,
+        image=Bind("/", plan.image_root, writable=plan.has_writable_root, as_sandbox=True)
+        if plan.image_root
+        else None,
         memory=limits.memory,
         processes=limits.processes and limits.processes + SPARE_PROCESSES,
         cpus=limits.cpus,

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..errors import PolicyError, SandboxError
+from .images import images
 from .run import exec_command, run_command
 
 _USAGE_ERROR = 2
@@ -36,3 +37,4 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(exec_command)
+main.add_command(images)

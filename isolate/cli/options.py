@@ -17,6 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _OPTIONS = (
     click.option("--backend", "-b", metavar="NAME", help="The depth of isolation. [default: process]"),
+    click.option("--image", metavar="IMAGE", help="An OCI image, instead of your own programs and Python."),
     click.option("--policy", metavar="FILE", help="A TOML or JSON policy. Flags add to it, or override it."),
     click.option(
         "--mount",
@@ -63,7 +64,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
         **given("workdir", "syscalls", "allow_root"),
     )
-    return {"backend": flags["backend"], "policy": policy}
+    return {"backend": flags["backend"], "policy": policy, "image": flags["image"]}
 
 
 def _mount(text: str) -> Mount:

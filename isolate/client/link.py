@@ -29,14 +29,14 @@ class Link:
         self._destroying = False
         self._last_words = ""
         self._watchdog: Watchdog | None = None
-        setup = plan.agent_setup()
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
+            self.plan = self.guest.plan or plan
             self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
             self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            self._start_agent({**setup, **self.guest.setup}, backend.name)
+            self._start_agent({**self.plan.agent_setup(), **self.guest.setup}, backend.name)
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
             cleanup.callback(self._watchdog.stop)
             self._cleanup = cleanup.pop_all()

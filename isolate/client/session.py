@@ -20,9 +20,9 @@ from .transfer import copy_in
 
 
 class Session:
-    def __init__(self, backend: Backend, policy: Policy) -> None:
+    def __init__(self, backend: Backend, policy: Policy, image: str | None = None) -> None:
         self.backend = backend
-        self.plan = Plan.of(secrets.token_hex(8), policy)
+        self.plan = Plan.of(secrets.token_hex(8), policy, image)
         self._link: Link | None = None
         self._tracker = Tracker(self.plan)
         self._closed = False

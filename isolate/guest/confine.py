@@ -38,12 +38,14 @@ _BPF_INSTRUCTION_SIZE = 8
 def apply(setup: dict[str, Any]) -> None:
     """Mounts and id maps need capabilities, and Landlock forbids mounts, hence this order."""
     allow_root = setup["allow_root"]
-    if setup.get("storage"):
-        storage.mount_scratch(**setup["storage"])
+    new_root = storage.mount_scratch(**setup["storage"]) if setup.get("storage") else None
     for path in filter(os.path.exists, setup.get("disown", ())):
         os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)
     if setup.get("swap_ids"):
         _swap_root_and_sandbox(allow_root)
+    if new_root:
+        os.chroot(new_root)  # only now, since it would rule out a new user namespace
+        os.chdir("/")
     _keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.

@@ -30,23 +30,49 @@ def create(base: str, entries: list[dict[str, Any]], owners: dict[str, int] | No
 
 
 def mount_scratch(
-    base: str, entries: list[dict[str, Any]], owners: dict[str, int] | None, mounts: list[dict[str, Any]]
-) -> None:
+    base: str,
+    entries: list[dict[str, Any]],
+    owners: dict[str, int] | None,
+    mounts: list[dict[str, Any]],
+    layered_root: bool = False,
+) -> str | None:
     """Spread the file system at `base` over the writable directories, for a runtime that cannot.
 
-    `mounts` are in order, parents first. Those that are not scratch are the runtime's own mounts, which a
-    scratch directory is about to cover: they are set aside first, and put back in their turn.
+    `mounts` are in order, parents first. A "scratch" one starts with its `entries` alone, and a "layered" one
+    shows what was there too. A "runtime" one is the runtime's own mount, which is about to be covered: it is
+    set aside first, and put back in its turn. With `layered_root` all of this goes into a writable view of
+    the root, whose path is returned.
     """
-    create(base, entries, owners)
+    own = f"{base}/own"
+    create("", [{"kind": "directory", "path": own, "mode": 0o755, "owner": "root"}], owners)
+    create(own, entries, owners)
+    root = _layer("/", own, f"{base}/root") if layered_root else ""
     sources = []
     for number, mount in enumerate(mounts):
-        if mount["scratch"]:
-            sources.append(base + mount["path"])
-            continue
-        sources.append(f"{base}/.aside-{number}")
-        kind = "directory" if os.path.isdir(mount["path"]) else "file"
-        create("", [{"kind": kind, "path": sources[-1], "mode": 0o700, "content": ""}], None)
-        libc.mount(mount["path"], sources[-1], flags=libc.MS_BIND)
+        path, aside = mount["path"], f"{base}/aside-{number}"
+        if mount["kind"] == "runtime":
+            kind = "directory" if os.path.isdir(path) else "file"
+            create("", [{"kind": kind, "path": aside, "mode": 0o700, "content": ""}], None)
+            libc.mount(path, aside, flags=libc.MS_BIND)
+            sources.append(aside)
+        elif mount["kind"] == "layered":
+            sources.append(root + path if root else _layer(path, own + path, aside))
+        else:
+            sources.append(own + path)
     for number, mount in enumerate(mounts):
-        libc.mount(sources[number], mount["path"], flags=libc.MS_BIND)
-    libc.detach(base)
+        libc.mount(sources[number], root + mount["path"], flags=libc.MS_BIND)
+    if not root:
+        libc.detach(base)
+    return root or None
+
+
+def _layer(lower: str, upper: str, target: str) -> str:
+    os.mkdir(target)
+    os.mkdir(f"{target}-work")
+    # By descriptor, since a comma or colon in a path would be read as the end of an option.
+    fds = [os.open(path, os.O_PATH) for path in (lower, upper)]
+    lower, upper = (f"/proc/self/fd/{fd}/." for fd in fds)
+    libc.mount("overlay", target, "overlay", 0, f"lowerdir={lower},upperdir={upper},workdir={target}-work")
+    for fd in fds:
+        os.close(fd)
+    return target

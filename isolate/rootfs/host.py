@@ -49,7 +49,7 @@ class Userland:
 
     parts: tuple[Entry | AnyMount, ...]
     environment: Mapping[str, str]
-    python: str
+    python: str | None
     interpreter: tuple[str, ...] = ()
 
 

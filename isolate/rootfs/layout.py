@@ -46,12 +46,13 @@ class Bind:
 
 @attrs.frozen
 class Scratch:
-    """A writable place on the sandbox's own storage."""
+    """A writable place on the sandbox's own storage. If `layered`, the image's files show through it."""
 
     path: str
     is_directory: bool = True
     mode: int = 0o755
     owner: Owner = "sandbox"
+    layered: bool = False
 
 
 @attrs.frozen

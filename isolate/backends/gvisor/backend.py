@@ -13,6 +13,7 @@ from ...guest import processes
 from ...linux.idmap import IdMap
 from ...linux.meter import Meter, kilobyte_fields
 from ...plan import Plan
+from ...rootfs.layout import Bind
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
 from ..launcher.compartment import Blueprint, explaining_failures, launch
@@ -46,6 +47,7 @@ class Gvisor:
         limits = plan.policy.limits
         if plan.policy.devices:
             raise UnsupportedError("devices: gVisor cannot pass host devices in. Use backend='process'.")
+        plan = plan.unpacked(cleanup)
         blueprint = self._blueprint(plan)
         # Pipes on stdio are what a restored checkpoint can be given again.
         with ExitStack() as theirs:
@@ -56,6 +58,7 @@ class Gvisor:
         cgroup = compartment.cgroup if compartment.holds("memory") else None
         return Guest(
             stream=DescriptorStream(from_agent, to_agent),
+            plan=plan,
             preamble=bundle.pack(),
             setup=spec.agent_setup(plan),
             mechanisms={
@@ -83,6 +86,7 @@ class Gvisor:
             ids=IdMap.choose(with_pool=plan.policy.allow_root),
             owner_inside=0,
             id=0,
+            image=Bind(spec.ROOTFS, plan.image_root, as_sandbox=True) if plan.image_root else None,
             argv=[spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform), *run],
             memory=limits.memory and limits.memory + _HEADROOM,
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,

@@ -18,6 +18,7 @@ from ...plan import Plan
 from ...rootfs.devices import device_parts
 from ...rootfs.host import python_environment
 from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
+from ...rootfs.runtime import portable_runtime
 from ...rootfs.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from .. import bundle
 
@@ -26,6 +27,7 @@ ROOTFS = f"{BUNDLE}/rootfs"
 RUNSC = "/runtime/runsc"
 STATE = "/tmp/state"
 
+_GVISORS_OWN = ("/proc", "/sys", "/dev", "/dev/pts")
 _STORAGE = f"{PRIVATE}/storage"
 # The agent gives these up before it runs any code. They are for its mounts and its user namespace.
 _SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
@@ -40,7 +42,9 @@ def oci_spec(plan: Plan) -> dict[str, Any]:
         "root": {"path": ROOTFS, "readonly": True},
         "process": {
             "user": {"uid": 0, "gid": 0},
-            "args": bundle.command(plan.python, "guest.agent:main"),
+            "args": bundle.command(
+                [plan.python] if plan.python else portable_runtime().command, "guest.agent:main"
+            ),
             "env": [f"{name}={value}" for name, value in python_environment().items()],
             "cwd": "/",
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
@@ -73,6 +77,7 @@ def _bind(path: str, writable: bool) -> dict[str, Any]:
 def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
     """The root that `runsc` itself sees."""
     guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
+    guest += portable_runtime().binds if plan.image else ()
     for mount in plan.layout.mounts:
         if not isinstance(mount, Scratch):
             guest.append(mount)
@@ -83,7 +88,7 @@ def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
         *device_parts(["/dev/kvm"] if kvm else []),
         Entry("/proc"),
         Scratch("/tmp"),
-        Scratch(BUNDLE),
+        Scratch(BUNDLE, layered=True),
         Entry(f"{BUNDLE}/config.json", "file", json.dumps(oci_spec(plan)), mode=0o644),
         Bind(RUNSC, runsc, is_directory=False),
     ]
@@ -96,23 +101,33 @@ def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
     return Layout.of(parts)
 
 
+def _kind(mount: AnyMount) -> str:
+    if isinstance(mount, Scratch):
+        return "layered" if mount.layered else "scratch"
+    return "runtime"
+
+
 def agent_setup(plan: Plan) -> dict[str, Any]:
     """gVisor shows the caller's files as root's, so the agent has the id 0 take the name `sandbox`."""
     scratch = {mount.path for mount in plan.layout.mounts if isinstance(mount, Scratch)}
     above = {parent for path in scratch for parent in ancestors(path)}
 
     def on_scratch(path: str) -> bool:
-        return path in scratch or not scratch.isdisjoint(ancestors(path))
+        return plan.has_writable_root or path in scratch or not scratch.isdisjoint(ancestors(path))
 
     storage = {
         "base": _STORAGE,
         "entries": [e.to_plain() for e in plan.layout.entries if on_scratch(e.path) or e.path in above],
         "owners": {"root": SANDBOX_ID, "sandbox": 0} if plan.policy.allow_root else None,
         "mounts": [
-            {"path": mount.path, "scratch": isinstance(mount, Scratch)}
-            for mount in plan.layout.mounts
-            if on_scratch(mount.path)
+            *({"path": path, "kind": "runtime"} for path in _GVISORS_OWN if plan.has_writable_root),
+            *(
+                {"path": mount.path, "kind": _kind(mount)}
+                for mount in plan.layout.mounts
+                if on_scratch(mount.path)
+            ),
         ],
+        "layered_root": plan.has_writable_root,
     }
     # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's
     # stream can be opened through /proc by whoever owns it, whether or not the agent is dumpable.

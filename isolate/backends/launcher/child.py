@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
-_STAGE = "/tmp"
+_STORAGE = "/tmp"
+_STAGE = f"{_STORAGE}/root"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 
 
@@ -82,13 +83,22 @@ def _take_id(id: int, may_set_groups: bool) -> None:
 
 
 def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
-    libc.mount("tmpfs", _STAGE, "tmpfs", _SAFE, orders["tmpfs_options"])
+    libc.mount("tmpfs", _STORAGE, "tmpfs", _SAFE, orders["tmpfs_options"])
+    os.mkdir(_STAGE)
+    os.chmod(_STAGE, 0o755)
     storage.create(_STAGE, orders["entries"], orders["owners"])
+    steps = dict(enumerate(orders["mounts"]))
     # Our own directories are taken before any mount can cover them.
-    for index, step in enumerate(orders["mounts"]):
+    for index, step in steps.items():
         if step["kind"] == "own":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"])
-    for index, step in enumerate(orders["mounts"]):
+    if orders["first_is_image"]:
+        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0])
+    for index, step in steps.items():
+        if step["kind"] == "layered":
+            trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)
+    libc.mount(_STAGE, _STAGE, flags=libc.MS_BIND | mounts.MS_REC)  # only a mount can become the root
+    for index, step in steps.items():
         target = _STAGE + step["path"]
         if step["kind"] == "proc":
             _mount_proc(target, step["hidden"], step["read_only"])
@@ -98,7 +108,18 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
             mounts.attach(trees[index], target)
     os.chdir(_STAGE)
     mounts.pivot_to_working_directory()
-    mounts.make_read_only("/")
+    if not orders["writable_root"]:
+        mounts.make_read_only("/")
+
+
+def _lay_beneath(directory: str, image: int) -> None:
+    """Our entries become the upper layer, so no mount point is made by a path that the image controls."""
+    lower, work = f"{_STORAGE}/image", f"{_STORAGE}/work"
+    os.mkdir(lower)
+    os.mkdir(work)
+    mounts.attach(image, lower)
+    options = f"lowerdir={lower},upperdir={directory},workdir={work},userxattr"
+    libc.mount("overlay", directory, "overlay", _SAFE, options)
 
 
 def _mount_proc(target: str, hidden: list[str], read_only: list[str]) -> None:

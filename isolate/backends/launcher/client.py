@@ -59,7 +59,7 @@ class ForkServer:
             code.write(bundle.pack(*_MODULES))
             code.seek(0)
             self._process = subprocess.Popen(
-                bundle.command(sys.executable, "backends.launcher.server:main"),
+                bundle.command([sys.executable], "backends.launcher.server:main"),
                 stdin=code,
                 stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,

@@ -33,6 +33,7 @@ class Blueprint:
         owner_inside: What the guest user's host id is called in the new namespace.
         id: The id that the process runs under there.
         owners: The ids for the layout's entries, if they differ.
+        image: A host tree to lay beneath the layout's entries at its path. If it is writable, so is the root.
         argv: A runtime to execute. Without one, the process becomes the agent.
     """
 
@@ -44,6 +45,7 @@ class Blueprint:
     owner_inside: int
     id: int
     owners: Mapping[str, int] | None = None
+    image: Bind | None = None
     argv: Sequence[str] = ()
     memory: int | None
     processes: int | None
@@ -114,7 +116,8 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     if cgroup:
         cleanup.callback(cgroup.remove)
     steps = []
-    for mount in blueprint.layout.mounts:
+    image = [attrs.evolve(blueprint.image, writable=False)] if blueprint.image else []
+    for mount in (*image, *blueprint.layout.mounts):
         steps.append(_step(mount))
         if isinstance(mount, Bind) and idmap.is_privileged():
             # Only here can root still reach every source, and map its owner.
@@ -132,7 +135,9 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         "tmpfs_options": f"mode=755,size={blueprint.storage_size},nr_inodes={inodes}",
         "entries": [entry.to_plain() for entry in blueprint.layout.entries],
         "owners": blueprint.owners,
-        "mounts": [*blueprint.kernel_mounts, *steps],
+        "mounts": [*steps[: len(image)], *blueprint.kernel_mounts, *steps[len(image) :]],
+        "first_is_image": bool(image),
+        "writable_root": bool(blueprint.image and blueprint.image.writable),
         "argv": list(blueprint.argv),
     }
     child = server.spawn(namespaces.SANDBOX, cleanup)
@@ -150,6 +155,8 @@ def _step(mount: AnyMount) -> dict[str, Any]:
     if isinstance(mount, Bind):
         facts = {"source": mount.source, "writable": mount.writable, "device": mount.device}
         return {"kind": "host", "path": mount.path, **facts}
+    if isinstance(mount, Scratch) and mount.layered:
+        return {"kind": "layered", "path": mount.path}
     return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
 
 
@@ -177,6 +184,11 @@ def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> 
 
 def _explain(error: OSError) -> SandboxError:
     cause = printable(str(error.strerror)) + (f": {error.filename}" if error.filename else "")
+    if cause.startswith("mount overlay"):
+        return UnsupportedError(
+            f"image: cannot {cause}. It takes the overlay file system, and an image on a file system that "
+            "can lie beneath one. Load the module `overlay`, or move ISOLATE_CACHE to a local disk."
+        )
     if cause.startswith(("open ", "mount on ")) and error.errno != errno.EMFILE:
         return PolicyError(
             f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "

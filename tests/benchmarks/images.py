@@ -1,0 +1,27 @@
+"""What a cached image adds to a start."""
+
+import os
+import tempfile
+from unittest import mock
+
+from isolate import Sandbox
+from tests.support import images
+
+from . import peers
+from .measure import Row, benchmark, in_turns
+
+
+@benchmark
+def start_image():
+    image = images.archive("python")
+
+    def command(**arguments):
+        with Sandbox("process", **arguments) as sandbox:
+            sandbox.exec(["true"]).check()
+
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ISOLATE_CACHE=cache):
+        ours, theirs = in_turns(lambda: command(image=image), command, count=200)
+        yield Row("`process`, cached image: open, `exec`, close", ours, "no image", theirs, 1.2)
+        works = [lambda given=given: peers.open_run_close("process", image=given) for given in (image, None)]
+        ours, theirs = in_turns(*works, count=50)
+        yield Row("`process`, cached image: open, `run`, close", ours, "no image", theirs)

@@ -1,0 +1,95 @@
+"""One image gives the same results at each depth."""
+
+import os
+import tarfile
+
+import pytest
+
+from isolate import Limits, Mount, PolicyError, Sandbox
+from tests.host import token
+from tests.support import images
+
+
+@pytest.fixture(scope="session")
+def _cache(tmp_path_factory):
+    return os.environ.get("ISOLATE_CACHE") or str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(_cache, monkeypatch):
+    monkeypatch.setenv("ISOLATE_CACHE", _cache)
+
+
+def test_a_node_program_runs_in_an_image_with_no_python(make, tmp_path):
+    (tmp_path / "words.txt").write_text("a b a")
+    sb = make(image=images.archive("node"), mounts=[Mount(tmp_path, "/data")], env={"GREETING": "hi"})
+    program = """
+        const fs = require('fs'), {NODE_ENV, GREETING} = process.env;
+        fs.writeFileSync('count', String(fs.readFileSync('/data/words.txt', 'utf8').split(' ').length));
+        console.log(NODE_ENV, GREETING, require('os').userInfo().username, process.cwd());
+    """
+    assert sb.run(program, language="javascript").stdout == "production hi sandbox /workspace\n"
+    assert sb.files.read_text("count") == "3"
+    assert sb.changes().added == ["/workspace/count"]
+    missing = sb.run("1 + 1")
+    assert (missing.exit_code, "python3: command not found" in missing.stderr) == (127, True)
+
+
+def test_busybox_alone_has_commands_and_files_and_none_of_the_hosts_programs(make):
+    sb = make(image=images.archive("busybox"))
+    sb.files.write_text("/tmp/a", "b\na\n")
+    assert sb.shell("sort /tmp/a > sorted; id -u; cat sorted").stdout == "1000\na\nb\n"
+    assert sb.exec(["git", "--version"]).exit_code == 127
+    assert "Read-only" in sb.shell("touch /bin/x").stderr
+
+
+def test_cells_and_scripts_run_on_the_images_own_python_in_its_own_workdir(make):
+    sb = make(image=images.archive("python"), workdir="/usr/lib/python3.11/json")
+    sb.run("x = 6")
+    assert sb.run("import sys; (x * 7, sys.executable)").value == (42, "/usr/bin/python3")
+    assert sb.run("import pytest").error.name == "ModuleNotFoundError"
+    assert sb.run("print(input())", fresh=True, input="typed").stdout == "typed\n"
+    assert sb.run("while True: pass", timeout=0.5).reason == "timeout"
+    assert sb.run("x").value == 6
+    sb.shell("echo '# more' >> tool.py && rm scanner.py && touch new").check()
+    changes = sb.changes()
+    names = [
+        [os.path.basename(path) for path in paths]
+        for paths in (changes.added, changes.changed, changes.deleted)
+    ]
+    assert names == [["new"], ["tool.py"], ["scanner.py"]]
+
+
+def test_root_changes_the_image_in_a_private_layer_within_the_disk_limit(make):
+    image, name = images.archive("busybox"), token()
+    sb = make(image=image, allow_root=True, limits=Limits(disk="16MiB"))
+    sb.shell(f"mkdir /{name} && echo x > /bin/{name} && rm /bin/sort", user="root").check()
+    assert sb.shell(f"cat /bin/{name}; id -un").stdout == "x\nsandbox\n"
+    assert not sb.shell("echo x >> /etc/passwd").ok
+    assert not sb.shell("dd if=/dev/zero of=/big bs=1M count=64", user="root").ok
+    other = make(image=image)
+    assert other.shell(f"test ! -e /{name} && test ! -e /bin/{name} && test -e /bin/sort").ok
+
+
+def test_a_root_directory_is_used_unchanged_and_its_links_lead_nowhere_on_the_host(make, tmp_path):
+    root, canary = tmp_path / "root", tmp_path / "canary"
+    canary.mkdir()
+    (canary / "passwd").write_text(secret := f"{token()}:x:7:7::/:/bin/sh\n")
+    root.mkdir()
+    sb = make(image=images.archive("busybox"))
+    sb.shell("tar -cf root.tar -C / $(cd /; ls -d bin usr lib*)").check()
+    sb.files.download("root.tar", tmp_path / "root.tar")
+    with tarfile.open(tmp_path / "root.tar") as archive:
+        archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+        archive.extractall(root)
+    for name in ("etc", "home", "var"):
+        (root / name).symlink_to(canary)
+    before = sorted(os.listdir(root))
+    sb = make(image=root)
+    assert secret not in sb.shell("touch ~/x /var/tmp/x; cat /etc/passwd").check().stdout
+    assert (sorted(os.listdir(root)), os.listdir(canary)) == (before, ["passwd"])
+
+
+def test_a_missing_archive_is_named(backend, tmp_path):
+    with pytest.raises(PolicyError, match=r"nothing\.tar"), Sandbox(backend, image=tmp_path / "nothing.tar"):
+        pass
