@@ -73,6 +73,8 @@ def source_text(name: str, code: object) -> str:
 
 
 def encoded_variables(variables: Mapping[str, object] | None) -> dict[str, bytes]:
+    if not isinstance(variables, Mapping | None):
+        raise TypeError(f"variables must map names to values, not be a {type(variables).__name__}")
     encoded = {}
     for name, value in (variables or {}).items():
         if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):

@@ -99,23 +99,28 @@ class Call:
     def read(self, lane: int) -> bytes:
         if not self.has_data(lane):
             return b""
-        with self._connection.editing():
-            return self.channel.read(lane)
+        with self._connection.held():
+            data = self.channel.read(lane)
+            if self.channel.lanes[lane].owed:
+                self._connection.send_soon()
+        return data
 
     def has_room(self) -> bool:
         return len(self.channel.lanes[STDIN].buffer) < frames.MAX_DATA
 
     def write(self, data: bytes) -> None:
         """Queue stdin, or end it with no data."""
-        with self._connection.editing():
+        with self._connection.held():
             if data:
                 self.channel.write(STDIN, data)
             else:
                 self.channel.end(STDIN)
+        self._connection.send_soon()
 
     def send(self, message: dict[str, Any]) -> None:
-        with self._connection.editing():
+        with self._connection.held():
             self.channel.send(message)
+        self._connection.send_soon()
 
     def time_out_in(self, seconds: float) -> None:
         """For a call whose caller may be busy, or away, when its time is up."""
@@ -135,7 +140,11 @@ class Call:
             self._later(self.link.guest.patience, self._give_up)
 
     def _give_up(self) -> None:
-        if not self.outcome:
+        if self.outcome:
+            return
+        if self._connection.paused:  # the agent cannot have heard yet
+            self._later(self.link.guest.patience, self._give_up)
+        else:
             self._connection.end(
                 Ending("The sandbox was destroyed: its agent did not stop a call.", "timeout")
             )

@@ -46,6 +46,10 @@ class Connection:
     def busy(self) -> bool:
         return bool(self._multiplexer.channels)
 
+    @property
+    def paused(self) -> bool:
+        return self._multiplexer.paused
+
     def open(self, request: dict[str, Any], on_change: Callable[[], None]) -> Channel:
         """`on_change` is called under the lock, whenever the channel has news or the connection ends."""
         try:
@@ -55,18 +59,26 @@ class Connection:
                 f"the code, arguments and variables of one call may take {frames.MAX_REQUEST >> 20} MiB; "
                 "send large data as `input` or with `files`"
             ) from None
-        with self.editing():
+        with self._editing():
             channel = self._multiplexer.open(request, encoded)
             channel.on_change = on_change
         return channel
 
     def held(self) -> AbstractContextManager[object]:
-        """While this is held, no channel changes."""
+        """Hold this to touch a channel. Meanwhile, nothing else changes it."""
         return self._lock
 
+    def send_soon(self) -> None:
+        """Have the reactor send what is queued. Ctrl-C cannot strike there in mid-frame."""
+        self.loop.call_soon_threadsafe(self._flush)
+
+    def _flush(self) -> None:
+        with self._lock:
+            self._send()
+
     @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Hold this to touch a channel. What that queues is sent on the way out."""
+    def _editing(self) -> Iterator[None]:
+        """Send what is queued on the way out, from this thread, which saves waking another."""
         with self._lock:
             try:
                 yield
@@ -97,15 +109,15 @@ class Connection:
     def replace_stream(self, cut: Callable[[], Stream], patience: float) -> Op[None]:
         """Bring the stream to rest, let `cut` exchange it, and go on with every channel as it was."""
         try:
-            with self.editing():
+            with self._editing():
                 self._multiplexer.pause()
             yield from self._await_quiet(patience)
             yield from offload(self.detach)
             self._attach((yield from offload(cut)))
-            with self.editing():
+            with self._editing():
                 self._multiplexer.ping()
             yield from self._await_quiet(patience)
-            with self.editing():
+            with self._editing():
                 self._multiplexer.resume()
         except BaseException:
             self.end(Ending("The sandbox was destroyed: its stream could not be re-established."))

@@ -36,7 +36,8 @@ class Link:
             self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            self._start_agent({**self.plan.agent_setup(), **self.guest.setup}, backend.name)
+            setup = {**self.plan.agent_setup(), "patience": self.guest.patience, **self.guest.setup}
+            self._start_agent(setup, backend.name)
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
             cleanup.callback(self._watchdog.stop)
             self._cleanup = cleanup.pop_all()

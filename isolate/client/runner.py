@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from ..errors import ExecutionError
+from ..errors import ExecutionError, SandboxClosedError
 from ..policy import values
 from ..policy.mount import StrPath
 from ..result import Result
@@ -177,6 +177,8 @@ class Runner(Session):
     ) -> Op[Result]:
         programs, flag, loader = _INTERPRETERS[language]
         source, path = code.encode(errors="surrogateescape"), None
+        if code.startswith(("-", "+")):
+            code = f" {code}"  # or it would be taken for an option
         if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
             path = f"/tmp/.isolate-{secrets.token_hex(8)}"
             yield from transfer.request(
@@ -185,16 +187,28 @@ class Runner(Session):
             code = loader.format(path=path)
         words = [flag, code, *request.get("arguments", ())]
         request = {**request, "op": "command", "programs": programs, "arguments": words}
-        result = yield from self.finish(request, streams, timeout, cpu_time)
+        try:
+            result = yield from self.finish(request, streams, timeout, cpu_time)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self._remove_source(path)
+            raise
+        yield from self._remove_source(path)
+        return result
+
+    def _remove_source(self, path: str | None) -> Op[None]:
         if path and self.alive:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, SandboxClosedError):
                 yield from transfer.request(
                     (yield from self.link()), self.plan, "remove", path, {"recursive": False}
                 )
-        return result
 
     def _streams(
         self, input: Input | None, on_stdout: OutputCallback | None, on_stderr: OutputCallback | None
     ) -> Streams:
+        for name, callback in (("on_stdout", on_stdout), ("on_stderr", on_stderr)):
+            if callback is not None and not callable(callback):
+                raise TypeError(f"{name} must be a function that takes text, such as sys.stdout.write")
         limit = self.plan.policy.limits.output
         return Streams(input, Capture(limit, on_stdout), Capture(limit, on_stderr))

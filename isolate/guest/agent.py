@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ..protocol import frames
 from ..protocol.multiplexer import Channel, Multiplexer
 from . import confine, libc, processes, workload
 from .cells import Cells
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
 # Room for the agent to fork keepers and file workers when the workload has used up its processes.
 SPARE_PROCESSES = 16
-
-_READ_SIZE = 256 * 1024
 
 
 class Agent:
@@ -37,6 +36,10 @@ class Agent:
     def serve(self) -> int:
         # Every signal but SIGCHLD is blocked, so that the workload's `pkill python` passes us by.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+        # What the caller ignores, as under nohup, must not be ignored by every command too.
+        for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+            if signal.getsignal(number) in (signal.SIG_IGN, signal.default_int_handler):
+                signal.signal(number, signal.SIG_DFL)
         self._attach()
         while self._host_is_there:
             self._loop.turn()
@@ -59,7 +62,7 @@ class Agent:
 
     def _receive(self) -> None:
         try:
-            data = os.read(self._incoming, _READ_SIZE)
+            data = os.read(self._incoming, frames.MAX_DATA)
         except BlockingIOError:
             return
         except OSError:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # An interrupt is repeated, since one can arrive before the cell has begun or while it is ignored.
 _INTERRUPTS = 4
-_SECONDS_PER_INTERRUPT = 0.25
+# Of the host's patience, which is longer where the guest is slow.
+_SHARE_PER_INTERRUPT = 0.05
 
 
 class Interpreter:
@@ -31,6 +32,7 @@ class Interpreter:
         self._decoder = frames.Decoder(frames.MAX_DATA)
         self._unsent = memoryview(b"")
         self._unsent_fd = -1
+        self.cpu_reported = 0.0
         self.sources: list[Source] = []
         self._control, theirs = socket.socketpair()
         outputs = []
@@ -50,6 +52,7 @@ class Interpreter:
     def _main(self) -> int:
         setup = self._cells.context.setup
         environment = workload.enter(setup, {})
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
         return workload.run_python(setup, environment, interpreter.main)
 
@@ -86,7 +89,7 @@ class Interpreter:
             for kind, _, _, payload in self._decoder.feed(data):
                 if self._cells.current is None:
                     raise Violation("a reply to no cell")
-                self._cells.current.on_frame(kind, payload)
+                self._cells.current.on_frame(self, kind, payload)
         except BlockingIOError:
             return
         except (OSError, Violation):
@@ -126,15 +129,17 @@ class Cell(Job):
         process.submit(plain.encode(self.channel.request), stdin)
         self.on_change()
 
-    def on_frame(self, kind: int, payload: bytes) -> None:
+    def on_frame(self, process: Interpreter, kind: int, payload: bytes) -> None:
         if kind == frames.DATA and len(payload) <= self._room:
             self._room -= len(payload)
             self.channel.write(REPLY, payload)
         elif kind == frames.CLOSE:
             done = plain.decode_record(payload)
+            cpu_time = plain.field(done, "cpu_time", float)
+            process.cpu_reported += cpu_time
             self.finish(
                 exit_code=plain.field(done, "exit_code", int) & 0xFF,
-                cpu_time=plain.field(done, "cpu_time", float),
+                cpu_time=cpu_time,
                 peak_memory=plain.field(done, "peak_memory", int) % 2**63,
             )
         else:
@@ -144,15 +149,17 @@ class Cell(Job):
         if self.finished:
             return
         if not self.leader:
-            self.finish(exit_code=128 + signal.SIGINT)
+            if self is not self._cells.current:  # a reset under way ends when the interpreter has gone
+                self.finish(exit_code=128 + signal.SIGINT)
         elif self._interrupts == _INTERRUPTS:
             processes.send(self.leader, signal.SIGKILL)
         else:
             self._interrupts += 1
             # The interrupt goes first, or a cell that waits for a child would run on.
             processes.send(self.leader, signal.SIGINT)
+            processes.send(self.leader, signal.SIGCONT)
             self.kill_members()
-            self.context.loop.call_later(_SECONDS_PER_INTERRUPT, self.stop)
+            self.context.loop.call_later(self.context.setup["patience"] * _SHARE_PER_INTERRUPT, self.stop)
 
     def finish(self, **outcome: Any) -> None:
         self.context.loop.cancel(self.stop)
@@ -207,9 +214,11 @@ class Cells:
             cell.finish(exit_code=workload.CANNOT_EXECUTE)
 
     def _on_exit(self, status: int, usage: Any) -> None:
+        outcome = outcome_of(status, usage)
         if self._interpreter:
+            outcome["cpu_time"] = max(0.0, outcome["cpu_time"] - self._interpreter.cpu_reported)
             self._interpreter.close()
         self._interpreter = None
         self._state_lost = True
         if self.current:
-            self.current.finish(**outcome_of(status, usage))
+            self.current.finish(**outcome)

@@ -99,10 +99,15 @@ class Command(Worker):
             adopts = True
         except OSError:  # gVisor before 2023
             adopts = False
+        # A handle is given out only after the exec, when a signal or a typed Ctrl-C reaches the program.
+        until_exec = os.pipe() if self.channel.request.get("follow") else None
         pid = os.fork()
         if pid == 0:
             os.close(_REPORTS_FD)
             workload.finish(self._run)
+        if until_exec:
+            os.close(until_exec[1])
+            os.read(until_exec[0], 1)
         libc.close_all_but(_REPORTS_FD)
         _tell_agent({"pid": pid, "adopts": adopts})
         while True:
@@ -161,6 +166,7 @@ class Command(Worker):
             self._deliver_signals()
         elif "resize" in message:
             self._resize(*message["resize"])
+            self._announce_size()
         else:
             super().on_message(message)
 
@@ -236,6 +242,14 @@ class Command(Worker):
 
     def _resize(self, rows: int, columns: int) -> None:
         fcntl.ioctl(self._terminal, _TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def _announce_size(self) -> None:
+        """gVisor sends no SIGWINCH, nor will it say who is in the foreground."""
+        try:
+            os.tcgetpgrp(self._terminal)
+        except OSError:
+            for process in self.members(processes.table()):
+                processes.send(process.pid, signal.SIGWINCH)
 
 
 def _tell_agent(report: dict[str, Any]) -> None:

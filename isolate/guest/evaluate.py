@@ -26,21 +26,23 @@ REPLY_PARTS = 3
 _sources: dict[str, str] = {}
 
 
-def become_main() -> dict[str, Any]:
+def become_main(on_interrupt: Callable[[int, Any], None]) -> dict[str, Any]:
     """Make this process look like a Python that has just started, and return its new `__main__`."""
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__dict__["__builtins__"] = builtins
     sys.argv = [""]
-    sys.path.insert(0, "")
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, "")
     sys.path_importer_cache.clear()
     sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     time.tzset()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, on_interrupt)
     renew_stdin()
     # Line buffering lets output stream, and keeps it if the process is killed.
-    streams = {"stdout": (1, "strict"), "stderr": (2, "backslashreplace")}
+    encoding, errors = _stream_encoding()
+    streams = {"stdout": (1, errors), "stderr": (2, "backslashreplace")}
     for name, (fd, errors) in streams.items():
-        stream = open(fd, "w", 1, "utf-8", errors, closefd=False)  # noqa: SIM115
+        stream = open(fd, "w", 1, encoding, errors, closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     return main.__dict__
@@ -52,7 +54,14 @@ def bind(namespace: dict[str, Any], variables: dict[str, bytes]) -> None:
 
 
 def renew_stdin() -> None:
-    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    encoding, errors = _stream_encoding()
+    stream = open(0, encoding=encoding, errors=errors, closefd=False)  # noqa: SIM115
+    sys.stdin = sys.__stdin__ = stream  # type: ignore[misc]
+
+
+def _stream_encoding() -> tuple[str, str]:
+    encoding, _, errors = os.environ.get("PYTHONIOENCODING", "").partition(":")
+    return encoding or "utf-8", errors or "strict"
 
 
 def flush() -> None:
@@ -84,17 +93,25 @@ def evaluate(
     if "linecache" in sys.modules:
         _publish_sources()
     tree: Any = compile(source, filename, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
-    last = None
+    parts = []
     if tree.body and isinstance(tree.body[-1], _ast.Expr):
         expression = _ast.Expression(tree.body.pop().value)
-        last = compile(expression, filename, "eval", flags, dont_inherit=True)
+        parts.append(compile(expression, filename, "eval", flags, dont_inherit=True))
+    parts.insert(0, compile(tree, filename, "exec", flags, dont_inherit=True))
+    if wait and any(part.co_flags & _CO_COROUTINE for part in parts):
+        return wait(_run_in_loop(parts, namespace))
+    for part in parts:
+        value = eval(part, namespace)
+    return value
 
-    def run(code: CodeType) -> object:
-        value = eval(code, namespace)
-        return wait(value) if wait and code.co_flags & _CO_COROUTINE else value
 
-    run(compile(tree, filename, "exec", flags, dont_inherit=True))
-    return run(last) if last else None
+async def _run_in_loop(parts: list[CodeType], namespace: dict[str, Any]) -> object:
+    """All of a cell runs inside the loop, even if only its last line awaits."""
+    for part in parts:
+        value = eval(part, namespace)
+        if part.co_flags & _CO_COROUTINE:
+            value = await value
+    return value
 
 
 def _publish_sources() -> None:
@@ -142,7 +159,8 @@ def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
     except Exception:  # out of memory or descriptors, say
         text = f"{type(error).__name__}: {message}\n"
     parts = {"name": type(error).__name__, "message": message, "traceback": text}
-    return {"error": {name: _clip(part, limit) for name, part in parts.items()}}
+    clipped = {name: _clip(part, limit) for name, part in parts.items()}
+    return {"error": clipped, "truncated": clipped != parts}
 
 
 def _own_frames(error: BaseException) -> TracebackType | None:
@@ -160,7 +178,7 @@ def _own_frames(error: BaseException) -> TracebackType | None:
 
 
 def _clip(text: str, limit: int) -> str:
-    data = text.encode("utf-8", "replace")
+    data = text.encode("utf-8", "surrogatepass")  # as it will travel
     if len(data) <= limit:
         return text
     half = max(1, (limit - len(_CUT)) // 2)

@@ -23,15 +23,14 @@ class Interpreter:
         os.set_inheritable(PRIVATE_FD, False)
         self._control = socket.socket(fileno=PRIVATE_FD)
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
-        self._namespace = evaluate.become_main()
         self._pid = os.getpid()
         self._count = 0
         self._running = False
         self._interrupted = False
         self._event_loop: Any = None
+        self._namespace = evaluate.become_main(self._on_interrupt)
 
     def serve(self) -> int:
-        signal.signal(signal.SIGINT, self._on_interrupt)
         while True:
             request = self._receive()
             if request is None:
@@ -41,7 +40,9 @@ class Interpreter:
             evaluate.flush()
             if os.getpid() != self._pid:
                 return exit_code  # a child that the cell forked has run off the cell's end
-            if request["stdin"]:
+            if signal.getsignal(signal.SIGINT) != self._on_interrupt:
+                signal.signal(signal.SIGINT, self._on_interrupt)  # the next cell's timeout depends on it
+            if request["stdin"] or _stdin_is_closed():
                 _replace_stdin(os.open(os.devnull, os.O_RDONLY))
             cpu_time, peak_memory = _usage()
             done = {"exit_code": exit_code, "cpu_time": cpu_time - cpu_before, "peak_memory": peak_memory}
@@ -100,13 +101,24 @@ class Interpreter:
         loop = self._event_loop
         asyncio.set_event_loop(loop)
         tasks_before = asyncio.all_tasks(loop)
+        cell = loop.create_task(coroutine)
         try:
-            return loop.run_until_complete(coroutine)
-        except KeyboardInterrupt:
+            return loop.run_until_complete(cell)
+        except SystemExit:
+            if cell.done() and not cell.cancelled():
+                cell.exception()  # or asyncio would complain that nobody had looked
+            raise
+        except KeyboardInterrupt as interrupt:
             started = asyncio.all_tasks(loop) - tasks_before
             for task in started:
                 task.cancel()
-            loop.run_until_complete(asyncio.gather(*started, asyncio.sleep(0), return_exceptions=True))
+            if started:
+                loop.run_until_complete(asyncio.wait(started))
+            try:
+                cell.result()
+            except asyncio.CancelledError as cancellation:
+                # This shows where the cell was waiting, rather than where the loop was.
+                raise interrupt.with_traceback(cancellation.__traceback__) from None
             raise
 
     def _end_threads(self, threads: set[int]) -> None:
@@ -117,6 +129,14 @@ class Interpreter:
             self._event_loop.set_default_executor(
                 evaluate.standard("concurrent.futures").ThreadPoolExecutor()
             )
+
+
+def _stdin_is_closed() -> bool:
+    """`exit()` closes it."""
+    try:
+        return sys.__stdin__.closed  # type: ignore[union-attr]
+    except (AttributeError, ValueError):  # replaced, or detached
+        return False
 
 
 def _replace_stdin(fd: int) -> None:

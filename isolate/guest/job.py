@@ -93,7 +93,7 @@ class Job:
             members = self.members(processes.table())
             return [process.pid for process in members if process.running and process.pid != self.leader]
 
-        processes.kill_all(select)
+        processes.kill_all(select, self.leader)
 
     def report(
         self, exit_code: int, signal: int = 0, cpu_time: float = 0.0, peak_memory: int = 0, **more: Any

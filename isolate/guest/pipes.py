@@ -35,7 +35,7 @@ class Source:
         """Pass on what has been written so far, and discard what comes later."""
         # Bounded, since a background child may write for ever.
         left = _LARGEST_PIPE
-        while left > 0 and (copied := self._copy(frames.MAX_DATA)):
+        while left > 0 and (copied := self._copy()):
             left -= copied
         self.channel = None
         self.resume()
@@ -45,7 +45,7 @@ class Source:
 
     def _on_readable(self) -> None:
         channel = self.channel
-        self._copy(frames.MAX_DATA)
+        self._copy()
         if not self.open:
             if channel and channel.on_change:
                 channel.on_change()
@@ -53,11 +53,11 @@ class Source:
             self._held = True
             self._loop.unwatch(self._fd, READ)
 
-    def _copy(self, size: int) -> int:
+    def _copy(self) -> int:
         if not self.open:
             return 0
         try:
-            data = os.read(self._fd, size)
+            data = os.read(self._fd, frames.MAX_DATA)
         except BlockingIOError:
             return 0
         except OSError:  # a terminal ends with EIO

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_WAVES_BEFORE_STOPPING = 3
 
 
 class Process:
@@ -55,7 +56,7 @@ def table(proc: int | None = None) -> dict[int, Process]:
 
 
 def family(processes: dict[int, Process], roots: list[int], spared: set[int]) -> list[Process]:
-    """`roots` and their descendants, without the branches that begin at a `spared` process."""
+    """`roots` and their descendants, parents first, without the branches that begin at a `spared` one."""
     children: dict[int, list[int]] = {}
     for process in processes.values():
         children.setdefault(process.parent, []).append(process.pid)
@@ -76,16 +77,25 @@ def send(pid: int, number: int) -> None:
         pass
 
 
-def kill_all(select: Callable[[], list[int]]) -> None:
-    """Kill until `select` finds nothing. All are stopped first, or each death would let another fork."""
-    stopped: set[int] = set()
-    while True:
-        victims = set(select())
-        if not victims:
-            return
-        fresh = victims - stopped
-        for pid in fresh or victims:
-            send(pid, signal.SIGSTOP if fresh else signal.SIGKILL)
-        stopped |= fresh
-        if not fresh:
+def kill_all(select: Callable[[], list[int]], leader: int) -> None:
+    """Kill until `select` finds nothing. `leader`, if there is one, is to survive.
+
+    If new processes keep coming, all are stopped first, `leader` too, or each death would let another fork.
+    That is a last resort: gVisor hangs up on a whole group when one member exits while another is stopped.
+    """
+    seen: set[int] = set()
+    waves = 0
+    spared = [leader] if leader else []
+    while victims := select():
+        is_new = not seen.issuperset(victims)
+        seen.update(victims)
+        waves += is_new
+        if is_new and waves > _WAVES_BEFORE_STOPPING:
+            for pid in spared + victims:
+                send(pid, signal.SIGSTOP)
+        else:
+            for pid in victims:
+                send(pid, signal.SIGKILL)
             time.sleep(0.001)
+    for pid in spared if waves > _WAVES_BEFORE_STOPPING else ():
+        send(pid, signal.SIGCONT)

@@ -10,6 +10,7 @@ import sys
 
 from ..protocol import plain
 from . import evaluate
+from .light import signal
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -33,7 +34,7 @@ def main() -> int:
         request = plain.decode_record(file.read())
     os.set_inheritable(PRIVATE_FD, False)
     pid = os.getpid()
-    namespace = evaluate.become_main()
+    namespace = evaluate.become_main(signal.default_int_handler)
     evaluate.bind(namespace, request["variables"])
     sys.argv = request["argv"]
     exit_code, reply = _run(request, namespace)

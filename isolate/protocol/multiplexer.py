@@ -30,14 +30,19 @@ MAX_UNREAD_MESSAGES = 64
 class Lane:
     """One direction of bytes. `buffer` holds what is unsent at the writer, and unread at the reader."""
 
-    __slots__ = ("buffer", "credit", "ended", "ending", "owed")
+    __slots__ = ("buffer", "credit", "ended", "ending")
 
     def __init__(self) -> None:
         self.buffer = bytearray()
         self.credit = WINDOW
-        self.owed = 0
         self.ending = False
         self.ended = False
+
+    @property
+    def owed(self) -> int:
+        """At the reader: the credit that is worth a frame. It is derived, so Ctrl-C cannot lose any."""
+        taken = WINDOW - self.credit - len(self.buffer)
+        return taken if taken >= WINDOW // 4 else 0
 
 
 class Channel:
@@ -65,14 +70,11 @@ class Channel:
 
     def read(self, lane: int) -> bytes:
         """Take what has arrived, which lets the peer send more."""
-        state = self.lanes[lane]
-        data = bytes(state.buffer)
-        state.buffer.clear()
-        state.owed += len(data)
-        if state.owed >= WINDOW // 4:
-            self._queue(frames.CREDIT, lane, state.owed.to_bytes(4, "big"))
-            state.credit += state.owed
-            state.owed = 0
+        buffer = self.lanes[lane].buffer
+        if buffer and not self.closed:
+            self._multiplexer._sending[self.id] = self
+        data = bytes(buffer)
+        buffer.clear()
         return data
 
     def send(self, message: dict[str, Any]) -> None:
@@ -94,6 +96,11 @@ class Channel:
     def _emit(self, out: bytearray) -> bool:
         """Frame one turn's worth of data. Return whether more could go at once."""
         more = waiting = False
+        for number in (STDOUT, STDERR, REPLY) if self._ours else (STDIN,):
+            owed = self.lanes[number].owed
+            if owed:
+                self.lanes[number].credit += owed
+                out += frames.pack(frames.CREDIT, self.id, number, owed.to_bytes(4, "big"))
         for number in (STDIN,) if self._ours else (STDOUT, STDERR, REPLY):
             lane = self.lanes[number]
             if lane.buffer and lane.credit:

@@ -66,12 +66,18 @@ def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
         out += _HEAD.pack(_LIST if isinstance(value, list) else _TUPLE, len(value))
         for item in value:
             _write(item, out, limit, depth - 1)
-    elif type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+    elif _is_numpy_scalar(value):
         _write(value.item(), out, limit, depth - 1)
     else:
         raise NotPlain(f"{type(value).__name__} is not plain data")
     if len(out) > limit:
         raise TooLarge(f"it is larger than {limit} bytes")
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    """Dates and durations do not count: `item()` would turn some into bare integers."""
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return is_scalar and getattr(getattr(value, "dtype", None), "kind", "?") in "biufSU"
 
 
 def decode(data: bytes) -> Any:
