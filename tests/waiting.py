@@ -16,3 +16,8 @@ def eventually(condition, within=20):
     while not (answer := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return answer
+
+
+def time_to_get_going(sandbox):
+    """A timeout that lets a few commands start first, at the machine's present load."""
+    return seconds(0.3) + 10 * sandbox.shell("true").usage.wall_time

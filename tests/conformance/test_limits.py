@@ -1,0 +1,163 @@
+"""Every limit, by whichever mechanism the host gives. Each load is bounded, in case its limit fails."""
+
+import tracemalloc
+import warnings
+
+import pytest
+
+from isolate import Limits, Sandbox, SandboxClosedError, WeakerIsolationWarning
+from isolate.backends.base import WATCHDOG
+from tests.waiting import eventually, seconds, time_to_get_going
+
+MIB = 1024 * 1024
+
+# It pauses at the end, so that a watchdog cannot miss it.
+ALLOCATE = """
+import time
+held = []
+for _ in range(60):
+    held.append(b"x" * (8 << 20))
+    time.sleep(0.002)
+time.sleep(20)
+"""
+
+# The share of the time in which it ran without a gap. gVisor's own CPU clock goes on while it is throttled.
+BURN = """
+import time
+began = last = time.monotonic()
+running = 0
+while last < began + duration:
+    sum(range(1000))
+    now = time.monotonic()
+    running += now - last if now - last < 0.005 else 0
+    last = now
+running / (last - began)
+"""
+
+
+def test_memory(make):
+    sandbox = make(limits=Limits(memory="128MiB"))
+    assert sandbox.run("kept = 1; len(b'x' * (48 << 20))").value == 48 * MIB
+
+    command = sandbox.exec(["python", "-c", ALLOCATE])
+    assert (command.reason, command.exit_code, command.state_lost) == ("memory", 137, False)
+    assert sandbox.run("kept").value == 1
+
+    cell = sandbox.run(ALLOCATE)
+    assert (cell.reason, cell.state_lost) == ("memory", True)
+    assert "limits.memory is 128 MiB" in str(cell)
+    assert sandbox.run("1 + 1").value == 2
+    assert sandbox.shell("exit 1").reason == "exit"
+
+    product = "import numpy; ones = numpy.ones((300, 300)); (ones @ ones)[0, 0]"
+    assert sandbox.run(product).check().value == 300
+
+
+def test_memory_is_a_total_over_processes(make):
+    sandbox = make(limits=Limits(memory="128MiB"))
+    hold = "python -c \"import time; held = b'x' * (50 << 20); time.sleep(20)\""
+    assert sandbox.shell(f"for n in 1 2 3 4; do {hold} & done; wait -n").reason == "memory"
+    assert sandbox.alive
+
+
+def test_processes(make):
+    sandbox = make(limits=Limits(processes=16))
+    threads = """
+import threading
+release, started = threading.Event(), []
+try:
+    for _ in range(100):
+        thread = threading.Thread(target=release.wait)
+        thread.start()
+        started.append(thread)
+finally:
+    release.set()
+    for thread in started: thread.join()
+"""
+    assert "limits.processes, which is 16" in str(sandbox.run(threads))
+    assert 12 <= sandbox.run("len(started)").value <= 17
+    forks = """
+import subprocess
+children = []
+for _ in range(100): children.append(subprocess.Popen(["sleep", "300"]))
+"""
+    assert sandbox.run(forks).error.name == "BlockingIOError"
+    # Even at the limit there is room to put things right.
+    assert sandbox.exec(["true"]).ok
+    assert not sandbox.files.exists("absent")
+    assert 12 <= sandbox.run("len([(child.kill(), child.wait()) for child in children])").value <= 17
+    assert sandbox.shell("echo a | cat").stdout == "a\n"
+
+
+def test_a_fraction_of_a_cpu(make):
+    sandbox = make(limits=Limits(cpus=0.25))
+    assert 0.01 < sandbox.run(BURN, variables={"duration": seconds(1.5)}).check().value < 0.4
+    stopped = sandbox.run("while True: pass", timeout=0.3)
+    assert (stopped.reason, stopped.state_lost) == ("timeout", False)
+
+
+def test_disk_is_a_total_over_directories(make):
+    sandbox = make(limits=Limits(disk="8MiB"))
+    fill = "dd if=/dev/zero bs=1M count=5 status=none of="
+    sandbox.shell(f"{fill}first").check()
+    script = (
+        f'for place in /tmp /var/tmp /dev/shm ~; do {fill}$place/more && echo "$place"; rm $place/more; done'
+    )
+    assert sandbox.shell(script).stdout == ""
+    assert "limits.disk" in str(sandbox.shell(f"{fill}second"))
+    sandbox.shell(f"rm first second && {fill}/tmp/more").check()
+
+
+def test_output_and_the_default_timeout(make, sb):
+    soon = time_to_get_going(sb)
+    sandbox = make(limits=Limits(output=1000, timeout=soon))
+    heard = []
+    result = sandbox.shell("seq 20000; printf %1000s >&2", on_stdout=heard.append, timeout=None)
+    everything = "".join(f"{n}\n" for n in range(1, 20001))
+    assert (result.stdout, result.stderr) == (everything[:500] + everything[-500:], " " * 1000)
+    assert (result.truncated, result.ok, "".join(heard)) == (True, True, everything)
+    assert "limits.output" in str(result)
+    assert not sandbox.shell("printf %1000s", timeout=None).truncated
+
+    value = sandbox.run("'x' * 100_000", timeout=None)
+    assert (value.value, value.truncated, value.ok) == (None, True, True)
+    error = sandbox.run(r"raise ValueError('\ud800' * 4000)", timeout=None)
+    assert (error.reason, error.truncated, error.state_lost) == ("exception", True, False)
+
+    assert sandbox.exec(["sleep", str(soon + 0.1)], timeout=None).ok
+    tracemalloc.start()
+    try:
+        flood = sandbox.shell("echo head; yes")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (flood.reason, flood.truncated, len(flood.stdout)) == ("timeout", True, 1000)
+    assert flood.stdout.startswith("head\ny\n")
+    assert peak < 10 * MIB
+
+
+def test_lifetime(make, sb):
+    sandbox = make(limits=Limits(lifetime=2 * time_to_get_going(sb)))
+    result = sandbox.shell("echo so far; sleep 300")
+    assert (result.reason, result.stdout, result.state_lost) == ("timeout", "so far\n", True)
+    assert not sandbox.alive
+    with pytest.raises(SandboxClosedError, match=r"limits\.lifetime"):
+        sandbox.run("1")
+
+
+def test_lifetime_runs_out_while_idle(make, sb):
+    sandbox = make(limits=Limits(lifetime=2 * time_to_get_going(sb)))
+    assert eventually(lambda: not sandbox.alive)
+
+
+@pytest.mark.parametrize("named", [{}, {"memory": "2GiB", "cpus": 2}], ids=["defaults", "set"])
+def test_a_limit_that_was_set_and_is_only_watched_warns_once(backend, named):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with Sandbox(backend, limits=Limits(**named)) as sandbox:
+            sandbox.run("1").check()
+            mechanisms = sandbox._core._link.guest.mechanisms
+    watched = [name for name in named if mechanisms[name] == WATCHDOG]
+    messages = [str(warning.message) for warning in caught if warning.category is WeakerIsolationWarning]
+    assert len(messages) == bool(watched)
+    assert all(f"limits.{name}" in messages[0] for name in watched)

@@ -1,0 +1,91 @@
+import json
+import math
+import pickle
+
+import attrs
+import pytest
+
+from isolate import ErrorInfo, ExecutionError, Limits, Policy, Result, Usage
+from isolate.client.hints import hint
+from isolate.plan import Plan
+
+ERROR = ErrorInfo("ValueError", "bad", "Traceback\nValueError: bad\n")
+
+
+def result(**fields):
+    return Result(**{"exit_code": 0, "reason": "exit", "usage": Usage(0.5, 0.25, 1024), **fields})
+
+
+def test_to_dict_is_strict_json():
+    value = {"a\ud800": (b"\xff", math.nan, -math.inf, 2**5000, 2**70, "\udc80")}
+    made = result(value=value, stdout_bytes=b"\xff", error=ERROR, outputs=[{"image/png": b"png"}]).to_dict()
+    assert json.loads(json.dumps(made, allow_nan=False, ensure_ascii=False).encode()) == made
+    spelt = [
+        {"$bytes": "/w=="},
+        {"$float": "nan"},
+        {"$float": "-inf"},
+        {"$int": hex(2**5000)},
+        2**70,
+        "\ufffd",
+    ]
+    assert made["value"] == {"a\ufffd": spelt}
+    assert made["outputs"] == [{"image/png": {"$bytes": "cG5n"}}]
+    assert (made["stdout"], made["error"]["name"], made["usage"]["cpu_time"]) == (
+        "\ufffd",
+        "ValueError",
+        0.25,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, ""),
+        ({"stdout_bytes": b"out\n", "stderr_bytes": b"err", "outputs": [{"text/plain": "4"}]}, "out\nerr\n4"),
+        ({"exit_code": 2, "hint": "Why."}, "[Exit code 2.]\n[Why.]"),
+        ({"exit_code": 139, "reason": "signal"}, "[Killed by signal 11. Exit code 139.]"),
+        ({"exit_code": 1, "reason": "exception", "error": ERROR}, "Traceback\nValueError: bad"),
+    ],
+)
+def test_text(fields, text):
+    assert str(result(**fields)) == text
+
+
+def test_long_text_keeps_its_start_and_its_error():
+    long = result(stdout_bytes=b"start" + b"." * 10**5, error=ERROR, reason="exception", exit_code=1)
+    assert len(str(long)) == 20_000
+    assert str(long).startswith("start")
+    assert str(long).endswith("ValueError: bad")
+    assert [len(long.to_text(max_chars=size)) for size in range(1, 100)] == list(range(1, 100))
+    with pytest.raises(ValueError, match="positive"):
+        long.to_text(max_chars=0)
+
+
+@pytest.mark.parametrize("fields", [{"exit_code": 1}, {"reason": "timeout"}])
+def test_check_raises_with_text_that_cannot_drive_a_terminal(fields):
+    failed = result(stdout_bytes=b"\x1b[2J", **fields)
+    with pytest.raises(ExecutionError) as raised:
+        failed.check()
+    assert str(raised.value).startswith(r"\x1b[2J")
+    assert pickle.loads(pickle.dumps(raised.value)).result == failed
+
+
+def test_it_is_frozen():
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        result().exit_code = 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "complaint", "words"),
+    [
+        (Policy(), "OSError: [Errno 30] Read-only file system", "'rw' or 'copy'"),
+        (Policy(), "Temporary failure in name resolution", "no network"),
+        (Policy(limits=Limits(memory="64MiB")), "No space left on device", "48 MiB"),
+        (Policy(syscalls="strict"), "Operation not permitted", "syscalls='strict'"),
+        (Policy(), "Operation not permitted", None),
+        (Policy(), "No such file or directory" + " " * 5000, None),
+    ],
+)
+def test_hints(policy, complaint, words):
+    line = hint(Plan.of("id", policy), "exit", complaint, None)
+    assert words in line if words else line == ""
