@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import nox
 
@@ -33,7 +34,7 @@ def pytest_env() -> dict[str, str]:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on everything, and strict mypy on the source."""
+    """Run ruff on everything, and strict mypy on the source but for the adapters."""
     session.install("-e", ".", *group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -66,6 +67,15 @@ def tests(session: nox.Session) -> None:
         print(log.read(), end="", flush=True)
     if failed:
         session.error(f"pytest failed as {' and as '.join(failed)}")
+
+
+@nox.session(venv_backend="uv|venv")  # pip takes minutes over these 170 packages
+def integrations(session: nox.Session) -> None:
+    """Check the adapters against the real frameworks: strict mypy, then the tests and the outside suites."""
+    extras = ",".join(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"})
+    session.install("-e", f".[{extras}]", *group("integrations"))
+    session.run("mypy", *sorted(Path("isolate/integrations").rglob("*.py")))
+    session.run("python", "-m", "pytest", "tests/integrations", *session.posargs, env=pytest_env())
 
 
 @nox.session
