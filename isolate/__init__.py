@@ -13,11 +13,13 @@ from .errors import (
 )
 from .files import FileInfo
 from .policy import Limits, Mount, Policy
+from .pool import AsyncPool, Pool
 from .result import ErrorInfo, Result, Usage
 from .sandbox import AsyncSandbox, Sandbox
 from .spawned import AsyncSpawned, Spawned
 
 __all__ = [
+    "AsyncPool",
     "AsyncSandbox",
     "AsyncSpawned",
     "BackendUnavailableError",
@@ -29,6 +31,7 @@ __all__ = [
     "Mount",
     "Policy",
     "PolicyError",
+    "Pool",
     "ProtocolError",
     "Result",
     "Sandbox",

@@ -62,6 +62,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def preload_error(failure: str) -> PolicyError:
+    return PolicyError(
+        f"preload: cannot import {printable(failure[:2000])}. Install it in the Python that the sandbox "
+        "runs, or take it out of `preload`."
+    )
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Name the choice nearest to a mistyped word, and list the rest."""
     names = {name.lower(): name for name in sorted(choices)}

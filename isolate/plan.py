@@ -47,10 +47,12 @@ class Plan:
     python: str | None
     image: str | None = None
     image_root: str | None = None
+    preload: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, id: str, policy: Policy, image: str | None = None) -> Plan:
-        return cls._over(host_userland() if image is None else UNSEEN, id, policy, image)
+    def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
+        plan = cls._over(host_userland() if image is None else UNSEEN, id, policy, image)
+        return attrs.evolve(plan, preload=preload) if preload else plan
 
     def unpacked(self, cleanup: ExitStack) -> Plan:
         """The plan for a backend that mounts the image itself. This may pull; `cleanup` holds the tree."""
@@ -68,7 +70,7 @@ class Plan:
         is_own = all(mount.target != workdir for mount in self.policy.mounts)
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
             layout = Layout.of([*layout.entries, *layout.mounts, Scratch(workdir, layered=True)])
-        return attrs.evolve(plan, layout=layout, image_root=root)
+        return attrs.evolve(plan, layout=layout, image_root=root, preload=self.preload)
 
     @classmethod
     def _over(cls, userland: Userland, id: str, policy: Policy, image: str | None) -> Plan:
@@ -95,6 +97,16 @@ class Plan:
         return limits.disk if limits.memory is None else min(limits.disk, limits.memory * 3 // 4)
 
     @property
+    def needs_new_python(self) -> bool:
+        """Whether code runs in a Python of its own, rather than in a fork of the agent."""
+        return self.image is not None or any(name.startswith(_STARTUP_VARIABLES) for name in self.policy.env)
+
+    @property
+    def shared_preload(self) -> tuple[str, ...]:
+        """What may be imported once for many sandboxes. A module reads its variables as it is imported."""
+        return () if self.image or self.policy.env else self.preload
+
+    @property
     def has_writable_root(self) -> bool:
         """Whether all of the image can be changed, through a private layer."""
         return self.image is not None and self.policy.allow_root
@@ -119,7 +131,6 @@ class Plan:
     def agent_setup(self) -> dict[str, Any]:
         """The agent's first request, as far as it is the same at every depth."""
         policy = self.policy
-        needs_new_python = self.image or any(name.startswith(_STARTUP_VARIABLES) for name in policy.env)
         pythons = [self.python] if self.python else ["python3", "python"]
         return {
             "op": "start",
@@ -127,7 +138,7 @@ class Plan:
             "workdir": policy.workdir,
             "allow_root": policy.allow_root,
             "processes": policy.limits.processes,
-            "python": pythons if needs_new_python else None,
+            "python": pythons if self.needs_new_python else None,
             # A set-uid file in a host directory would run as the caller for whoever finds it.
             "seccomp": compile_filter("default", forbid_setid=self.reaches_host),
             "workload_seccomp": compile_filter("strict") if policy.syscalls == "strict" else None,

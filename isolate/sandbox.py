@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import attrs
@@ -40,6 +40,22 @@ def _image_reference(image: StrPath) -> str:
     return text if isinstance(image, str) else os.path.abspath(text)
 
 
+def _module_names(preload: Sequence[str]) -> tuple[str, ...]:
+    names = values.items("preload", preload)
+    for name in names:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise PolicyError(f"preload: {name!r} is not a module's name. Write it as after `import`.")
+    return names
+
+
+class SandboxArguments(PolicyFields, total=False):
+    """The keywords of `Sandbox`, for what passes them on."""
+
+    policy: Policy | None
+    image: StrPath | None
+    preload: Sequence[str]
+
+
 class _Base:
     def __init__(
         self,
@@ -47,13 +63,16 @@ class _Base:
         *,
         policy: Policy | None = None,
         image: StrPath | None = None,
+        preload: Sequence[str] = (),
         **fields: Unpack[PolicyFields],
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise PolicyError(f"policy: {policy!r} is not a Policy. To read a file, use Policy.from_file().")
         values.check_keys(type(self).__name__, fields, Policy)
         reference = None if image is None else _image_reference(image)
-        self._core = Runner(backends.resolve(backend), attrs.evolve(policy or Policy(), **fields), reference)
+        if fields or policy is None:
+            policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)
+        self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
 
     @property
     def id(self) -> str:
@@ -90,6 +109,7 @@ class Sandbox(_Base):
         policy: What it may reach and use. Other keywords override the policy's fields.
         image: An OCI image to take the programs from, instead of the caller's own: a reference, an archive,
             or a root directory.
+        preload: Modules to import ahead of the code: once for all sandboxes, where the backend can.
     """
 
     run = blocking(Runner.run)

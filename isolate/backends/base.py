@@ -72,6 +72,7 @@ class Guest:
         preamble: Bytes to send before the first frame, such as the agent's own code.
         setup: What the agent has to apply at this depth, beyond `Plan.agent_setup`.
         mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
+        preloaded: Whether the agent already holds the plan's `shared_preload`.
         last_words: What the runtime has printed, to explain its death.
         oom_kills: How often the kernel has killed a process of the sandbox for memory.
         memory_in_use: Given when the host has to watch memory, since no kernel would kill the workload first.
@@ -85,6 +86,7 @@ class Guest:
     preamble: bytes = b""
     setup: Mapping[str, Any] = attrs.field(factory=dict)
     mechanisms: Mapping[str, str]
+    preloaded: bool = False
     last_words: Callable[[], str]
     oom_kills: Callable[[], int] | None = None
     memory_in_use: Callable[[], int] | None = None

@@ -51,6 +51,7 @@ class Process:
         guest = Guest(
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
             plan=plan,
+            preloaded=bool(plan.shared_preload),
             setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
@@ -92,6 +93,7 @@ def _blueprint(plan: Plan) -> Blueprint:
         image=Bind("/", plan.image_root, writable=plan.has_writable_root, as_sandbox=True)
         if plan.image_root
         else None,
+        preload=plan.shared_preload,
         memory=limits.memory,
         processes=limits.processes and limits.processes + SPARE_PROCESSES,
         cpus=limits.cpus,

@@ -76,6 +76,10 @@ class Link:
         if self._watchdog:
             self._watchdog.note_activity()
 
+    def begin_lifetime(self) -> None:
+        if self._watchdog:
+            self.connection.loop.call_soon_threadsafe(self._watchdog.begin_lifetime)
+
     def memory_kills(self) -> int:
         """How often the host's kernel or the watchdog has had a process killed for memory."""
         by_kernel = self.guest.oom_kills() if self.guest.oom_kills else 0

@@ -153,7 +153,9 @@ class Runner(Session):
     def python_request(
         self, code: str, variables: Mapping[str, object] | None, script_argv: list[str] | None
     ) -> dict[str, Any]:
-        request = {"code": code, "variables": arguments.encoded_variables(variables)}
+        request: dict[str, Any] = {"code": code, "variables": arguments.encoded_variables(variables)}
+        if self.plan.preload and self.plan.needs_new_python:
+            request["preload"] = self.plan.preload
         if script_argv is None:
             return {"op": "cell", "workdir": self.plan.policy.workdir, **request}
         return {"op": "script", "argv": script_argv, "wants_value": False, **request}

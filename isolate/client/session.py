@@ -13,6 +13,7 @@ from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarnin
 from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
+from . import warm_up
 from .connection import Ending
 from .link import Link
 from .steps import Op, offload, run_blocking
@@ -20,9 +21,11 @@ from .transfer import copy_in
 
 
 class Session:
-    def __init__(self, backend: Backend, policy: Policy, image: str | None = None) -> None:
+    def __init__(
+        self, backend: Backend, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()
+    ) -> None:
         self.backend = backend
-        self.plan = Plan.of(secrets.token_hex(8), policy, image)
+        self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
         self._link: Link | None = None
         self._tracker = Tracker(self.plan)
         self._closed = False
@@ -53,6 +56,20 @@ class Session:
             yield from self.close()
             raise
 
+    def stand_by(self) -> Op[None]:
+        """Start for a pool, with the interpreter waiting."""
+        yield from self.open()
+        try:
+            yield from warm_up.start_interpreter((yield from self.link()))
+        except BaseException:
+            yield from self.close()
+            raise
+
+    def begin_lifetime(self) -> None:
+        """Time spent waiting in a pool does not count towards `limits.lifetime`."""
+        if self._link and self.plan.policy.limits.lifetime:
+            self._link.begin_lifetime()
+
     def close(self) -> Op[None]:
         """Destroy the sandbox and all in it. Calling this again does nothing."""
         self._closed = True
@@ -75,6 +92,7 @@ class Session:
                 try:
                     self._check_mechanisms(link)
                     run_blocking(copy_in(link, self.plan))
+                    run_blocking(warm_up.preload(link))
                     run_blocking(self._tracker.begin(link))
                 except BaseException:
                     link.destroy()

@@ -34,6 +34,7 @@ class Watchdog:
         self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
         self._gauge = guest.memory_in_use
         self._memory = limits.memory or 0
+        self._lifetime = limits.lifetime
         self._last_used = 0
         self._over_since: float | None = None
         self._shedding: Channel | None = None
@@ -44,7 +45,7 @@ class Watchdog:
         self._cpu_seen = (time.monotonic(), 0.0)
         if self._gauge:
             self._gauge()  # a gauge that cannot work fails the start
-        connection.loop.call_soon_threadsafe(self._begin, limits.lifetime)
+        connection.loop.call_soon_threadsafe(self._begin)
 
     def note_activity(self) -> None:
         """A call is starting, so memory has to be watched closely."""
@@ -61,12 +62,16 @@ class Watchdog:
 
         self._connection.loop.call_soon_threadsafe(cancel)
 
-    def _begin(self, lifetime: float | None) -> None:
-        if lifetime:
-            ending = Ending(
-                f"The sandbox was destroyed: it reached limits.lifetime ({lifetime:g} s).", "timeout"
-            )
-            self._after(lifetime, lambda: self._connection.end(ending))
+    def begin_lifetime(self) -> None:
+        if self._lifetime:
+            self._after(self._lifetime, self._end_lifetime)
+
+    def _end_lifetime(self) -> None:
+        message = f"The sandbox was destroyed: it reached limits.lifetime ({self._lifetime:g} s)."
+        self._connection.end(Ending(message, "timeout"))
+
+    def _begin(self) -> None:
+        self.begin_lifetime()
         if self._gauge:
             self._after(_IDLE_INTERVAL, self._check_memory)
         if self._throttle:

@@ -6,7 +6,7 @@ import os
 
 from ..protocol import frames
 from ..protocol.multiplexer import Channel, Multiplexer
-from . import confine, libc, processes, workload
+from . import confine, evaluate, libc, preload, processes, workload
 from .cells import Cells
 from .commands import Command, Worker
 from .job import Context
@@ -112,8 +112,25 @@ class Agent:
             "command": lambda channel: Command(context, channel),
             "script": lambda channel: Command(context, channel),
             "file": lambda channel: Worker(context, channel),
+            "preload": self._preload,
             "shed": self._shed_memory,
         }
+        channel.close()
+
+    def _preload(self, channel: Channel) -> None:
+        """Import here, so that every interpreter and script is born with the modules. No code has run yet."""
+        os.environ.update(self._context.setup["env"])
+        stream = [os.dup(fd) for fd in (0, 1)]  # a module that prints must not reach the host's stream
+        silence = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1):
+            os.dup2(silence, fd)
+        failure = preload.import_all(channel.request["names"])
+        evaluate.flush()
+        for fd in (0, 1):
+            os.dup2(stream[fd], fd)
+        for fd in (*stream, silence):
+            os.close(fd)
+        channel.send({"failure": failure})
         channel.close()
 
     def _watch_children(self) -> None:

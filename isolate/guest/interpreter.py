@@ -9,7 +9,7 @@ import struct
 import sys
 
 from ..protocol import frames, plain
-from . import evaluate
+from . import evaluate, preload
 from .light import signal, socket
 from .workload import PRIVATE_FD
 
@@ -69,6 +69,9 @@ class Interpreter:
             raise KeyboardInterrupt
 
     def _run(self, request: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        failure = preload.import_all(request.get("preload", ()))
+        if request["code"] is None:  # only to have the interpreter started
+            return 0, evaluate.describe_value(failure, request["max_output"])
         self._count += 1
         self._interrupted = False
         evaluate.bind(self._namespace, request["variables"])

@@ -9,7 +9,7 @@ import os
 import sys
 
 from ..protocol import plain
-from . import evaluate
+from . import evaluate, preload
 from .light import signal
 from .workload import PRIVATE_FD
 
@@ -37,6 +37,7 @@ def main() -> int:
     namespace = evaluate.become_main(signal.default_int_handler)
     evaluate.bind(namespace, request["variables"])
     sys.argv = request["argv"]
+    preload.import_all(request.get("preload", ()))
     exit_code, reply = _run(request, namespace)
     _shut_down(namespace)
     if reply and os.getpid() == pid:

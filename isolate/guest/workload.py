@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 
-from . import confine, libc
+from . import confine, libc, preload
 from .light import signal
 
 TYPE_CHECKING = False
@@ -167,4 +167,5 @@ def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callabl
     os.environ.clear()
     os.environ.update(environment)
     libc.prctl(libc.PR_SET_NAME, b"python")
+    preload.reseed()
     return main()

@@ -12,11 +12,21 @@ from pathlib import Path
 from isolate import Sandbox
 
 CODE = "print(6 * 7)"
+PANDAS = "import pandas; print(pandas.Series([6, 7]).prod())"
+# What a peer has to show in order to run this interpreter.
+PROGRAMS = ["/usr", *(path for path in {sys.prefix, sys.base_prefix} if not path.startswith("/usr"))]
 
 
 def open_run_close(backend, code=CODE, **arguments):
     with Sandbox(backend, **arguments) as sandbox:
         assert sandbox.run(code).stdout == "42\n"
+
+
+def bubblewrap(code=CODE):
+    argv = ["bwrap", "--unshare-all", "--proc", "/proc", "--dev", "/dev"]
+    argv += (word for path in PROGRAMS for word in ("--ro-bind", path, path))
+    argv += (word for name in ("bin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}"))
+    assert subprocess.check_output([*argv, sys.executable, "-c", code]) == b"42\n"
 
 
 @contextlib.contextmanager
@@ -51,13 +61,12 @@ def bare_runsc(code=CODE):
         root.mkdir()
         for name in ("bin", "lib", "lib64"):
             (root / name).symlink_to(f"usr/{name}")
-        shown = ["/usr", *(path for path in {sys.prefix, sys.base_prefix} if not path.startswith("/usr"))]
         spec = {
             "ociVersion": "1.0.2",
             "root": {"path": str(root), "readonly": True},
             "process": {"args": [sys.executable, "-c", code], "cwd": "/", "user": {"uid": 0, "gid": 0}},
             "mounts": [
-                {"destination": p, "source": p, "type": "bind", "options": ["rbind", "ro"]} for p in shown
+                {"destination": p, "source": p, "type": "bind", "options": ["rbind", "ro"]} for p in PROGRAMS
             ],
             "linux": {
                 "namespaces": [{"type": kind} for kind in ("user", "pid", "mount", "network", "ipc", "uts")],

@@ -23,7 +23,6 @@ _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 def main(setup_fd: int) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
-    os.dup2(0, 1)  # the server's control socket
     try:
         orders, fds = wire.receive(setup)
     except EOFError:

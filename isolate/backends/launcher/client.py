@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 import attrs
 
-from ...errors import BackendUnavailableError, printable
+from ...errors import BackendUnavailableError, preload_error, printable
 from ...linux.cgroups import CgroupParent
 from ...rootfs.host import python_environment
 from .. import bundle
@@ -50,7 +50,7 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self) -> None:
+    def __init__(self, preload: tuple[str, ...]) -> None:
         self._lock = threading.Lock()
         self._exchanges = 0
         self._control, theirs = socket.socketpair()
@@ -69,10 +69,10 @@ class ForkServer:
             )
             on_failure.callback(self.stop)
             theirs.close()
-            self._greet()
+            self._greet(preload)
             on_failure.pop_all()
 
-    def _greet(self) -> None:
+    def _greet(self, preload: tuple[str, ...]) -> None:
         assert self._process.stderr
         self._control.settimeout(SECONDS_TO_ANSWER)
         try:
@@ -85,7 +85,16 @@ class ForkServer:
             self._process.stderr.close()
         self.cgroups = CgroupParent.find(self._process.pid)
         parents, prefix = (self.cgroups.paths, self.cgroups.prefix) if self.cgroups else ((), "")
-        wire.send(self._control, {"parents": parents, "prefix": prefix})
+        wire.send(self._control, {"parents": parents, "prefix": prefix, "preload": preload})
+        try:
+            failure = wire.receive(self._control)[0]["failure"]
+        except (EOFError, OSError):
+            if not preload:
+                raise
+            self._process.kill()
+            failure = f"one of {', '.join(preload)} (it crashed, or hung)"
+        if failure:
+            raise preload_error(failure)
 
     @property
     def usable(self) -> bool:
@@ -125,35 +134,37 @@ class ForkServer:
         self._process.returncode = 0
 
 
-_server: ForkServer | None = None
-_server_lock = threading.Lock()
+_servers: dict[tuple[str, ...], ForkServer] = {}
+_servers_lock = threading.Lock()
 
 
-def fork_server() -> ForkServer:
-    """The caller's server: started on first use, and again if it has died."""
-    global _server
-    with _server_lock:
-        if _server and not _server.usable:
-            _server.stop()
-            _server = None
-        _server = _server or ForkServer()
-        return _server
+def fork_server(preload: tuple[str, ...] = ()) -> ForkServer:
+    """The caller's server with these modules: started on first use, and again if it has died."""
+    server = _servers.get(preload)
+    if server and server.usable:
+        return server
+    with _servers_lock:
+        if preload in _servers and not _servers[preload].usable:
+            _servers.pop(preload).stop()
+        if preload not in _servers:
+            _servers[preload] = ForkServer(preload)
+        return _servers[preload]
 
 
 @atexit.register
-def _stop_server() -> None:
-    if _server:
-        _server.stop()
+def _stop_servers() -> None:
+    for server in _servers.values():
+        server.stop()
 
 
-def _forget_server() -> None:
-    global _server, _server_lock
-    if _server:
-        _server.disown()
-    _server, _server_lock = None, threading.Lock()
+def _forget_servers() -> None:
+    global _servers_lock
+    while _servers:
+        _servers.popitem()[1].disown()
+    _servers_lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_server)
+os.register_at_fork(after_in_child=_forget_servers)
 
 
 def no_namespaces(cause: str) -> BackendUnavailableError:

@@ -34,6 +34,7 @@ class Blueprint:
         id: The id that the process runs under there.
         owners: The ids for the layout's entries, if they differ.
         image: A host tree to lay beneath the layout's entries at its path. If it is writable, so is the root.
+        preload: Modules that the process is to start with, imported once in a fork server of their own.
         argv: A runtime to execute. Without one, the process becomes the agent.
     """
 
@@ -46,6 +47,7 @@ class Blueprint:
     id: int
     owners: Mapping[str, int] | None = None
     image: Bind | None = None
+    preload: tuple[str, ...] = ()
     argv: Sequence[str] = ()
     memory: int | None
     processes: int | None
@@ -103,7 +105,7 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         fds.append(fd)
         return len(fds) - 1
 
-    server = fork_server()
+    server = fork_server(blueprint.preload)
     # The pipe is never drained, which bounds what a runtime can log.
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, stderr)

@@ -8,12 +8,12 @@ import select
 import sys
 import time
 
-from ...guest import workload
+from ...guest import evaluate, libc, preload, workload
 from ...guest.light import signal, socket
 from ...linux import mounts, namespaces
 from . import child, wire
 
-_CONTROL_FD = 1
+_CONTROL_FD = 101
 _READ_ONLY_VIEW_FD = 100
 _SECONDS_TO_EMPTY = 10
 
@@ -26,9 +26,17 @@ def main() -> int:
         except OSError as error:
             sys.exit(error.strerror)
     owner = os.pidfd_open(os.getppid())
-    control = socket.socket(fileno=_CONTROL_FD)
+    control = socket.socket(fileno=os.dup2(1, _CONTROL_FD, inheritable=False))
     wire.send(control, {})
-    cgroups = wire.receive(control)[0]
+    orders = wire.receive(control)[0]
+    silence = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(silence, fd)
+    os.close(silence)
+    failure = _preload(orders["preload"]) if orders["preload"] else None
+    wire.send(control, {"failure": failure})
+    if failure:
+        return 1
     # What is here now is shared with every child. Collecting it would copy its pages into each.
     gc.freeze()
     children: dict[int, int] = {}
@@ -41,8 +49,21 @@ def main() -> int:
             os.kill(pid, signal.SIGKILL)
         for pid in children.values():
             os.waitpid(pid, 0)
-        _remove_cgroups(cgroups["parents"], cgroups["prefix"])
+        _remove_cgroups(orders["parents"], orders["prefix"])
     return 0
+
+
+def _preload(names: list[str]) -> str | None:
+    os.environ["HOME"] = os.devnull  # or a module would read the caller's settings into every sandbox
+    failure = preload.import_all(names)
+    evaluate.flush()
+    # Modules start threads, which `clone` cannot cope with. A real fork leaves them behind in good order.
+    if os.fork():
+        os.close(_CONTROL_FD)
+        os.wait()
+        os._exit(0)
+    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+    return failure
 
 
 def _reset_signals() -> None:

@@ -1,0 +1,5 @@
+"""Sandboxes started ahead of need, each used once."""
+
+from .pool import AsyncPool, Pool
+
+__all__ = ["AsyncPool", "Pool"]

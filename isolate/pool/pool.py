@@ -1,0 +1,163 @@
+"""`Pool` and `AsyncPool`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Self, TypeVar, Unpack
+
+from ..backends import Backend
+from ..client.steps import run_async, run_blocking
+from ..errors import SandboxClosedError
+from ..policy import PolicyFields, values
+from ..sandbox import AsyncSandbox, Sandbox, SandboxArguments
+from .jobs import AsyncResults, Results
+from .stock import S, Stock
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def _size(size: int | None) -> int:
+    return (os.cpu_count() or 1) if size is None else values.count("size", size)
+
+
+def _stock(kind: type[S], size: int, backend: str | Backend | None, arguments: Any) -> Stock[S]:
+    # This one is never started. It checks the arguments now, and freezes the policy for the rest.
+    model = kind(backend, **arguments)
+    others = {name: value for name, value in arguments.items() if name not in PolicyFields.__annotations__}
+    return Stock(size, functools.partial(kind, model._core.backend, **{**others, "policy": model.policy}))
+
+
+class Pool:
+    """Keeps sandboxes ready. A used one is destroyed, never reused, and a new one starts in its place.
+
+    Args:
+        size: How many exist at once, ready or leased. The default is the number of CPUs.
+        backend: This and the other arguments are those of `Sandbox`.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        backend: str | Backend | None = None,
+        **arguments: Unpack[SandboxArguments],
+    ) -> None:
+        self.size = _size(size)
+        self._stock = _stock(Sandbox, self.size, backend, arguments)
+        self._workers = ThreadPoolExecutor(self.size, "isolate-job")
+
+    @contextmanager
+    def sandbox(self, *, timeout: float | None = None) -> Iterator[Sandbox]:
+        """Lease a fresh sandbox. If all are leased, wait; after `timeout` seconds, raise `TimeoutError`."""
+        sandbox = run_blocking(self._stock.lease(timeout))
+        try:
+            yield sandbox
+        finally:
+            run_blocking(self._stock.release(sandbox))
+
+    def map(
+        self,
+        function: Callable[[Sandbox, T], R],
+        items: Iterable[T],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+    ) -> Results[R]:
+        """Call `function(sandbox, item)` on threads, with a fresh sandbox for each item.
+
+        The results stream in the order of the items. A job's exception is raised in its turn, or with
+        `return_exceptions` is given as its result; the other jobs go on either way. The progress bar is
+        shown on a terminal or in a notebook, unless `progress` says otherwise.
+        """
+
+        def job(item: T) -> R:
+            with self.sandbox() as sandbox:
+                return function(sandbox, item)
+
+        def submit(item: T) -> Future[R]:
+            try:
+                return self._workers.submit(job, item)
+            except RuntimeError:
+                raise SandboxClosedError("The pool is closed.") from None
+
+        return Results(submit, items, self.size, progress=progress, return_exceptions=return_exceptions)
+
+    def close(self) -> None:
+        """Destroy every sandbox, the leased ones too, and drop the jobs that have not begun."""
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        run_blocking(self._stock.close())
+
+    def __enter__(self) -> Self:
+        run_blocking(self._stock.fill())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncPool:
+    """`Pool` for asyncio. It leases `AsyncSandbox`es, and its jobs are tasks."""
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        backend: str | Backend | None = None,
+        **arguments: Unpack[SandboxArguments],
+    ) -> None:
+        import asyncio
+
+        self.size = _size(size)
+        self._stock = _stock(AsyncSandbox, self.size, backend, arguments)
+        self._turns = asyncio.Semaphore(self.size)
+        self._jobs: set[Future[Any]] = set()
+
+    @asynccontextmanager
+    async def sandbox(self, *, timeout: float | None = None) -> AsyncIterator[AsyncSandbox]:
+        """Lease a fresh sandbox. If all are leased, wait; after `timeout` seconds, raise `TimeoutError`."""
+        sandbox = await run_async(self._stock.lease(timeout))
+        try:
+            yield sandbox
+        finally:
+            await run_async(self._stock.release(sandbox))
+
+    def map(
+        self,
+        function: Callable[[AsyncSandbox, T], Awaitable[R]],
+        items: Iterable[T],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+    ) -> AsyncResults[R]:
+        """`Pool.map`, with a coroutine function, for `async for`."""
+        import asyncio
+
+        async def job(item: T) -> R:
+            async with self._turns, self.sandbox() as sandbox:
+                return await function(sandbox, item)
+
+        def submit(item: T) -> Future[R]:
+            future = asyncio.run_coroutine_threadsafe(job(item), asyncio.get_running_loop())
+            self._jobs.add(future)
+            future.add_done_callback(self._jobs.discard)
+            return future
+
+        return AsyncResults(submit, items, self.size, progress=progress, return_exceptions=return_exceptions)
+
+    async def close(self) -> None:
+        """Destroy every sandbox, the leased ones too, and cancel the jobs."""
+        for job in tuple(self._jobs):
+            job.cancel()
+        await run_async(self._stock.close())
+
+    async def __aenter__(self) -> Self:
+        await run_async(self._stock.fill())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

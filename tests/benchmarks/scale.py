@@ -1,0 +1,107 @@
+"""What isolation costs when every small program gets a sandbox of its own."""
+
+import os
+import resource
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+from isolate import Pool, Sandbox
+
+from . import peers
+from .measure import Row, benchmark, in_turns, timed
+
+SPIN = "import time\ndef spin():\n    for number in range(5_000_000): number * number\n"
+TIMED_SPIN = SPIN + "start = time.perf_counter(); spin(); print((time.perf_counter() - start) * 1000)"
+MIB = 2**20
+
+
+@benchmark
+def start_process():
+    ours, theirs = in_turns(lambda: peers.open_run_close("process"), peers.bubblewrap, count=200, turns=1)
+    yield Row("`process`: open, run, close", ours, "`bwrap python -c`", theirs, 0.8)
+
+
+@benchmark
+def start_process_with_pandas():
+    def ours():
+        peers.open_run_close("process", peers.PANDAS, preload=["pandas"])
+
+    ours()
+    theirs = timed(lambda: peers.bubblewrap(peers.PANDAS), 20)
+    yield Row("`process`, pandas preloaded: open, run, close", timed(ours, 200), "`bwrap`", theirs, 1 / 15)
+
+
+@benchmark
+def lease():
+    ours = []
+    for _ in range(10):
+        with Pool(20, backend="process") as pool, ExitStack() as leases:
+
+            def first_result(pool=pool, leases=leases):
+                assert leases.enter_context(pool.sandbox()).run(peers.CODE).stdout == "42\n"
+
+            ours += timed(first_result, 20)
+    yield Row("`process`: lease from a filled pool, run", ours, "`bwrap`", timed(peers.bubblewrap, 50), 1 / 8)
+
+
+@benchmark
+def cpu_bound():
+    ours, theirs = [], []
+    with Sandbox("process") as sandbox:
+        for _ in range(30):
+            ours.append(float(sandbox.run(TIMED_SPIN, fresh=True).stdout))
+            theirs.append(float(subprocess.check_output([sys.executable, "-c", TIMED_SPIN])))
+    yield Row("`process`: CPU-bound loop", ours, "unsandboxed", theirs, 1.03)
+
+
+@benchmark
+def file_transfer():
+    data = os.urandom(128 * MIB)
+
+    def into_pipe():
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as cat:
+            cat.stdin.write(data)
+
+    def out_of_pipe():
+        with subprocess.Popen(["head", "-c", str(len(data)), "/dev/zero"], stdout=subprocess.PIPE) as head:
+            assert len(head.stdout.read()) == len(data)
+
+    with Sandbox("process") as sandbox:
+        ours, theirs = in_turns(lambda: sandbox.files.write_bytes("data", data), into_pipe, count=10)
+        yield Row("`process`: write a file of 128 MiB", ours, "a plain pipe", theirs, 3)
+        ours, theirs = in_turns(lambda: sandbox.files.read_bytes("data"), out_of_pipe, count=10)
+        yield Row("`process`: read it back", ours, "a plain pipe", theirs, 3)
+
+
+def descendants(pid):
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            yield child
+            yield from descendants(child)
+
+
+def proportional_mebibytes(pid):
+    """PSS. The agent does not let it be read, so all of its anonymous pages count, even the shared ones."""
+    try:
+        text, name = Path(f"/proc/{pid}/smaps_rollup").read_text(), "\nPss:"
+    except PermissionError:
+        text, name = Path(f"/proc/{pid}/status").read_text(), "RssAnon:"
+    return int(text.partition(name)[2].split()[0]) / 1024
+
+
+@benchmark
+def idle():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    peers.open_run_close("process")
+    threads = threading.active_count()
+    with ExitStack() as sandboxes:
+        starts = timed(lambda: sandboxes.enter_context(Sandbox("process")).run(peers.CODE).check(), 500)
+        yield Row("`process`: the last 20 of 500 starts", starts[-20:], "the first 20", starts[:20], 2)
+        yield Row(
+            "`process`: caller's threads, 500 open", [threading.active_count()], "none open", [threads], 1, ""
+        )
+        each = sum(map(proportional_mebibytes, descendants(os.getpid()))) / 500
+        yield Row("`process`: PSS of each idle sandbox", [each], "the budget", [5], 1, "MiB")
