@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -11,8 +12,10 @@ import attrs
 
 from . import backends
 from .client.call import Call
+from .client.reactor import tool_loop
 from .client.runner import Runner
 from .client.steps import Op, awaitable, blocking, run_async, run_blocking
+from .client.tools import Toolbox, Tools
 from .errors import PolicyError
 from .files import AsyncFiles, FileOperations, Files
 from .policy import Policy, PolicyFields, values
@@ -54,9 +57,12 @@ class SandboxArguments(PolicyFields, total=False):
     policy: Policy | None
     image: StrPath | None
     preload: Sequence[str]
+    tools: Tools | None
 
 
 class _Base:
+    _loop_for_tools: Callable[[], asyncio.AbstractEventLoop]
+
     def __init__(
         self,
         backend: str | backends.Backend | None = None,
@@ -64,6 +70,7 @@ class _Base:
         policy: Policy | None = None,
         image: StrPath | None = None,
         preload: Sequence[str] = (),
+        tools: Tools | None = None,
         **fields: Unpack[PolicyFields],
     ) -> None:
         if not isinstance(policy, Policy | None):
@@ -73,6 +80,8 @@ class _Base:
         if fields or policy is None:
             policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)
         self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
+        if tools is not None:
+            self._core.toolbox = Toolbox(tools, self.policy.limits.output, self._loop_for_tools)
 
     @property
     def id(self) -> str:
@@ -110,7 +119,11 @@ class Sandbox(_Base):
         image: An OCI image to take the programs from, instead of the caller's own: a reference, an archive,
             or a root directory.
         preload: Modules to import ahead of the code: once for all sandboxes, where the backend can.
+        tools: Functions of yours, sync or async, that sandboxed Python can call by these names. They run on
+            the host, with whatever plain data the code gives them.
     """
+
+    _loop_for_tools = staticmethod(tool_loop)
 
     run = blocking(Runner.run)
     exec = blocking(Runner.exec)
@@ -135,6 +148,8 @@ class Sandbox(_Base):
 
 class AsyncSandbox(_Base):
     """`Sandbox` for asyncio: the same arguments, and the same methods, awaitable."""
+
+    _loop_for_tools = staticmethod(asyncio.get_running_loop)
 
     run = awaitable(Runner.run)
     exec = awaitable(Runner.exec)

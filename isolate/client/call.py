@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from ..protocol import Violation, frames
-from ..protocol.multiplexer import STDIN
+from ..protocol.multiplexer import QUESTIONS, STDIN
 from ..protocol.plain import field
 from .connection import Ending
 from .link import Link
@@ -165,7 +165,7 @@ class Call:
 
     def discard(self) -> None:
         def drop_output() -> None:
-            for lane in range(STDIN + 1, len(self.channel.lanes)):
+            for lane in range(STDIN + 1, QUESTIONS + 1):
                 self.read(lane)
 
         self.bell.listeners.append(drop_output)

@@ -1,4 +1,4 @@
-"""The one background thread that reads every sandbox's stream and runs their timers."""
+"""Background threads: one reads every sandbox's stream and runs their timers, and one awaits tools."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ import asyncio
 import os
 import threading
 
-_loop: asyncio.AbstractEventLoop | None = None
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
 # Never collected in a fork: closing it would reach into the parent's epoll set.
-_inherited: list[asyncio.AbstractEventLoop | None] = []
+_inherited: list[asyncio.AbstractEventLoop] = []
 
 
 def reactor() -> asyncio.AbstractEventLoop:
     """The loop, started on first use. Nothing that runs on it may block."""
-    global _loop
+    return _loop_in_thread("isolate")
+
+
+def tool_loop() -> asyncio.AbstractEventLoop:
+    """Where the async tools of a sync sandbox run. It lasts, so a client that is bound to it stays usable."""
+    return _loop_in_thread("isolate-tools")
+
+
+def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
     with _lock:
-        if _loop is None:
+        if name not in _loops:
             loop = asyncio.SelectorEventLoop()
             loop.set_debug(False)
-            threading.Thread(target=loop.run_forever, name="isolate", daemon=True).start()
-            _loop = loop
-        return _loop
+            threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+            _loops[name] = loop
+        return _loops[name]
 
 
 def _forget() -> None:
-    global _loop, _lock
-    _inherited.append(_loop)
-    _loop, _lock = None, threading.Lock()
+    global _lock
+    _inherited.extend(_loops.values())
+    _loops.clear()
+    _lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -9,8 +10,8 @@ import attrs
 
 from ..guest.evaluate import REPLY_PARTS
 from ..plan import Plan
-from ..protocol import Violation, plain
-from ..protocol.multiplexer import REPLY, STDERR, STDOUT
+from ..protocol import Violation, outputs, plain
+from ..protocol.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
 from ..protocol.plain import field
 from ..result import ErrorInfo, Result, Usage
 from .call import Call
@@ -18,6 +19,7 @@ from .exchange import Capture, Feed, exchange, feed_from_file
 from .hints import hint
 from .link import Link
 from .steps import Op, offload
+from .tools import Desk, Toolbox
 
 Input = str | bytes | IO[bytes] | IO[str]
 OutputCallback = Callable[[str], object]
@@ -37,7 +39,12 @@ class Streams:
 
 
 def collect(
-    link: Link, plan: Plan, request: dict[str, Any], streams: Streams, timeout: float | None
+    link: Link,
+    plan: Plan,
+    request: dict[str, Any],
+    streams: Streams,
+    timeout: float | None,
+    toolbox: Toolbox | None = None,
 ) -> Op[Result]:
     part = max(plan.policy.limits.output, _LEAST_PART)
     reply = Capture((REPLY_PARTS + 1) * part)
@@ -47,11 +54,17 @@ def collect(
     given = given.encode() if isinstance(given, str) else given
     feed = Feed.of(bytes(given)) if isinstance(given, bytes | bytearray | memoryview) else None
     sizes = {"max_output": part, "max_reply": (REPLY_PARTS + 1) * part}
+    toolbox = toolbox if toolbox and toolbox.offer(request) else None
     call = Call(link, {**request, **sizes, "stdin": given is not None})
     failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
-    if timeout and (stdout.callback or stderr.callback):
+    if timeout and (stdout.callback or stderr.callback or toolbox):
         call.time_out_in(timeout)
-    yield from exchange(call, feed, {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}, timeout)
+    readers = {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}
+    if toolbox:
+        with Desk(toolbox, call) as desk:
+            yield from exchange(call, feed, {**readers, QUESTIONS: desk.take}, timeout)
+    else:
+        yield from exchange(call, feed, readers, timeout)
     yield from stdout.take(b"")
     yield from stderr.take(b"")
     if failures:
@@ -60,7 +73,7 @@ def collect(
     try:
         # A process that was killed may have left half a reply.
         whole = not outcome.signal and not reply.truncated
-        parts = _parse_reply(reply.value() if whole else b"")
+        parts = _parse_reply(reply.value() if whole else b"", part)
     except Violation as violation:
         link.connection.violate(violation)
         yield from offload(link.destroy)
@@ -94,17 +107,28 @@ def _as_timeout(error: ErrorInfo, reason: str) -> ErrorInfo:
     return ErrorInfo("TimeoutError", message, traceback)
 
 
-def _parse_reply(data: bytes) -> dict[str, Any]:
+def _parse_outputs(given: list[Any], room: int) -> list[dict[str, Any]]:
+    for output in given:
+        if type(output) is not dict or not output:
+            raise Violation("an output is not a mapping from MIME type to data")
+        for mime_type, data in output.items():
+            cost = outputs.cost(mime_type, data)
+            if cost is None or cost > room:
+                raise Violation("an output is of a kind that is not allowed, or passes the limit")
+            room -= cost
+            if mime_type in outputs.IMAGE_SIGNATURES:
+                output[mime_type] = base64.b64encode(data).decode()
+    return given
+
+
+def _parse_reply(data: bytes, max_output: int) -> dict[str, Any]:
     if not data:
         return {}
     reply = plain.decode_record(data)
     value, error = field(reply, "value", bytes, _NONE), field(reply, "error", dict, _NONE)
-    outputs = field(reply, "outputs", list, _NONE) or []
-    if any(type(output) is not dict for output in outputs):
-        raise Violation("an output is not a mapping")
     return {
         "value": None if value is None else plain.decode(value),
-        "outputs": outputs,
+        "outputs": _parse_outputs(field(reply, "outputs", list, _NONE) or [], max_output),
         "error": ErrorInfo(*(field(error, part, str) for part in ("name", "message", "traceback")))
         if error
         else None,

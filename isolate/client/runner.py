@@ -18,6 +18,7 @@ from .exchange import Capture, Feed
 from .results import Input, OutputCallback, Streams, collect
 from .session import Session
 from .steps import Op, deadline_in
+from .tools import Toolbox
 
 Language = Literal["python", "bash", "javascript"]
 
@@ -31,6 +32,8 @@ _LONGEST_ARGUMENT = 120_000
 
 
 class Runner(Session):
+    toolbox: Toolbox | None = None
+
     def run(
         self,
         code: str,
@@ -166,7 +169,9 @@ class Runner(Session):
         seconds = arguments.timeout_of(self.plan.policy, timeout)
         if cpu_time is not None:
             request["cpu_time"] = values.seconds("cpu_time", cpu_time)
-        return (yield from collect((yield from self.link()), self.plan, request, streams, seconds))
+        return (
+            yield from collect((yield from self.link()), self.plan, request, streams, seconds, self.toolbox)
+        )
 
     def interpret(
         self,

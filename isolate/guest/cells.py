@@ -12,6 +12,7 @@ from .job import Context, Job, outcome_of
 from .light import signal, socket
 from .loop import READ, WRITE
 from .pipes import Sink, Source
+from .switchboard import Switchboard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,15 +36,21 @@ class Interpreter:
         self.cpu_reported = 0.0
         self.sources: list[Source] = []
         self._control, theirs = socket.socketpair()
+        self.switchboard = Switchboard(self._loop)
         outputs = []
         try:
             for lane in (STDOUT, STDERR):
                 ours, output = os.pipe()
                 outputs.append(output)
                 self.sources.append(Source(self._loop, ours, lane))
-            self.pid = workload.fork(self._main, [cells.context.null, *outputs], [theirs.fileno()])
+            private = [theirs.fileno(), self.switchboard.their_door]
+            self.pid = workload.fork(self._main, [cells.context.null, *outputs], private)
+        except OSError:
+            self.switchboard.close()
+            raise
         finally:
             theirs.close()
+            os.close(self.switchboard.their_door)
             for fd in outputs:
                 os.close(fd)
         self._control.setblocking(False)
@@ -54,6 +61,7 @@ class Interpreter:
         environment = workload.enter(setup, {})
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
+        os.set_inheritable(interpreter.DOOR_FD, True)
         return workload.run_python(setup, environment, interpreter.main)
 
     def submit(self, request: bytes, stdin: int) -> None:
@@ -107,6 +115,7 @@ class Interpreter:
         for event in (READ, WRITE):
             self._loop.unwatch(self._control.fileno(), event)
         self._control.close()
+        self.switchboard.close()
 
 
 class Cell(Job):
@@ -114,6 +123,7 @@ class Cell(Job):
         super().__init__(cells.context, channel)
         self._cells = cells
         self._interrupts = 0
+        self._switchboard: Switchboard | None = None
         self._room = channel.request.get("max_reply", 0)
 
     def start(self, process: Interpreter, is_new: bool) -> None:
@@ -125,9 +135,17 @@ class Cell(Job):
         self.sources = list(process.sources)
         for source in self.sources:
             source.channel = self.channel
+        if "tools" in self.channel.request:
+            self._switchboard = process.switchboard
+            self._switchboard.connect(self.channel)
         self.begin(is_new)
         process.submit(plain.encode(self.channel.request), stdin)
         self.on_change()
+
+    def on_change(self) -> None:
+        super().on_change()
+        if self._switchboard:
+            self._switchboard.deliver_answers()
 
     def on_frame(self, process: Interpreter, kind: int, payload: bytes) -> None:
         if kind == frames.DATA and len(payload) <= self._room:
@@ -163,6 +181,8 @@ class Cell(Job):
 
     def finish(self, **outcome: Any) -> None:
         self.context.loop.cancel(self.stop)
+        if self._switchboard:
+            self._switchboard.connect(None)
         if self.stopping and self.leader:
             self.kill_members()
         self._cells.retire(self, outcome)

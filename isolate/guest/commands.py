@@ -13,6 +13,7 @@ from .job import Context, Job, outcome_of
 from .light import signal
 from .loop import READ
 from .pipes import Sink, Source
+from .switchboard import Switchboard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Command(Worker):
         self._decoder = frames.Decoder(frames.MAX_DATA)
         self._keeper_adopts = False
         self._signals: list[int] = []
+        self._switchboard: Switchboard | None = None
         super().__init__(context, channel)
 
     # In the children.
@@ -148,10 +150,18 @@ class Command(Worker):
         self._childs_ends.append(theirs)
         os.set_blocking(self._reports, False)
         self.context.loop.watch(self._reports, READ, self._read_reports)
-        return [*super().open_private(), theirs]
+        private = [*super().open_private(), theirs]
+        if "tools" in self.channel.request:
+            self._switchboard = Switchboard(self.context.loop)
+            self._switchboard.connect(self.channel)
+            self._childs_ends.append(self._switchboard.their_door)
+            private.append(self._switchboard.their_door)
+        return private
 
     def on_change(self) -> None:
         super().on_change()
+        if self._switchboard:
+            self._switchboard.deliver_answers()
         if not self.channel.request.get("follow"):
             return
         for source in self.sources:
@@ -200,6 +210,8 @@ class Command(Worker):
 
     def close(self) -> None:
         super().close()
+        if self._switchboard:
+            self._switchboard.close()
         if self._terminal >= 0:
             os.close(self._terminal)
             self._terminal = -1

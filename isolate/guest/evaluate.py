@@ -9,6 +9,7 @@ import sys
 import time
 
 from ..protocol import plain
+from . import display
 from .light import signal
 
 TYPE_CHECKING = False
@@ -19,9 +20,8 @@ if TYPE_CHECKING:
 
 _OUR_PACKAGE = __name__.partition(".")[0] + "."
 _CO_COROUTINE = 0x80
-_CUT = "\n[...]\n"
-# A reply holds a value and its text, or an error's name, message and traceback.
-REPLY_PARTS = 3
+# A reply holds the outputs, and a value or an error's name, message and traceback.
+REPLY_PARTS = 4
 
 _sources: dict[str, str] = {}
 
@@ -38,6 +38,7 @@ def become_main(on_interrupt: Callable[[int, Any], None]) -> dict[str, Any]:
     time.tzset()
     signal.signal(signal.SIGINT, on_interrupt)
     renew_stdin()
+    display.install()
     # Line buffering lets output stream, and keeps it if the process is killed.
     encoding, errors = _stream_encoding()
     streams = {"stdout": (1, errors), "stderr": (2, "backslashreplace")}
@@ -130,22 +131,16 @@ def exit_code_of(request: SystemExit) -> int:
 
 
 def describe_value(value: object, limit: int) -> dict[str, Any]:
-    """The value if it is plain data of at most `limit` bytes, and its text."""
+    """Display the last expression. Return it too, if it is plain data of at most `limit` bytes."""
     if value is None:
         return {}
+    display.screen.add(value, is_last=True)
     try:
-        text = repr(value)
-    except Exception as error:
-        text = f"<{type(value).__name__}: repr raised {type(error).__name__}>"
-    reply: dict[str, Any] = {"outputs": [{"text/plain": _clip(text, limit)}]}
-    try:
-        reply["value"] = plain.encode(value, limit)
+        return {"value": plain.encode(value, limit)}
     except plain.TooLarge:
-        reply["truncated"] = True
+        return {"truncated": True}
     except plain.NotPlain:
-        pass
-    reply.setdefault("truncated", reply["outputs"][0]["text/plain"] != text)
-    return reply
+        return {}
 
 
 def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
@@ -155,12 +150,30 @@ def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
         message = "<str() failed>"
     try:
         _publish_sources()
-        text = "".join(standard("traceback").format_exception(type(error), error, _own_frames(error)))
+        _hide_our_frames(error)
+        text = "".join(standard("traceback").format_exception(type(error), error, error.__traceback__))
     except Exception:  # out of memory or descriptors, say
         text = f"{type(error).__name__}: {message}\n"
     parts = {"name": type(error).__name__, "message": message, "traceback": text}
-    clipped = {name: _clip(part, limit) for name, part in parts.items()}
+    clipped = {name: display.clip(part, limit) for name, part in parts.items()}
     return {"error": clipped, "truncated": clipped != parts}
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    """In the error, in those that led to it, and in the members of a group."""
+    errors: list[BaseException | None] = [error]
+    seen = set()
+    while errors:
+        each = errors.pop()
+        if each is not None and id(each) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = _own_frames(each)
+            is_group = isinstance(each, getattr(builtins, "BaseExceptionGroup", ()))
+            errors += [
+                each.__cause__,
+                each.__context__,
+                *(getattr(each, "exceptions", ()) if is_group else ()),
+            ]
 
 
 def _own_frames(error: BaseException) -> TracebackType | None:
@@ -175,11 +188,3 @@ def _own_frames(error: BaseException) -> TracebackType | None:
     for kept in reversed(entries):
         kept.tb_next, entry = entry, kept
     return entry
-
-
-def _clip(text: str, limit: int) -> str:
-    data = text.encode("utf-8", "surrogatepass")  # as it will travel
-    if len(data) <= limit:
-        return text
-    half = max(1, (limit - len(_CUT)) // 2)
-    return data[:half].decode("utf-8", "ignore") + _CUT + data[-half:].decode("utf-8", "ignore")

@@ -9,7 +9,7 @@ import struct
 import sys
 
 from ..protocol import frames, plain
-from . import evaluate, preload
+from . import display, evaluate, preload, tools
 from .light import signal, socket
 from .workload import PRIVATE_FD
 
@@ -17,16 +17,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+DOOR_FD = PRIVATE_FD + 1
+
 
 class Interpreter:
     def __init__(self) -> None:
         os.set_inheritable(PRIVATE_FD, False)
+        os.set_inheritable(DOOR_FD, False)
         self._control = socket.socket(fileno=PRIVATE_FD)
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._pid = os.getpid()
         self._count = 0
         self._running = False
         self._interrupted = False
+        self._has_tools = False
         self._event_loop: Any = None
         self._namespace = evaluate.become_main(self._on_interrupt)
 
@@ -37,6 +41,7 @@ class Interpreter:
                 return 0
             cpu_before = _usage()[0]
             exit_code, reply = self._run(request)
+            display.screen.take(reply)
             evaluate.flush()
             if os.getpid() != self._pid:
                 return exit_code  # a child that the cell forked has run off the cell's end
@@ -69,23 +74,23 @@ class Interpreter:
             raise KeyboardInterrupt
 
     def _run(self, request: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        limit = display.screen.limit = request["max_output"]
         failure = preload.import_all(request.get("preload", ()))
         if request["code"] is None:  # only to have the interpreter started
-            return 0, evaluate.describe_value(failure, request["max_output"])
+            return 0, evaluate.describe_value(failure, limit)
         self._count += 1
         self._interrupted = False
+        if "tools" in request and not self._has_tools:
+            self._has_tools = True
+            tools.install(self._namespace, DOOR_FD, request["tools"])
         evaluate.bind(self._namespace, request["variables"])
         # A module written since the last cell may be newer than the directory's cached listing shows.
         sys.path_importer_cache.pop(request["workdir"], None)
         threads_before = set(sys._current_frames())
-        limit = request["max_output"]
         try:
             try:
                 self._running = True
-                value = evaluate.evaluate(
-                    request["code"], f"<cell {self._count}>", self._namespace, self._wait
-                )
-                return 0, evaluate.describe_value(value, limit)
+                return 0, self._evaluate(request["code"], limit)
             finally:
                 self._running = False
         except SystemExit as exit:
@@ -95,6 +100,16 @@ class Interpreter:
         finally:
             if self._interrupted:
                 self._end_threads(set(sys._current_frames()) - threads_before)
+
+    def _evaluate(self, code: str, limit: int) -> dict[str, Any]:
+        try:
+            value = evaluate.evaluate(code, f"<cell {self._count}>", self._namespace, self._wait)
+            reply = evaluate.describe_value(value, limit)
+        except BaseException:
+            display.screen.salvage_figures(draw=not self._interrupted)  # drawing could outlast the grace
+            raise
+        display.screen.show_figures()
+        return reply
 
     def _wait(self, coroutine: Any) -> Any:
         """Await on one lasting loop, so that what a cell binds to it works in the next."""

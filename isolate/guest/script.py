@@ -9,7 +9,7 @@ import os
 import sys
 
 from ..protocol import plain
-from . import evaluate, preload
+from . import display, evaluate, preload, tools
 from .light import signal
 from .workload import PRIVATE_FD
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _REQUEST_FD = PRIVATE_FD + 1
+_DOOR_FD = PRIVATE_FD + 2
 
 
 def hand_over(request: dict[str, Any]) -> None:
@@ -27,6 +28,8 @@ def hand_over(request: dict[str, Any]) -> None:
         file.write(plain.encode(request))
         file.seek(0)
         os.dup2(fd, _REQUEST_FD)
+    if "tools" in request:
+        os.set_inheritable(_DOOR_FD, True)
 
 
 def main() -> int:
@@ -35,11 +38,15 @@ def main() -> int:
     os.set_inheritable(PRIVATE_FD, False)
     pid = os.getpid()
     namespace = evaluate.become_main(signal.default_int_handler)
+    if "tools" in request:
+        tools.install(namespace, _DOOR_FD, request["tools"])
+    display.screen.limit = request["max_output"]
     evaluate.bind(namespace, request["variables"])
     sys.argv = request["argv"]
     preload.import_all(request.get("preload", ()))
     exit_code, reply = _run(request, namespace)
     _shut_down(namespace)
+    display.screen.take(reply)
     if reply and os.getpid() == pid:
         with open(PRIVATE_FD, "wb") as file:
             file.write(plain.encode(reply))

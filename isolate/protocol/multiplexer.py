@@ -1,9 +1,9 @@
 """Many channels over one byte stream.
 
 A channel is one request. Either side may open one: the host uses odd ids, the guest even ones. It has
-four lanes of raw bytes, and carries small messages both ways. The invariants:
+six lanes of raw bytes, and carries small messages both ways. The invariants:
 
-1. `STDIN` flows from the side that opened the channel; the other lanes flow towards it.
+1. `STDIN` and `ANSWERS` flow from the side that opened the channel; the other lanes flow towards it.
 2. A lane never has more than `WINDOW` unread bytes at its reader, so one stalled lane holds up no other.
 3. Only the side that accepted a channel closes it, after all of its data. A later frame from that side
    is a violation. Frames from the opener that crossed the close are dropped.
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-STDIN, STDOUT, STDERR, REPLY = LANES = range(4)
+# The last two carry the calls of host tools.
+STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS = LANES = range(6)
+_FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, REPLY, QUESTIONS)
 
 WINDOW = 1024 * 1024
 MAX_MESSAGE = 16 * 1024
@@ -49,7 +51,7 @@ class Channel:
     def __init__(self, multiplexer: Multiplexer, id: int, request: dict[str, Any], ours: bool) -> None:
         self.id = id
         self.request = request
-        self.lanes = [Lane(), Lane(), Lane(), Lane()]
+        self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
         self.messages: list[dict[str, Any]] = []
         self.closed = False
         self.on_change: Callable[[], None] | None = None
@@ -91,17 +93,17 @@ class Channel:
             self._multiplexer._queued += frames.pack(kind, self.id, lane, payload)
 
     def _writes(self, lane: int) -> bool:
-        return (lane == STDIN) == self._ours
+        return (lane in _FROM_OPENER) == self._ours
 
     def _emit(self, out: bytearray) -> bool:
         """Frame one turn's worth of data. Return whether more could go at once."""
         more = waiting = False
-        for number in (STDOUT, STDERR, REPLY) if self._ours else (STDIN,):
+        for number in _TO_OPENER if self._ours else _FROM_OPENER:
             owed = self.lanes[number].owed
             if owed:
                 self.lanes[number].credit += owed
                 out += frames.pack(frames.CREDIT, self.id, number, owed.to_bytes(4, "big"))
-        for number in (STDIN,) if self._ours else (STDOUT, STDERR, REPLY):
+        for number in _FROM_OPENER if self._ours else _TO_OPENER:
             lane = self.lanes[number]
             if lane.buffer and lane.credit:
                 chunk = lane.buffer[: min(lane.credit, frames.MAX_DATA)]

@@ -1,0 +1,70 @@
+"""The host's tools, as functions in the code's namespace.
+
+Each call makes a socket pair, and hands one end to the agent's switchboard through the *door*. So threads,
+forked children and interrupted calls can never read each other's answers.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import struct
+
+from ..protocol import frames, plain
+from .light import socket
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def install(namespace: dict[str, Any], door_fd: int, offer: dict[str, Any]) -> None:
+    os.set_inheritable(door_fd, False)
+    door = socket.socket(fileno=door_fd)
+    for name in offer["names"]:
+        namespace[name] = _stand_in(name, door, offer["max_size"])
+
+
+def _stand_in(name: str, door: socket.socket, max_size: int) -> Callable[..., Any]:
+    def tool(*arguments: object, **keywords: object) -> Any:
+        try:
+            question = plain.encode({"name": name, "arguments": arguments, "keywords": keywords}, max_size)
+        except plain.NotPlain as problem:
+            raise TypeError(f"{name}() runs on the host, and cannot be sent this: {problem}") from None
+        answer = _exchange(door, question, max_size)
+        if answer is None:
+            raise RuntimeError(f"{name}() runs on the host, which answers only while the call is running")
+        if "error" in answer:
+            raise _exception(**answer["error"])
+        return answer["value"]
+
+    tool.__name__ = tool.__qualname__ = name
+    return tool
+
+
+def _exchange(door: socket.socket, question: bytes, max_size: int) -> dict[str, Any] | None:
+    ours, theirs = socket.socketpair()
+    try:
+        ours.settimeout(None)  # the code may have set a default
+        try:
+            door.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))])
+        finally:
+            theirs.close()
+        ours.sendall(frames.pack(frames.OPEN, payload=question), socket.MSG_NOSIGNAL)
+        decoder = frames.Decoder(max_size)
+        while data := ours.recv(frames.MAX_DATA):
+            for _, _, _, payload in decoder.feed(data):
+                return plain.decode_record(payload)
+    except ConnectionError:
+        pass
+    finally:
+        ours.close()
+    return None
+
+
+def _exception(name: str, base: str, message: str) -> BaseException:
+    """One with the name and the text of the host's, which its built-in base catches."""
+    members = {"__module__": "builtins", "__init__": Exception.__init__, "__str__": lambda self: message}
+    kind: type[BaseException] = type(name, (getattr(builtins, base, Exception),), members)
+    return kind(message)
