@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..errors import PolicyError, SandboxError
+from .audit import audit_command
 from .images import images
 from .run import exec_command, run_command
 
@@ -37,4 +38,5 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(exec_command)
+main.add_command(audit_command)
 main.add_command(images)
