@@ -1,5 +1,6 @@
 """Run untrusted code behind one interface, at the depth of isolation that you choose."""
 
+from .audit.description import Description
 from .changes import Changes
 from .errors import (
     BackendUnavailableError,
@@ -24,6 +25,7 @@ __all__ = [
     "AsyncSpawned",
     "BackendUnavailableError",
     "Changes",
+    "Description",
     "ErrorInfo",
     "ExecutionError",
     "FileInfo",

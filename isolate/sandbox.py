@@ -132,6 +132,7 @@ class Sandbox(_Base):
     reset = blocking(Runner.reset)
     changes = blocking(Runner.changes)
     sync = blocking(Runner.sync)
+    describe = blocking(Runner.describe)
     close = blocking(Runner.close)
 
     @property
@@ -158,6 +159,7 @@ class AsyncSandbox(_Base):
     reset = awaitable(Runner.reset)
     changes = awaitable(Runner.changes)
     sync = awaitable(Runner.sync)
+    describe = awaitable(Runner.describe)
     close = awaitable(Runner.close)
 
     @property

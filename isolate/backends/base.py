@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import attrs
 
@@ -62,6 +62,30 @@ class Throttle(Protocol):
     def resume(self) -> None: ...
 
 
+@attrs.frozen(kw_only=True)
+class Wall:
+    """What a backend claims. `isolate.audit` reads each claim back on the host, before any code runs.
+
+    Attributes:
+        kernel: Whose kernel answers the guest's system calls.
+        pid: The host process from which all of the sandbox's others descend, if the host can see it. On a
+            shared kernel it is the agent. It has to be dumpable when `launch` returns.
+        runtime: Finds the host process that plays the guest's kernel or machine. It must be under seccomp.
+        namespaces: The kinds, as in /proc/PID/ns, that `pid` does not share with the caller.
+        cgroup: What the cgroup of `pid` allows at most, of "memory", "cpus" and "processes".
+        root: Where `pid` has the plan's layout mounted, if it has: "" for its own root.
+        not_covered: What this wall leaves open, by a short name. These override the general entries.
+    """
+
+    kernel: Literal["shared", "user-space", "dedicated"] = "shared"
+    pid: int | None = None
+    runtime: Callable[[], int] | None = None
+    namespaces: tuple[str, ...] = ()
+    cgroup: Mapping[str, float] = attrs.field(factory=dict)
+    root: str | None = None
+    not_covered: Mapping[str, str] = attrs.field(factory=dict)
+
+
 @attrs.define(kw_only=True)
 class Guest:
     """A running agent, as a backend hands it over. The optional members are what this backend can offer.
@@ -71,6 +95,7 @@ class Guest:
         plan: The plan that was carried out, if the backend has completed it with `Plan.unpacked`.
         preamble: Bytes to send before the first frame, such as the agent's own code.
         setup: What the agent has to apply at this depth, beyond `Plan.agent_setup`.
+        wall: What the host can check of the wall.
         mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
         preloaded: Whether the agent already holds the plan's `shared_preload`.
         last_words: What the runtime has printed, to explain its death.
@@ -85,6 +110,7 @@ class Guest:
     plan: Plan | None = None
     preamble: bytes = b""
     setup: Mapping[str, Any] = attrs.field(factory=dict)
+    wall: Wall = attrs.field(factory=Wall)
     mechanisms: Mapping[str, str]
     preloaded: bool = False
     last_words: Callable[[], str]

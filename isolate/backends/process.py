@@ -11,7 +11,7 @@ import attrs
 
 from ..errors import UnsupportedError
 from ..guest import landlock
-from ..guest.agent import SPARE_PROCESSES
+from ..guest.allowances import SPARE_PROCESSES
 from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
@@ -53,6 +53,7 @@ class Process:
             plan=plan,
             preloaded=bool(plan.shared_preload),
             setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
+            wall=compartment.wall(blueprint, root=""),
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
                 "cpus": compartment.mechanism("cpus", WATCHDOG),

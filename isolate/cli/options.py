@@ -39,6 +39,7 @@ _OPTIONS = (
     click.option("--syscalls", metavar="default|strict", help="strict forbids new processes and sockets."),
     click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
+    click.option("--require", multiple=True, metavar="LAYER", help="Fail without it, as with cgroup."),
 )
 
 
@@ -61,6 +62,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         mounts=[*base.mounts, *map(_mount, flags["mounts"])],
         env={**base.env, **dict(map(_variable, flags["env"]))},
         devices=[*base.devices, *flags["devices"]],
+        require=[*base.require, *flags["require"]],
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
         **given("workdir", "syscalls", "allow_root"),
     )

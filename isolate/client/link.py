@@ -7,13 +7,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, TypeVar
 
+from ..audit.posture import Posture
 from ..backends.base import Backend
 from ..errors import BackendUnavailableError, SandboxError
 from ..plan import Plan
 from .connection import Connection, Ending
 from .steps import Bell, Op, Wait, deadline_in, run_blocking
 from .watchdog import Watchdog
+
+T = TypeVar("T")
 
 # Times the backend's patience: a start takes longer than any answer, above all on a loaded machine.
 _START_ALLOWANCE = 12
@@ -32,12 +36,14 @@ class Link:
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
+            self.posture = Posture(backend.name, self.plan, self.guest, cleanup)
             self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
             self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
             setup = {**self.plan.agent_setup(), "patience": self.guest.patience, **self.guest.setup}
-            self._start_agent(setup, backend.name)
+            setup["measured"] = self.posture.storage
+            self.posture.enforce(self._start_agent(setup, backend.name))
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
             cleanup.callback(self._watchdog.stop)
             self._cleanup = cleanup.pop_all()
@@ -45,13 +51,13 @@ class Link:
         if self.connection.ending:
             self.destroy()
 
-    def _start_agent(self, setup: dict[str, object], name: str) -> None:
+    def _start_agent(self, setup: dict[str, object], name: str) -> list[dict[str, Any]]:
         bell = Bell()
         channel = self.connection.open(setup, bell.ring)
         patience = self.start_patience
         run_blocking(_wait(bell, lambda: channel.closed or self.connection.ending, patience))
         if channel.closed:
-            return
+            return channel.messages
         ending = self.connection.ending
         if ending and not self.connection.was_cut:
             raise ending.kind(ending.message)
@@ -90,6 +96,16 @@ class Link:
         ending = self.connection.ending
         assert ending
         return ending.kind(f"{ending.message} {self._last_words}".strip())
+
+    def while_open(self, read: Callable[[], T]) -> T:
+        """Read through the sandbox's descriptors, which meanwhile cannot be closed and reused."""
+        with self._lock:
+            try:
+                if self._cleanup:
+                    return read()
+            except (FileNotFoundError, ProcessLookupError):
+                self.connection.end(Ending("The sandbox died.", reason="signal"))
+        raise self.error()
 
     def destroy(self, ending: Ending | None = None) -> None:
         """Return when nothing is left. Not for the reactor's thread."""

@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 
+from ..audit.description import Description
 from ..backends.base import WATCHDOG, Backend
 from ..changes import Changes, Tracker
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
@@ -82,6 +83,13 @@ class Session:
     def sync(self) -> Op[None]:
         """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
         yield from self.link()
+
+    def describe(self) -> Op[Description]:
+        """What is enforced, read back from the running system."""
+        from ..audit.describe import describe
+
+        link = yield from self.link()
+        return (yield from offload(lambda: link.while_open(lambda: describe(link.posture))))
 
     def _start(self) -> Link:
         with self._starting:

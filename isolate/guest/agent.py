@@ -7,6 +7,7 @@ import os
 from ..protocol import frames
 from ..protocol.multiplexer import Channel, Multiplexer
 from . import confine, evaluate, libc, preload, processes, workload
+from .allowances import SPARE_PROCESSES
 from .cells import Cells
 from .commands import Command, Worker
 from .job import Context
@@ -16,9 +17,6 @@ from .loop import READ, WRITE, Loop
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-# Room for the agent to fork keepers and file workers when the workload has used up its processes.
-SPARE_PROCESSES = 16
 
 
 class Agent:
@@ -115,6 +113,7 @@ class Agent:
             "preload": self._preload,
             "shed": self._shed_memory,
         }
+        channel.send(confine.report(setup))
         channel.close()
 
     def _preload(self, channel: Channel) -> None:

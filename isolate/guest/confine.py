@@ -9,6 +9,7 @@ import resource
 import struct
 
 from . import landlock, libc, storage
+from .allowances import ROOT_CAPABILITIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,18 +18,6 @@ if TYPE_CHECKING:
 SANDBOX_ID = 1000
 # The first id past the compartment's own. Not even its root has power over that id's files.
 _UNMAPPED_ID = 65536
-
-# What root of the compartment keeps: enough to manage its files, users and processes.
-ROOT_CAPABILITIES = {
-    "CHOWN": 0,
-    "DAC_OVERRIDE": 1,
-    "FOWNER": 3,
-    "FSETID": 4,
-    "KILL": 5,
-    "SETGID": 6,
-    "SETUID": 7,
-    "NET_BIND_SERVICE": 10,
-}
 
 _CAPABILITY_VERSION_3 = 0x20080522
 _SECCOMP_MODE_FILTER = 2
@@ -54,6 +43,22 @@ def apply(setup: dict[str, Any]) -> None:
     if setup.get("landlock"):
         landlock.restrict(**setup["landlock"])
     install_filter(setup["seccomp"])
+
+
+def report(setup: dict[str, Any]) -> dict[str, int]:
+    """What this kernel says of us after `apply`, for a host that cannot see into it."""
+    sets = ctypes.create_string_buffer(24)
+    libc.call("capget", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), ctypes.addressof(sets))
+    words = struct.unpack("6I", sets.raw)
+    disk = os.statvfs(setup["measured"]) if setup["measured"] else None
+    return {
+        "capabilities": words[0] | words[1] | words[2] | (words[3] | words[4] | words[5]) << 32,
+        "no_new_privs": libc.prctl(libc.PR_GET_NO_NEW_PRIVS),
+        "seccomp": libc.prctl(libc.PR_GET_SECCOMP),
+        "landlock": landlock.applied,
+        "processes": resource.getrlimit(resource.RLIMIT_NPROC)[1],
+        "disk": disk.f_blocks * disk.f_frsize if disk else 0,
+    }
 
 
 def install_filter(program: bytes) -> None:

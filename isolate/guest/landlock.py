@@ -26,6 +26,9 @@ _GRANTS = {
     "write": ~(_MAKE_CHAR | _MAKE_BLOCK | _IOCTL_DEV | _RESOLVE_UNIX),
 }
 
+# The ABI under which this process has restricted itself. No kernel interface tells.
+applied = 0
+
 
 def abi() -> int:
     """The kernel's Landlock ABI, or 0 if it has none."""
@@ -40,6 +43,7 @@ def abi() -> int:
 
 def restrict(grants: dict[str, str], version: int) -> None:
     """Allow only `grants`: a path, and "read", "use" (write to existing files) or "write"."""
+    global applied
     handled = sum(rights for since, rights in _RIGHTS_SINCE_ABI.items() if since <= version)
     attributes = struct.pack("QQQ", handled, 0, _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if version >= 6 else 0)
     ruleset = libc.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0, doing="start Landlock")
@@ -47,6 +51,7 @@ def restrict(grants: dict[str, str], version: int) -> None:
         for path, grant in grants.items():
             _allow(ruleset, path, _GRANTS[grant] & handled)
         libc.call("syscall", _RESTRICT_SELF, ruleset, 0, doing="apply Landlock")
+        applied = version
     finally:
         os.close(ruleset)
 

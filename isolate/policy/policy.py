@@ -15,6 +15,7 @@ from .limits import Limits
 from .mount import Mount, StrPath, check_source
 
 Syscalls = Literal["default", "strict"]
+LAYERS = ("namespaces", "seccomp", "landlock", "cgroup", "mac", "own_kernel", "vm")
 
 
 class Environment(Mapping[str, str]):
@@ -87,6 +88,10 @@ def _devices(given: Iterable[StrPath]) -> tuple[str, ...]:
     return devices
 
 
+def _require(given: Iterable[str]) -> frozenset[str]:
+    return frozenset(values.choice("require", layer, LAYERS) for layer in values.items("require", given))
+
+
 @values.names_unknown_keywords
 @attrs.frozen(kw_only=True)
 class Policy:
@@ -100,6 +105,7 @@ class Policy:
         syscalls: "strict" also forbids new processes and network sockets.
         allow_root: Whether commands may name another `user`, root included.
         devices: Host devices to pass in.
+        require: Layers without which the start fails, such as {"cgroup", "landlock"}.
     """
 
     mounts: tuple[Mount, ...] = attrs.field(default=(), converter=_mounts)
@@ -109,6 +115,7 @@ class Policy:
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
     allow_root: bool = attrs.field(default=False, converter=_allow_root)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
+    require: frozenset[str] = attrs.field(default=(), converter=_require)
 
     @classmethod
     def from_file(cls, path: StrPath) -> Policy:
@@ -133,3 +140,4 @@ class PolicyFields(TypedDict, total=False):
     syscalls: Syscalls
     allow_root: bool
     devices: Iterable[StrPath]
+    require: Iterable[str]

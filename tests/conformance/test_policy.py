@@ -7,6 +7,7 @@ import attrs
 import pytest
 
 from isolate import Limits, Mount, Policy, PolicyError, UnsupportedError
+from isolate.policy.policy import LAYERS
 from tests.host import plant, succeeding, token
 from tests.waiting import seconds
 
@@ -106,6 +107,14 @@ def check_devices(make, tmp_path):
         assert select.select([master], [], [], seconds(10))[0]
         assert os.read(master, 100).decode() == canary
         assert os.fstat(terminal).st_mode & 0o777 == 0o666
+
+
+def check_require(make, tmp_path):
+    given = make(require={"seccomp"}).describe().layers
+    assert make(require=given).run("1").ok
+    for layer in set(LAYERS).difference(given).intersection({"landlock", "own_kernel"}):
+        with pytest.raises(UnsupportedError, match=f"require: .* does not give {layer}"):
+            make(require={"seccomp", layer})
 
 
 @pytest.mark.parametrize("field", attrs.fields_dict(Policy))

@@ -10,6 +10,7 @@ import attrs
 
 from ...errors import UnsupportedError
 from ...guest import processes
+from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...linux.meter import Meter, kilobyte_fields
 from ...plan import Plan
@@ -61,6 +62,9 @@ class Gvisor:
             plan=plan,
             preamble=bundle.pack(),
             setup=spec.agent_setup(plan),
+            wall=compartment.wall(
+                blueprint, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
+            ),
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
                 "cpus": compartment.mechanism("cpus", WATCHDOG),
@@ -92,6 +96,13 @@ class Gvisor:
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,
             cpus=limits.cpus,
         )
+
+
+def _sentry(runsc: int) -> int:
+    for pid in procfs.children(runsc):
+        if processes.read(f"/proc/{pid}/cmdline").startswith(b"runsc-sandbox\0"):
+            return pid
+    raise ProcessLookupError("runsc has no child called runsc-sandbox")
 
 
 def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:

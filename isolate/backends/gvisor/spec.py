@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from ...guest.confine import ROOT_CAPABILITIES
+from ...guest.allowances import ROOT_CAPABILITIES
 from ...plan import Plan
 from ...rootfs.devices import device_parts
 from ...rootfs.host import python_environment

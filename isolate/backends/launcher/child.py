@@ -79,6 +79,8 @@ def _take_id(id: int, may_set_groups: bool) -> None:
     os.setresuid(id, id, id)
     # A change of id clears this, so it comes after. The server has one thread, which makes it reliable.
     libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+    # So does this, without which the caller cannot read our namespaces. The agent clears it before any code.
+    libc.prctl(libc.PR_SET_DUMPABLE, 1)
 
 
 def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:

@@ -15,8 +15,10 @@ from ...errors import BackendUnavailableError, PolicyError, SandboxError, Unsupp
 from ...linux import idmap, mounts, namespaces
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap
+from ...linux.procfs import NAMESPACES
 from ...rootfs.layout import AnyMount, Bind, Layout, Scratch
 from ...rootfs.skeleton import HOSTNAME
+from ..base import Wall
 from . import wire
 from .client import ForkServer, fork_server, no_namespaces
 
@@ -68,6 +70,10 @@ class Compartment:
 
     def mechanism(self, limit: str, otherwise: str) -> str:
         return self.cgroup.mechanism if self.cgroup and self.holds(limit) else otherwise
+
+    def wall(self, blueprint: Blueprint, **more: Any) -> Wall:
+        held = {limit: getattr(blueprint, limit) for limit in (self.cgroup.holds if self.cgroup else ())}
+        return Wall(pid=self.pid, namespaces=NAMESPACES, cgroup=held, **more)
 
     def last_words(self) -> str:
         try:

@@ -1,0 +1,123 @@
+"""The full read-back of a running sandbox."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..guest.allowances import ROOT_CAPABILITIES
+from ..linux import procfs
+from ..policy.policy import LAYERS
+from ..profiles.seccomp import oci_profile
+from ..rootfs.layout import AnyMount, Bind, Mask
+from .description import Description
+from .gaps import gaps
+from .posture import Posture, is_confining
+
+_CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items()}
+_READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")
+
+
+def describe(posture: Posture) -> Description:
+    plan, process, runtime = posture.plan, posture.process, posture.runtime
+    status, label = posture.status(), posture.label()
+    confinement, mounts = posture.confinement(status), posture.mounts()
+    has_map = process and "user" in posture.namespaces
+    profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host)
+    abi = posture.report["landlock"]
+    network = _network(posture)
+    return Description(
+        id=plan.id,
+        backend=posture.backend,
+        image=plan.image,
+        kernel=posture.wall.kernel,
+        host_pids=procfs.family(process.pid) if process else [],
+        runtime={"pid": runtime.pid, "seccomp_filters": runtime.status().filters} if runtime else None,
+        uid_map=process.id_map("uid_map") if process and has_map else [],
+        gid_map=process.id_map("gid_map") if process and has_map else [],
+        host_uid=min(status.uids) if status else None,
+        namespaces=dict(posture.namespaces),
+        capabilities=_capability_names(confinement.capabilities),
+        no_new_privs=confinement.no_new_privs,
+        seccomp={
+            "active": confinement.is_filtered,
+            "level": plan.policy.syscalls,
+            "sha256": hashlib.sha256(profile_text(profile).encode()).hexdigest(),
+            "profile": profile,
+        },
+        landlock={"abi": abi, "grants": dict(posture.guest.setup["landlock"]["grants"])} if abi else None,
+        mac={"label": label, "enforced": is_confining(label)},
+        limits=dict(_limits(posture, mounts)),
+        mounts=[_mount(posture, mount, mounts) for mount in plan.layout.mounts],
+        network=network,
+        layers=[layer for layer in LAYERS if posture.has(layer)],
+        not_covered=gaps(posture),
+        sources={
+            **dict.fromkeys(_READ_ON_HOST, "host" if process else "policy"),
+            **dict.fromkeys(("capabilities", "no_new_privs", "seccomp"), confinement.source),
+            "kernel": "policy",
+            "landlock": "guest",
+            "network": "policy" if network["interfaces"] is None else "host",
+        },
+    )
+
+
+def profile_text(profile: dict[str, Any]) -> str:
+    """The file that is exported, and hashed."""
+    return json.dumps(profile, indent=2, sort_keys=True) + "\n"
+
+
+def _capability_names(mask: int) -> list[str]:
+    return [_CAPABILITY_NAMES.get(bit, f"capability {bit}") for bit in range(64) if mask >> bit & 1]
+
+
+def _limits(posture: Posture, mounts: dict[str, procfs.HostMount]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`ceiling` is what was read back. It may leave room for the agent or the runtime."""
+    limits, held = posture.plan.policy.limits, posture.ceilings()
+    for name in ("memory", "cpus", "processes", "disk", "output", "timeout", "lifetime"):
+        value, ceiling = getattr(limits, name), held.get(name)
+        mechanism = None if value is None else posture.guest.mechanisms.get(name, "caller")
+        found: tuple[float | None, str] = (None, "policy")
+        if mechanism == "rlimit" and name == "processes":
+            found = posture.process_limit()
+        elif name == "disk" and posture.storage:
+            found = posture.storage_size(mounts)
+        elif ceiling:
+            found = ceiling.value, "host"
+        yield (
+            name,
+            {
+                "value": int(value) if isinstance(value, int) else value,
+                "mechanism": mechanism,
+                "ceiling": found[0],
+                "source": "policy" if found[0] is None else found[1],
+                "cgroup": ceiling._asdict() if ceiling else None,
+            },
+        )
+
+
+def _mount(posture: Posture, mount: AnyMount, seen: dict[str, procfs.HostMount]) -> dict[str, Any]:
+    copied = next(
+        (m for m in posture.plan.policy.mounts if m.target == mount.path and m.mode == "copy"), None
+    )
+    # Another kernel keeps its own writable directories, whatever the host has beneath them.
+    found = seen.get(mount.path) if posture.sees_agent or isinstance(mount, Bind | Mask) else None
+    if isinstance(mount, Bind):
+        is_writable = found.writable if found else mount.writable
+        mode, origin, granted = "rw" if is_writable else "ro", mount.source, mount.granted
+    elif isinstance(mount, Mask):
+        mode, origin, granted = "hidden", None, mount.granted
+    else:
+        mode, origin, granted = ("copy", str(copied.source), True) if copied else ("private", None, False)
+    source = "host" if found else "policy"
+    return {"path": mount.path, "mode": mode, "host_path": origin, "granted": granted, "source": source}
+
+
+def _network(posture: Posture) -> dict[str, Any]:
+    interfaces = None
+    if posture.process and "net" in posture.namespaces:
+        lines = posture.process.read("net/dev").decode(errors="replace").splitlines()[2:]
+        interfaces = [line.partition(":")[0].strip() for line in lines]
+    return {"allow": [], "interfaces": interfaces}

@@ -1,0 +1,70 @@
+"""What a sandbox does not protect against, worked out from what it has. A backend adds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..backends.base import WATCHDOG
+from ..rootfs.layout import Bind
+from .posture import Posture
+
+_KERNEL = {
+    "shared": "A fault in the host's kernel, within the allowed system calls, can break the wall.",
+    "user-space": "A fault in the user-space kernel, together with one in the host's, can break the wall.",
+    "dedicated": "A fault in KVM, or in the VMM together with its jail, can break the wall.",
+}
+# The Landlock ABI that first has each, and what is left to the other layers without it.
+_LANDLOCK_SINCE = {
+    3: "truncating files",
+    5: "device ioctls",
+    6: "signals and abstract sockets",
+    9: "connecting to sockets by path",
+}
+_STOPS_SOCKETS = 9
+
+
+def gaps(posture: Posture) -> dict[str, str]:
+    return {**dict(_in_general(posture)), **dict(_of_mounts(posture)), **posture.wall.not_covered}
+
+
+def _in_general(posture: Posture) -> Iterator[tuple[str, str]]:
+    policy, mechanisms = posture.plan.policy, posture.guest.mechanisms
+    yield "kernel", _KERNEL[posture.wall.kernel]
+    yield "side_channels", "Timing and CPU side channels are not closed."
+    yield "results", "The code can forge its own output, value and exit code."
+    if posture.process is None:
+        yield "read_back", "The host cannot see the sandbox's processes, so only the agent vouches for them."
+    abi = posture.report["landlock"]
+    if posture.wall.kernel == "shared" and not abi:
+        yield "landlock", "This kernel has no Landlock, so no second layer stands behind the mounts."
+    elif abi and (lacking := [what for since, what in _LANDLOCK_SINCE.items() if abi < since]):
+        yield "landlock", f"Landlock ABI {abi} leaves these to the other layers: {', '.join(lacking)}."
+    if policy.limits.memory and mechanisms["memory"] == WATCHDOG:
+        unmapped = ", and does not count socket buffers, memfds or System V segments"
+        yield "memory", f"A watchdog polls, so it lets a short burst pass{unmapped * posture.sees_agent}."
+    if policy.limits.cpus and mechanisms["cpus"] == WATCHDOG:
+        yield "cpus", "A watchdog polls, so it lets a short burst pass."
+    lifted = [name for name in ("memory", "cpus", "processes") if getattr(policy.limits, name) is None]
+    if lifted:
+        yield "unlimited", f"No limit is set on {' or '.join(lifted)}."
+    if policy.devices:
+        yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
+
+
+def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
+    plan, abi = posture.plan, posture.report["landlock"]
+    if plan.reaches_host:
+        yield "rw_mounts", 'In an "rw" mount, the code can plant files that you later run, and fill the disk.'
+    if posture.wall.kernel == "dedicated":
+        return  # its mounts are copies
+    if any(grant.mount.mode != "copy" and (grant.hidden or grant.protected) for grant in plan.grants):
+        yield "replaced_files", "If the host replaces a hidden or protected file, the new one is not covered."
+    is_live = any(isinstance(m, Bind) and m.granted and m.is_directory for m in plan.layout.mounts)
+    if is_live and posture.wall.kernel == "shared":
+        if abi < _STOPS_SOCKETS:
+            yield "mounted_sockets", "The code can connect to a host socket that appears later in a mount."
+        if not abi:
+            yield "mounted_fifos", 'The code can write to a FIFO in an "ro" mount.'
+        status = posture.status()
+        if status and status.groups:
+            yield "groups", "The caller's supplementary groups stay with the code, and count in its mounts."
