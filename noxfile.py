@@ -85,14 +85,24 @@ def lab(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "-m", "lab", *session.posargs, env=pytest_env())
 
 
+def as_ordinary_user(session: nox.Session, needs: str, args: list[str], env: dict[str, str]) -> None:
+    if not ROOT:
+        session.install("-e", ".", *group(needs))
+        session.run("python", *args, env=env)
+        return
+    with account.start_python(needs, group(needs), args, env) as process:
+        if process.wait():
+            session.error(f"It failed with status {process.returncode}")
+
+
+@nox.session(default=False)
+def engines(session: nox.Session) -> None:
+    """Run the whole conformance suite on rootless Podman and rootless Docker."""
+    env = {**pytest_env(), "ISOLATE_TEST_BACKENDS": "podman,docker"}
+    as_ordinary_user(session, "test", ["-m", "pytest", "tests/conformance", *session.posargs], env)
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, always as an ordinary user."""
-    args = ["-m", "tests.benchmarks", *session.posargs]
-    if not ROOT:
-        session.install("-e", ".", *group("bench"))
-        session.run("python", *args)
-        return
-    with account.start_python("bench", group("bench"), args, {}) as process:
-        if process.wait():
-            session.error(f"The benchmarks failed with status {process.returncode}")
+    as_ordinary_user(session, "bench", ["-m", "tests.benchmarks", *session.posargs], {})

@@ -128,8 +128,8 @@ class Plan:
     def not_copied(self, grant: Grant) -> set[str]:
         return {*grant.hidden, *self.mounts_beneath(grant.mount.target)}
 
-    def agent_setup(self) -> dict[str, Any]:
-        """The agent's first request, as far as it is the same at every depth."""
+    def agent_setup(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """The agent's first request. The backend's `own` settings replace the common ones."""
         policy = self.policy
         pythons = [self.python] if self.python else ["python3", "python"]
         return {
@@ -139,9 +139,15 @@ class Plan:
             "allow_root": policy.allow_root,
             "processes": policy.limits.processes,
             "python": pythons if self.needs_new_python else None,
+            **({} if "seccomp" in own else self._filters()),
+            **own,
+        }
+
+    def _filters(self) -> dict[str, bytes | None]:
+        return {
             # A set-uid file in a host directory would run as the caller for whoever finds it.
             "seccomp": compile_filter("default", forbid_setid=self.reaches_host),
-            "workload_seccomp": compile_filter("strict") if policy.syscalls == "strict" else None,
+            "workload_seccomp": compile_filter("strict") if self.policy.syscalls == "strict" else None,
         }
 
     def landlock_grants(self) -> dict[str, str]:

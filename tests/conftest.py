@@ -8,6 +8,15 @@ from tests.conformance import targets
 from tests.host import token
 
 
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return targets.is_left_out(parameters.get("backend"), item.path.name)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 @pytest.fixture(scope="session", params=targets.chosen())
 def backend(request):
     """What to pass as `backend=`, once for each backend under test."""

@@ -57,10 +57,14 @@ def is_running(pid):
     return status(pid).get("State", ["Z"])[0] not in "ZX"
 
 
-def descendants(ancestor=None):
-    """The living processes beneath `ancestor`, or beneath this one."""
+def descendants(ancestor=None, id=None):
+    """The living processes beneath `ancestor`, or beneath this one.
+
+    A runtime may start a sandbox's processes elsewhere, so those that carry its `id`, and theirs, count too.
+    """
     parents = {int(pid): status(pid).get("PPid") for pid in os.listdir("/proc") if pid.isdigit()}
-    found, generation = set(), {ancestor or os.getpid()}
+    found = {pid for pid in parents if id and id in read_process(pid, "cmdline")}
+    generation = {ancestor or os.getpid(), *found}
     while generation := {pid for pid, parent in parents.items() if parent and int(parent[0]) in generation}:
         found |= generation
     return set(filter(is_running, found))

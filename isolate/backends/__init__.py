@@ -9,12 +9,13 @@ import sys
 from ..errors import BackendUnavailableError, PolicyError, suggest
 from .base import Backend
 
-__all__ = ["Backend", "Gvisor", "Process", "resolve"]
+__all__ = ["Backend", "Container", "Gvisor", "Process", "resolve"]
 
 ENTRY_POINT_GROUP = "isolate.backends"
 
 _BUILT_IN = {
     "process": f"{__name__}.process:Process",
+    "container": f"{__name__}.container:Container",
     "gvisor": f"{__name__}.gvisor:Gvisor",
 }
 
@@ -35,10 +36,10 @@ def resolve(backend: str | Backend | None) -> Backend:
     name = backend if backend is not None else os.environ.get("ISOLATE_BACKEND") or "process"
     if not isinstance(name, str):
         raise PolicyError(f"backend: {name!r} is neither a name nor a backend object.")
-    if name in _BUILT_IN and sys.platform != "linux":
+    if name in _BUILT_IN and name != "container" and sys.platform != "linux":
         raise BackendUnavailableError(
             f"The {name} backend needs Linux, and this is {sys.platform}.",
-            "Run in a Linux VM, or under WSL 2.",
+            "Run in a Linux VM or under WSL 2, or use backend='container' with an image.",
         )
     references = _BUILT_IN if name in _BUILT_IN else _registered() | _BUILT_IN
     if name not in references:

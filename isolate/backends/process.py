@@ -20,17 +20,7 @@ from ..rootfs.layout import Bind, Layout
 from ..rootfs.skeleton import SANDBOX_ID
 from .base import WATCHDOG, DescriptorStream, Guest
 from .launcher.compartment import Blueprint, explaining_failures, launch
-
-_KERNEL_MOUNTS = (
-    {
-        "kind": "proc",
-        "path": "/proc",
-        # These tell of the host, or of the caller's keys.
-        "hidden": ["cmdline", "kallsyms", "keys", "key-users", "timer_list"],
-        "read_only": ["sys", "sysrq-trigger"],
-    },
-    {"kind": "devpts", "path": "/dev/pts", "options": "newinstance,ptmxmode=0666,mode=0620,max=256"},
-)
+from .launcher.orders import DEVPTS, PROC
 
 
 @attrs.frozen
@@ -66,7 +56,7 @@ class Process:
             guest.oom_kills = compartment.cgroup.oom_kills
         elif limits.memory:
             meter, memory = Meter(compartment.root, cleanup), limits.memory
-            guest.memory_in_use = lambda: _memory_in_use(meter, compartment.root, memory)
+            guest.memory_in_use = lambda: meter.memory_in_use(memory)
         if limits.cpus and not compartment.holds("cpus"):
             guest.throttle = Meter(compartment.root, cleanup)
         return guest
@@ -85,7 +75,7 @@ def _blueprint(plan: Plan) -> Blueprint:
     return Blueprint(
         name=plan.id,
         layout=Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)]),
-        kernel_mounts=_KERNEL_MOUNTS,
+        kernel_mounts=(PROC, DEVPTS),
         storage_size=plan.storage_size,
         ids=ids,
         owner_inside=SANDBOX_ID,
@@ -110,9 +100,3 @@ def _check_device(device: str) -> None:
             f"devices: the sandbox's unprivileged user could not open {device}. Run as an ordinary user "
             "who may use it, or open its mode to everyone."
         )
-
-
-def _memory_in_use(meter: Meter, root: int, limit: int) -> int:
-    storage = os.statvfs(root)
-    files = (storage.f_blocks - storage.f_bfree) * storage.f_frsize
-    return files + meter.process_memory(enough=limit - files)

@@ -41,7 +41,7 @@ class Link:
             self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            setup = {**self.plan.agent_setup(), "patience": self.guest.patience, **self.guest.setup}
+            setup = {"patience": self.guest.patience, **self.plan.agent_setup(self.guest.setup)}
             setup["measured"] = self.posture.storage
             self.posture.enforce(self._start_agent(setup, backend.name))
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)

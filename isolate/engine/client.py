@@ -36,14 +36,13 @@ class Engine:
     rootless: bool
     api: APIClient = attrs.field(repr=False)
     info: Mapping[str, Any] = attrs.field(repr=False)
+    tls: TLSConfig | None = attrs.field(default=None, repr=False)
 
     @classmethod
     def at(cls, url: str, cleanup: contextlib.ExitStack, tls: TLSConfig | None = None) -> Engine:
         import docker
 
         with _translated(url, "answer"):
-            if url.startswith("unix:///") and sys.platform != "win32":
-                _probe(url.removeprefix("unix://"))
             api = docker.APIClient(
                 url, timeout=_TIMEOUT_SECONDS, tls=tls or False, use_ssh_client=url.startswith("ssh:")
             )
@@ -52,7 +51,7 @@ class Engine:
         # Only Podman has the key; Docker says so among its security options.
         kind: Literal["docker", "podman"] = "podman" if "Rootless" in info else "docker"
         rootless = bool(info.get("Rootless")) or "name=rootless" in (info.get("SecurityOptions") or ())
-        return cls(url, kind, rootless, api, info)
+        return cls(url, kind, rootless, api, info, tls)
 
     def trying_to(self, action: str) -> contextlib.AbstractContextManager[None]:
         """Turn a failure of the engine, or of the connection to it, into `BackendUnavailableError`."""
@@ -75,6 +74,8 @@ def _translated(url: str, action: str) -> Iterator[None]:
     from urllib3.exceptions import HTTPError
 
     try:
+        if url.startswith("unix:///") and sys.platform != "win32":
+            _probe(url.removeprefix("unix://"))
         yield
     except APIError as error:
         raise BackendUnavailableError(

@@ -31,7 +31,7 @@ def apply(setup: dict[str, Any]) -> None:
     for path in filter(os.path.exists, setup.get("disown", ())):
         os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)
     if setup.get("swap_ids"):
-        _swap_root_and_sandbox(allow_root)
+        enter_user_namespace(all_ids=allow_root)
     if new_root:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
@@ -82,13 +82,17 @@ def _keep_only_capabilities(kept: int) -> None:
     libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0), doing="drop capabilities")
 
 
-def _swap_root_and_sandbox(allow_root: bool) -> None:
-    """Where a runtime shows the caller's files as root's, enter a namespace that calls that id `sandbox`."""
-    if not allow_root:
+def enter_user_namespace(*, all_ids: bool, outside: int = 0) -> None:
+    """Where a runtime shows the caller's files as root's, enter a namespace that calls that id `sandbox`.
+
+    It has our present id alone. With `all_ids`, `sandbox` is the id `outside`: root's, or else its own.
+    """
+    if not all_ids:
+        uid, gid = os.geteuid(), os.getegid()
         libc.call("unshare", libc.CLONE_NEWUSER)
         if os.path.exists("/proc/self/setgroups"):
             libc.write_setting("/proc/self/setgroups", "deny")
-        _write_maps("self", f"{SANDBOX_ID} 0 1\n")
+        _write_maps("self", f"{SANDBOX_ID} {uid} 1\n", f"{SANDBOX_ID} {gid} 1\n")
         return
     # A map of several ids can only be written from the namespace outside.
     agent = os.getpid()
@@ -98,8 +102,9 @@ def _swap_root_and_sandbox(allow_root: bool) -> None:
         try:
             os.read(unshared, 1)
             rest = SANDBOX_ID + 1
-            swapped = f"0 {SANDBOX_ID} 1\n{SANDBOX_ID} 0 1\n"
-            _write_maps(str(agent), f"{swapped}1 1 {SANDBOX_ID - 1}\n{rest} {rest} {_UNMAPPED_ID - rest}\n")
+            lines = f"0 {SANDBOX_ID - outside} 1\n{SANDBOX_ID} {outside} 1\n"
+            lines += f"1 1 {SANDBOX_ID - 1}\n{rest} {rest} {_UNMAPPED_ID - rest}\n"
+            _write_maps(str(agent), lines, lines)
         finally:
             os._exit(0)
     libc.call("unshare", libc.CLONE_NEWUSER)
@@ -111,6 +116,6 @@ def _swap_root_and_sandbox(allow_root: bool) -> None:
     os.setresuid(0, 0, 0)
 
 
-def _write_maps(process: str, lines: str) -> None:
-    for name in ("uid_map", "gid_map"):
-        libc.write_setting(f"/proc/{process}/{name}", lines)
+def _write_maps(process: str, users: str, groups: str) -> None:
+    libc.write_setting(f"/proc/{process}/uid_map", users)
+    libc.write_setting(f"/proc/{process}/gid_map", groups)

@@ -22,10 +22,17 @@ class Meter:
     def __init__(self, root: int, cleanup: ExitStack) -> None:
         self.proc = os.open("proc", os.O_RDONLY | os.O_DIRECTORY, dir_fd=root)
         cleanup.callback(os.close, self.proc)
+        self._root = root
         self._paused: list[int] = []
 
     def pids(self) -> list[int]:
         return [int(name) for name in os.listdir(self.proc) if name.isdigit()]
+
+    def memory_in_use(self, limit: int) -> int:
+        """The processes' memory, and the files on the root's own file system."""
+        storage = os.statvfs(self._root)
+        files = (storage.f_blocks - storage.f_bfree) * storage.f_frsize
+        return files + self.process_memory(enough=limit - files)
 
     def process_memory(self, enough: int) -> int:
         """Memory that processes hold, not counting files. The figure is rough while it is below `enough`."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ..errors import PolicyError
+from ..guest.accounts import MERGED, merge
 from ..guest.trees import open_regular
 from .host import SYSTEM_PATH, Userland
 from .layout import Entry, ancestors
@@ -37,15 +38,8 @@ def _own_files(root: str) -> tuple[Entry, ...]:
 def _merged(root: str) -> Iterator[Entry]:
     """The image keeps its accounts and its git settings, after ours."""
     for entry in skeleton(allow_root=False):
-        if isinstance(entry, Entry) and entry.path in ("/etc/passwd", "/etc/group", "/etc/gitconfig"):
+        if isinstance(entry, Entry) and entry.path in MERGED:
             yield attrs.evolve(entry, content=merge(entry.path, entry.content, _read(root + entry.path)))
-
-
-def merge(path: str, ours: str, theirs: str) -> str:
-    if path != "/etc/gitconfig":
-        taken = {line.partition(":")[0] for line in ours.splitlines()}
-        theirs = "".join(f"{line}\n" for line in theirs.splitlines() if line.partition(":")[0] not in taken)
-    return ours + theirs
 
 
 def _read(path: str) -> str:

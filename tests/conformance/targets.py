@@ -7,16 +7,40 @@ ISOLATE_TEST_BACKENDS picks some by name, separated by commas. A name that is no
 import contextlib
 import os
 
+import pytest
+
+from isolate.backends import Container
+from tests.support import engines
+
+
+@contextlib.contextmanager
+def container(kind):
+    if os.geteuid() == 0:
+        pytest.skip("a rootless engine is an ordinary user's, and cannot read root's files")
+    with engines.running(kind) as engine:
+        yield Container(engine=engine.url)
+
+
 # Each makes what `Sandbox(backend=...)` takes, and holds whatever that needs for as long as it is open.
 TARGETS = {
     "process": lambda: contextlib.nullcontext("process"),
+    "podman": lambda: container("podman"),
+    "docker": lambda: container("docker"),
     "gvisor": lambda: contextlib.nullcontext("gvisor"),
 }
-DEFAULT = ("process", "gvisor")
+DEFAULT = ("process", "gvisor", *(engines.KINDS if os.geteuid() else ()))
+# Unless it is picked by name, a target that is listed here runs only these files, to keep the run short.
+PARTIAL = {
+    "docker": ("test_guards.py", "test_images.py", "test_lifetime.py", "test_limits.py", "test_policy.py")
+}
 
 
 def chosen():
     return [name for name in os.environ.get("ISOLATE_TEST_BACKENDS", "").split(",") if name] or list(DEFAULT)
+
+
+def is_left_out(name, file):
+    return name in PARTIAL and file not in PARTIAL[name] and not os.environ.get("ISOLATE_TEST_BACKENDS")
 
 
 def prepare(name):

@@ -205,7 +205,7 @@ def test_helpers_on_the_host_hold_no_variable_and_no_privilege(make):
     secret, earlier = token(), host.descendants()
     sb = make(env={"CANARY": secret})
     assert sb.run("import os; os.environ['CANARY']").value == secret
-    helpers = host.descendants()
+    helpers = host.descendants(id=sb.id)
     assert helpers - earlier
     for pid in helpers:
         assert secret not in host.read_process(pid, "environ") + host.read_process(pid, "cmdline")

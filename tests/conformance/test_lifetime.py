@@ -11,6 +11,12 @@ from tests import host
 from tests.waiting import eventually, seconds
 
 
+def assert_none_is_left(id, earlier):
+    """Ours have gone at once. An engine's own helpers may take a moment longer."""
+    assert host.descendants() <= earlier
+    assert eventually(lambda: host.descendants(id=id) <= earlier)
+
+
 def test_nothing_outlives_an_owner_that_is_killed(backend, tmp_path):
     script = f"""
         sb = Sandbox(backend, mounts=[Mount({str(tmp_path)!r}, "/data", "rw")])
@@ -25,7 +31,7 @@ def test_nothing_outlives_an_owner_that_is_killed(backend, tmp_path):
     with host.caller(backend, script) as owner:
         fork, id = owner.stdout.readline().split()
         assert owner.stdout.readline() == "started\n"
-        processes = host.descendants(owner.pid) - {int(fork)}
+        processes = host.descendants(owner.pid, id) - {int(fork)}
         assert processes
         owner.kill()
         assert eventually(lambda: not any(map(host.is_running, processes)))
@@ -39,7 +45,7 @@ def test_nothing_outlives_an_owner_that_is_killed(backend, tmp_path):
 def test_a_program_that_never_closes_its_sandbox_exits_and_leaves_nothing(backend):
     with host.caller(backend, "sb = Sandbox(backend); sb.spawn(['cat']); print(sb.id); input()") as owner:
         id = owner.stdout.readline().strip()
-        processes = host.descendants(owner.pid)
+        processes = host.descendants(owner.pid, id)
         owner.communicate("\n", seconds(60))
     assert owner.returncode == 0
     assert eventually(lambda: not any(map(host.is_running, processes)) and not host.cgroups_named(id))
@@ -107,7 +113,7 @@ def test_close_ends_calls_under_way_and_may_be_repeated(make):
         with pytest.raises(SandboxClosedError):
             call.result(seconds(30))
     assert not sb.alive
-    assert host.descendants() <= earlier
+    assert_none_is_left(sb.id, earlier)
     assert not host.cgroups_named(sb.id)
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     for use in (lambda: sb.run("1"), sb.files.list, sb.changes, sb.__enter__):
@@ -120,7 +126,7 @@ def test_one_that_is_closed_before_its_first_use_never_starts(backend):
     sb.close()
     with pytest.raises(SandboxClosedError):
         sb.run("1")
-    assert host.descendants() <= earlier
+    assert_none_is_left(sb.id, earlier)
 
 
 def test_one_that_is_collected_warns_and_goes(backend):
@@ -132,7 +138,7 @@ def test_one_that_is_collected_warns_and_goes(backend):
     with pytest.warns(ResourceWarning, match=id):  # noqa: PT031
         del files
         gc.collect()
-    assert eventually(lambda: host.descendants() <= earlier and not host.cgroups_named(id))
+    assert eventually(lambda: host.descendants(id=id) <= earlier and not host.cgroups_named(id))
 
 
 @pytest.mark.parametrize("mode", ["ro", "copy"])
@@ -145,5 +151,5 @@ def test_a_failed_start_leaves_nothing(backend, tmp_path, mode):
     with pytest.raises(ValueError, match=str(source)), sb:
         pass
     assert len(os.listdir("/proc/self/fd")) <= descriptors
-    assert host.descendants() <= earlier
+    assert_none_is_left(sb.id, earlier)
     assert not host.cgroups_named(sb.id)

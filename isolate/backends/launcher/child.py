@@ -31,7 +31,7 @@ def main(setup_fd: int) -> int:
         _prepare(orders, fds)
         root = os.open("/", os.O_PATH)
     except OSError as error:
-        wire.send(setup, {"errno": error.errno, "message": _describe(error)})
+        wire.send(setup, {"errno": error.errno, "message": describe(error)})
         return 1
     wire.send(setup, {}, [root])
     setup.close()
@@ -41,7 +41,7 @@ def main(setup_fd: int) -> int:
     return agent.main()
 
 
-def _describe(error: OSError) -> str:
+def describe(error: OSError) -> str:
     return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
 
 
@@ -59,10 +59,15 @@ def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
         if step["kind"] == "host"
     }
     _take_id(orders["id"], orders["may_set_groups"])
+    furnish(orders, trees)
+
+
+def furnish(orders: dict[str, Any], trees: dict[int, int]) -> None:
+    """Set up new namespaces. `trees` has the source of each of the host's mounts, by its index."""
     try:
         _build_root(orders, trees)
     except OSError as error:
-        raise OSError(error.errno, _describe(error).replace(_STAGE + "/", "/", 1)) from None
+        raise OSError(error.errno, describe(error).replace(_STAGE + "/", "/", 1)) from None
     namespaces.set_names(orders["hostname"])
     if not orders["argv"]:
         namespaces.bring_up_loopback()

@@ -16,14 +16,11 @@ from ...linux import idmap, mounts, namespaces
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap
 from ...linux.procfs import NAMESPACES
-from ...rootfs.layout import AnyMount, Bind, Layout, Scratch
-from ...rootfs.skeleton import HOSTNAME
+from ...rootfs.layout import Bind, Layout
 from ..base import Wall
 from . import wire
 from .client import ForkServer, fork_server, no_namespaces
-
-_BYTES_PER_INODE = 4096
-_LEAST_INODES = 4096
+from .orders import mount_step, root_orders
 
 
 @attrs.frozen(kw_only=True)
@@ -126,7 +123,7 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     steps = []
     image = [attrs.evolve(blueprint.image, writable=False)] if blueprint.image else []
     for mount in (*image, *blueprint.layout.mounts):
-        steps.append(_step(mount))
+        steps.append(mount_step(mount))
         if isinstance(mount, Bind) and idmap.is_privileged():
             # Only here can root still reach every source, and map its owner.
             steps[-1]["fd"] = hand_over(
@@ -134,15 +131,11 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
             )
             if mount.as_sandbox:
                 _show_as_sandbox(fds[-1], mount, blueprint.ids, server)
-    inodes = max(blueprint.storage_size // _BYTES_PER_INODE, _LEAST_INODES)
     orders = {
         "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
         "id": blueprint.id,
         "may_set_groups": blueprint.ids.may_set_groups,
-        "hostname": HOSTNAME,
-        "tmpfs_options": f"mode=755,size={blueprint.storage_size},nr_inodes={inodes}",
-        "entries": [entry.to_plain() for entry in blueprint.layout.entries],
-        "owners": blueprint.owners,
+        **root_orders(blueprint.layout, blueprint.storage_size, blueprint.owners),
         "mounts": [*steps[: len(image)], *blueprint.kernel_mounts, *steps[len(image) :]],
         "first_is_image": bool(image),
         "writable_root": bool(blueprint.image and blueprint.image.writable),
@@ -157,15 +150,6 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         raise OSError(answer["errno"], answer["message"])
     cleanup.callback(os.close, received[0])
     return Compartment(child.pid, received[0], cgroup, stderr)
-
-
-def _step(mount: AnyMount) -> dict[str, Any]:
-    if isinstance(mount, Bind):
-        facts = {"source": mount.source, "writable": mount.writable, "device": mount.device}
-        return {"kind": "host", "path": mount.path, **facts}
-    if isinstance(mount, Scratch) and mount.layered:
-        return {"kind": "layered", "path": mount.path}
-    return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
 
 
 def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> None:

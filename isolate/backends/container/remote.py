@@ -1,0 +1,119 @@
+"""For an engine that lacks this machine's files: the agent runs on the image's own Python."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+
+from ...engine import Engine
+from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
+from ...plan import Plan
+from ...policy import Limits, Policy
+from ...profiles.seccomp import compile_filter
+from ...rootfs.devices import device_parts
+from ...rootfs.host import SYSTEM_PATH
+from ...rootfs.layout import Bind, Layout, Scratch
+from ...rootfs.skeleton import SANDBOX_ID
+from ..base import Guest
+from . import images, spec
+
+USE_REMOTE = "If it has other files, give an image that has Python, with backend=Container(remote=True)."
+
+# Each architecture's audit token, and its numbers for those of `spec.SETUP_CALLS` that it has of old.
+_ARCHITECTURES = {
+    "x86_64": (0xC000003E, (272, 170, 171, 165, 166, 155)),
+    "aarch64": (0xC00000B7, (97, 161, 162, 40, 39, 41)),
+}
+_NEW_MOUNT_CALLS = (428, 429, 442)
+_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_KILL, _EPERM, _ENOSYS, _ALLOW = 0x8000_0000, 0x5_0001, 0x5_0026, 0x7FFF_0000
+
+
+def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
+    policy = plan.policy
+    if plan.image is None:
+        raise UnsupportedError(
+            f"image: the engine at {engine.url} does not have this machine's programs. Give an image that "
+            "has Python, such as image='python:3.13-slim'."
+        )
+    _check(policy)
+    setup = _filters(policy, images.architecture(engine))
+    image = images.obtain(engine, plan.image, cleanup)
+    devices = (
+        attrs.evolve(part, source=part.path) if isinstance(part, Bind) else part for part in device_parts()
+    )
+    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *devices])
+    targets = [mount.target for mount in policy.mounts]
+    is_own = policy.workdir not in targets
+    grafting = {
+        "volumes": image.volumes,
+        "workdir": policy.workdir if is_own and Scratch(policy.workdir) in layout.mounts else None,
+        "placed": [policy.workdir, *targets],
+        "fresh": [mount.path for mount in layout.mounts if isinstance(mount, Scratch)],
+    }
+    return spec.Contents(
+        plan=attrs.evolve(plan, environment={**plan.environment, **image.env, **policy.env}),
+        image=image.name,
+        python="python3",
+        environment={"PATH": image.env.get("PATH", SYSTEM_PATH)},
+        user=(0, 0) if policy.allow_root else (SANDBOX_ID, SANDBOX_ID),
+        orders={**spec.orders(plan, layout, sandbox_outside=SANDBOX_ID), "image": grafting},
+        setup=setup,
+    )
+
+
+def _check(policy: Policy) -> None:
+    if policy.devices:
+        raise UnsupportedError("devices: a remote engine does not have this machine's devices.")
+    for mount in policy.mounts:
+        if mount.mode != "copy" or mount.readonly:
+            raise UnsupportedError(
+                f"mounts: a remote engine does not have {mount.source}. Use mode='copy', without `readonly`, "
+                "and fetch results with files.download()."
+            )
+
+
+def _filters(policy: Policy, architecture: str) -> dict[str, bytes | None]:
+    try:
+        strict = compile_filter("strict", arch=architecture) if policy.syscalls == "strict" else None
+    except BackendUnavailableError as error:
+        raise UnsupportedError(
+            f"syscalls: 'strict' takes a Linux caller with libseccomp. {error.cause}"
+        ) from None
+    return {"seccomp": closing_filter(architecture), "workload_seccomp": strict}
+
+
+def closing_filter(architecture: str) -> bytes:
+    """Shuts `spec.SETUP_CALLS`. With the engine's profile that makes our allow-list, with no libseccomp."""
+    token, old_calls = _ARCHITECTURES[architecture]
+    program = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 1, 0, token), (_RETURN, 0, 0, _KILL), (_LOAD, 0, 0, 0)]
+    for calls, action in (old_calls, _EPERM), (_NEW_MOUNT_CALLS, _ENOSYS):
+        for call in calls:
+            program += (_JUMP_IF_EQUAL, 0, 1, call), (_RETURN, 0, 0, action)
+    return b"".join(struct.pack("<HBBI", *step) for step in [*program, (_RETURN, 0, 0, _ALLOW)])
+
+
+def trust_cgroup(guest: Guest, limits: Limits, report: Mapping[str, Any]) -> None:
+    """No watchdog can reach the container, so its cgroup has to hold, as the first process saw it."""
+    quota = limits.cpus and limits.cpus * spec.CPU_PERIOD
+    for name, found, asked in (
+        ("memory", report["memory"], limits.memory),
+        ("cpus", report["cpu_quota"], quota),
+    ):
+        if asked and not spec.is_as_asked(found, asked):
+            raise UnsupportedError(
+                f"limits.{name}: the engine dropped this limit, and its container cannot be watched from "
+                f"here. Give the engine that cgroup controller, or set Limits({name}=None)."
+            )
+    guest.mechanisms = {**guest.mechanisms, "memory": "engine's cgroup", "cpus": "engine's cgroup"}
+
+
+def no_python() -> PolicyError:
+    return PolicyError(
+        "image: there is no python3 on its PATH, and a remote engine cannot be lent the caller's. Add Python "
+        "3.8 or later to the image, or use an engine on this machine."
+    )

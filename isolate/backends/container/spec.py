@@ -1,0 +1,166 @@
+"""A sandbox as a request to the engine. Nothing here acts, or needs Linux."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from ...engine import Engine
+from ...errors import UnsupportedError
+from ...guest.allowances import SPARE_PROCESSES
+from ...plan import Plan
+from ...policy import Limits
+from ...profiles.seccomp import oci_profile
+from ...rootfs.layout import Bind, Layout
+from ...rootfs.skeleton import SANDBOX_ID
+from .. import bundle
+from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
+
+LABEL = "isolate.sandbox"
+CPU_PERIOD = 100_000
+
+# What the agent needs in order to build its root. It shuts them before it runs any code.
+SETUP_CALLS = (
+    *("unshare", "sethostname", "setdomainname"),
+    *("mount", "umount2", "pivot_root", "open_tree", "move_mount", "mount_setattr"),
+)
+_LEAST_QUOTA = 1000
+
+
+@attrs.frozen(kw_only=True)
+class Contents:
+    """What goes into one container.
+
+    Attributes:
+        plan: As for `Guest`.
+        image: The engine's own name for the root that the first process starts in.
+        user: The user and group that it starts as.
+        binds: The host's paths, and where the first process finds them.
+        orders: What `inside` is to build.
+        setup: As for `Guest`.
+    """
+
+    plan: Plan
+    image: str
+    python: str
+    environment: Mapping[str, str]
+    user: tuple[int, int]
+    binds: Sequence[Bind] = ()
+    orders: Mapping[str, Any]
+    setup: Mapping[str, Any]
+
+
+def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> dict[str, Any]:
+    """With `allow_root`, `sandbox_outside` is the container's id that becomes the guest user."""
+    allow_root = plan.policy.allow_root
+    return {
+        **root_orders(layout, plan.storage_size, {"root": 0, "sandbox": SANDBOX_ID} if allow_root else None),
+        "all_ids": allow_root,
+        "sandbox_outside": sandbox_outside,
+        "proc": PROC,
+        "mounts": [*map(mount_step, layout.mounts), DEVPTS],
+        "first_is_image": plan.image_root is not None,
+        "writable_root": plan.has_writable_root,
+        "argv": [],
+    }
+
+
+def seccomp_profile() -> dict[str, Any]:
+    profile = oci_profile("default")
+    rules = [
+        {**rule, "names": names}
+        for rule in profile["syscalls"]
+        if (names := [name for name in rule["names"] if name not in SETUP_CALLS])
+    ]
+    rules.append({"names": list(SETUP_CALLS), "action": "SCMP_ACT_ALLOW"})
+    # Docker 20.10 drops the default errno. Threads depend on the first of these, and `inside` on the second.
+    absent = {"action": "SCMP_ACT_ERRNO", "errnoRet": profile["defaultErrnoRet"]}
+    return {**profile, "syscalls": [*rules, {"names": ["clone3", "vmsplice"], **absent}]}
+
+
+def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) -> dict[str, Any]:
+    """The body of a request to create. The SDK's own helper would add the caller's proxy variables."""
+    program, *arguments = bundle.command([contents.python], "backends.container.inside:main")
+    host: dict[str, Any] = {
+        "NetworkMode": "none",
+        "IpcMode": "private",
+        "ReadonlyRootfs": True,
+        "CapDrop": ["ALL"],
+        "CapAdd": _capabilities(contents),
+        "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp}", *_labels(engine)],
+        # The stream would otherwise be written to the host's disk.
+        "LogConfig": {"Type": "none"},
+        "Init": False,
+        "AutoRemove": True,
+        **_resources(engine, limits),
+        **_binds(contents.binds),
+    }
+    if "image" in contents.orders:
+        host["Tmpfs"] = {"/tmp": ""}  # the root is put together there, and an image may have none
+    if engine.kind == "podman":  # where these have defaults in containers.conf
+        host |= {"PidMode": "private", "UsernsMode": "host"}
+    return {
+        "Image": contents.image,
+        "Entrypoint": [program],
+        # The id is there so that the host can be sure of which process is the agent.
+        "Cmd": [*arguments, contents.plan.id],
+        "Env": [f"{name}={value}" for name, value in contents.environment.items()],
+        "User": "{}:{}".format(*contents.user),
+        "WorkingDir": "/",
+        "Labels": {LABEL: contents.plan.id},
+        "Healthcheck": {"Test": ["NONE"]},
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+        "HostConfig": host,
+    }
+
+
+def _capabilities(contents: Contents) -> list[str]:
+    """Only what it takes to write the id maps. None of them reaches into the agent's own namespace."""
+    if contents.orders["all_ids"]:
+        return ["SETFCAP", "SETGID", "SETUID"]
+    return ["SETFCAP"] if contents.user[0] == 0 else []
+
+
+def _labels(engine: Engine) -> list[str]:
+    """The engines' stock AppArmor and SELinux policies forbid the agent's mounts, and the caller's files."""
+    options = {"apparmor": "apparmor=unconfined", "selinux": "label=disable"}
+    return [option for name, option in options.items() if has_feature(engine, name)]
+
+
+def has_feature(engine: Engine, name: str) -> bool:
+    return any(option.split(",")[0] == f"name={name}" for option in engine.info.get("SecurityOptions") or ())
+
+
+def _resources(engine: Engine, limits: Limits) -> dict[str, int]:
+    """An engine may drop any of these in silence, so they are checked once it has started."""
+    resources = {"PidsLimit": limits.processes + SPARE_PROCESSES if limits.processes else -1}
+    if limits.memory:
+        resources |= {"Memory": limits.memory, "MemorySwap": limits.memory}
+    if limits.cpus and (quota := round(limits.cpus * CPU_PERIOD)) >= _LEAST_QUOTA:
+        resources |= {"CpuPeriod": CPU_PERIOD, "CpuQuota": quota}
+    return {} if engine.info.get("CgroupDriver") == "none" else resources
+
+
+def is_as_asked(found: float, asked: float) -> bool:
+    """Whether a cgroup's figure is this limit, give or take the kernel's rounding."""
+    return asked * 0.99 <= found <= asked * 1.001
+
+
+def _binds(binds: Sequence[Bind]) -> dict[str, list[Any]]:
+    """Podman joins a mount's fields with commas, and every engine splits the short form at colons."""
+    forms: dict[str, list[Any]] = {"Mounts": [], "Binds": []}
+    for bind in binds:
+        paths = bind.source + bind.path
+        if not paths.isprintable() or (":" in paths and re.search('[,"=]', paths)):
+            raise UnsupportedError(
+                f"mounts: an engine cannot be given the path {bind.source!r}. Rename it, or use mode='copy'."
+            )
+        if re.search('[,"=]', paths):
+            forms["Binds"].append(f"{bind.source}:{bind.path}:{'rw' if bind.writable else 'ro'}")
+        else:
+            mount = {"Source": bind.source, "Target": bind.path, "ReadOnly": not bind.writable}
+            forms["Mounts"].append({"Type": "bind", **mount})
+    return forms

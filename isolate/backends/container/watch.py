@@ -1,0 +1,67 @@
+"""What the host can see of a container on its own kernel. The engine's word for a limit is not taken."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+from contextlib import ExitStack
+
+import attrs
+
+from ...linux.cgroups.ceilings import Ceiling, ceilings
+from ...linux.cgroups.group import Cgroup, CgroupV1, CgroupV2
+from ...linux.meter import Meter
+from ...linux.procfs import NAMESPACES, HostProcess
+from ...plan import Plan
+from ..base import WATCHDOG, Guest
+from . import spec
+
+_SECONDS_TO_DIE = 30
+
+
+def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
+    """Give `guest` its wall, and what holds its memory and CPU. False if its processes are out of reach."""
+    try:
+        pidfd = os.pidfd_open(pid)
+        cleanup.callback(os.close, pidfd)
+        # The engine may count processes in another namespace.
+        process = HostProcess(pid, cleanup)
+        if not process.read("cmdline").endswith(f"\0{plan.id}\0".encode()):
+            return False
+        listing = os.fsdecode(process.read("cgroup"))
+        root = os.open(f"/proc/{pid}/root", os.O_PATH)
+    except OSError:
+        return False
+    cleanup.callback(os.close, root)
+    cleanup.callback(_kill, pidfd)
+    limits, meter = plan.policy.limits, Meter(root, cleanup)
+    asked = {name: value for name in ("memory", "cpus") if (value := getattr(limits, name))}
+    found = ceilings(listing, asked, inherited=False)
+    held = {name: _cgroup(found[name]) for name in found if spec.is_as_asked(found[name].value, asked[name])}
+    if "memory" in held:
+        guest.oom_kills = held["memory"].oom_kills
+    elif memory := limits.memory:
+        guest.memory_in_use = lambda: meter.memory_in_use(memory)
+    if limits.cpus and "cpus" not in held:
+        guest.throttle = meter
+    mechanisms = {name: held[name].mechanism if name in held else WATCHDOG for name in ("memory", "cpus")}
+    guest.mechanisms = {**guest.mechanisms, **mechanisms}
+    claims = {name: asked[name] for name in held}
+    guest.wall = attrs.evolve(guest.wall, pid=pid, namespaces=NAMESPACES, cgroup=claims, root="")
+    return True
+
+
+def _cgroup(ceiling: Ceiling) -> Cgroup:
+    kind = CgroupV2 if ceiling.file.endswith(".max") else CgroupV1
+    return kind({"memory": os.path.dirname(ceiling.file)})
+
+
+def _kill(pidfd: int) -> None:
+    """This works when the engine has died, or the watchdog has paused the agent."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        poll = select.poll()
+        poll.register(pidfd, select.POLLIN)
+        poll.poll(_SECONDS_TO_DIE * 1000)

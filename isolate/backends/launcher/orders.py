@@ -1,0 +1,41 @@
+"""A layout as the plain data from which `child` builds a root."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...rootfs.layout import AnyMount, Bind, Layout, Scratch
+from ...rootfs.skeleton import HOSTNAME
+
+PROC = {
+    "kind": "proc",
+    "path": "/proc",
+    # These tell of the host, or of the caller's keys.
+    "hidden": ["cmdline", "kallsyms", "keys", "key-users", "timer_list"],
+    "read_only": ["sys", "sysrq-trigger"],
+}
+DEVPTS = {"kind": "devpts", "path": "/dev/pts", "options": "newinstance,ptmxmode=0666,mode=0620,max=256"}
+
+_BYTES_PER_INODE = 4096
+_LEAST_INODES = 4096
+
+
+def root_orders(layout: Layout, storage_size: int, owners: Mapping[str, int] | None) -> dict[str, Any]:
+    """All but the mounts."""
+    inodes = max(storage_size // _BYTES_PER_INODE, _LEAST_INODES)
+    return {
+        "hostname": HOSTNAME,
+        "tmpfs_options": f"mode=755,size={storage_size},nr_inodes={inodes}",
+        "entries": [entry.to_plain() for entry in layout.entries],
+        "owners": owners,
+    }
+
+
+def mount_step(mount: AnyMount) -> dict[str, Any]:
+    if isinstance(mount, Bind):
+        facts = {"source": mount.source, "writable": mount.writable, "device": mount.device}
+        return {"kind": "host", "path": mount.path, **facts}
+    if isinstance(mount, Scratch) and mount.layered:
+        return {"kind": "layered", "path": mount.path}
+    return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
