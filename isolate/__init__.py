@@ -1,6 +1,7 @@
 """Run untrusted code behind one interface, at the depth of isolation that you choose."""
 
 from .audit.description import Description
+from .audit.verification import Check, Verification
 from .changes import Changes
 from .errors import (
     BackendUnavailableError,
@@ -25,6 +26,7 @@ __all__ = [
     "AsyncSpawned",
     "BackendUnavailableError",
     "Changes",
+    "Check",
     "Description",
     "ErrorInfo",
     "ExecutionError",
@@ -42,5 +44,6 @@ __all__ = [
     "Spawned",
     "UnsupportedError",
     "Usage",
+    "Verification",
     "WeakerIsolationWarning",
 ]

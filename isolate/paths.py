@@ -14,7 +14,7 @@ _ELSEWHERE = "Set ISOLATE_CACHE to a directory of your own."
 
 def cache_directory() -> Path:
     """The caller's private cache, made if need be. What it holds gets run, so nobody else may change it."""
-    path = _location()
+    path = cache_location()
     try:
         try:
             status = os.lstat(path)
@@ -30,7 +30,7 @@ def cache_directory() -> Path:
     return Path(path)
 
 
-def _location() -> str:
+def cache_location() -> str:
     if chosen := os.environ.get("ISOLATE_CACHE"):
         return os.path.abspath(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME", "")

@@ -133,6 +133,7 @@ class Sandbox(_Base):
     changes = blocking(Runner.changes)
     sync = blocking(Runner.sync)
     describe = blocking(Runner.describe)
+    verify = blocking(Runner.verify)
     close = blocking(Runner.close)
 
     @property
@@ -160,6 +161,7 @@ class AsyncSandbox(_Base):
     changes = awaitable(Runner.changes)
     sync = awaitable(Runner.sync)
     describe = awaitable(Runner.describe)
+    verify = awaitable(Runner.verify)
     close = awaitable(Runner.close)
 
     @property

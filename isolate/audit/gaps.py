@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..backends.base import WATCHDOG
+from ..rootfs.hazards import LANDLOCK_STOPS_SOCKETS
 from ..rootfs.layout import Bind
 from .posture import Posture
 
@@ -20,7 +21,6 @@ _LANDLOCK_SINCE = {
     6: "signals and abstract sockets",
     9: "connecting to sockets by path",
 }
-_STOPS_SOCKETS = 9
 
 
 def gaps(posture: Posture) -> dict[str, str]:
@@ -61,8 +61,14 @@ def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
         yield "replaced_files", "If the host replaces a hidden or protected file, the new one is not covered."
     is_live = any(isinstance(m, Bind) and m.granted and m.is_directory for m in plan.layout.mounts)
     if is_live and posture.wall.kernel == "shared":
-        if abi < _STOPS_SOCKETS:
-            yield "mounted_sockets", "The code can connect to a host socket that appears later in a mount."
+        if abi < LANDLOCK_STOPS_SOCKETS:
+            yield (
+                "mounted_sockets",
+                (
+                    "The code can connect to a host socket that appears later in a mount, or that lies in a "
+                    "directory which cannot be listed."
+                ),
+            )
         if not abi:
             yield "mounted_fifos", 'The code can write to a FIFO in an "ro" mount.'
         status = posture.status()

@@ -42,6 +42,10 @@ _HOW_TO_GET = {
 }
 
 
+class WallError(BackendUnavailableError):
+    """The backend started, and its wall is not as it claims."""
+
+
 class Confinement(NamedTuple):
     """What the agent has put on itself, and so on all that it starts."""
 
@@ -98,7 +102,7 @@ class Posture:
         except OSError as error:
             faults, missing = [f"it cannot be read back from the host's /proc ({error})"], []
         if faults:
-            raise BackendUnavailableError(
+            raise WallError(
                 f"The {self.backend} backend's wall is not as it claims, so no code was run: "
                 f"{'; '.join(faults)}.",
                 "Run `isolate doctor` to find a backend that works here, and report this as a fault.",

@@ -18,6 +18,8 @@ _BUILT_IN = {
     "container": f"{__name__}.container:Container",
     "gvisor": f"{__name__}.gvisor:Gvisor",
 }
+_DEEPEST_FIRST = ("firecracker", "gvisor", "container", "process", "landlock")
+_STRONGEST = "strongest"
 
 
 def __getattr__(name: str) -> type[Backend]:
@@ -36,6 +38,10 @@ def resolve(backend: str | Backend | None) -> Backend:
     name = backend if backend is not None else os.environ.get("ISOLATE_BACKEND") or "process"
     if not isinstance(name, str):
         raise PolicyError(f"backend: {name!r} is neither a name nor a backend object.")
+    if name == _STRONGEST:
+        from ..audit.strongest import strongest
+
+        name = strongest()
     if name in _BUILT_IN and name != "container" and sys.platform != "linux":
         raise BackendUnavailableError(
             f"The {name} backend needs Linux, and this is {sys.platform}.",
@@ -43,9 +49,19 @@ def resolve(backend: str | Backend | None) -> Backend:
         )
     references = _BUILT_IN if name in _BUILT_IN else _registered() | _BUILT_IN
     if name not in references:
-        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, references)}")
+        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*references, _STRONGEST])}")
     chosen: Backend = pkgutil.resolve_name(references[name])()
     return chosen
+
+
+def names_by_depth() -> list[str]:
+    """The built-in backends, deepest first."""
+    return sorted(_BUILT_IN, key=_DEEPEST_FIRST.index)
+
+
+def names() -> list[str]:
+    """Those, and then the ones that other packages have registered."""
+    return list(dict.fromkeys([*names_by_depth(), *sorted(_registered())]))
 
 
 def _registered() -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..errors import PolicyError, SandboxError
 from .audit import audit_command
 from .images import images
 from .run import exec_command, run_command
-from .show import describe_command
+from .show import describe_command, doctor_command, verify_command
 
 _USAGE_ERROR = 2
 # As with `docker run` and `timeout`: the tool failed, not the code.
@@ -41,4 +41,6 @@ main.add_command(run_command)
 main.add_command(exec_command)
 main.add_command(audit_command)
 main.add_command(describe_command)
+main.add_command(verify_command)
+main.add_command(doctor_command)
 main.add_command(images)

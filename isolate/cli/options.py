@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,7 +26,8 @@ _OPTIONS = (
         "mounts",
         multiple=True,
         metavar="SOURCE[:TARGET][:MODE]",
-        help="Show a host path. MODE is ro (the default), copy or rw.",
+        help="Show a host path. MODE is ro (the default), copy or rw. "
+        "Add ,allow-credentials to show your home, or its keys.",
     ),
     click.option("--workdir", "-w", metavar="PATH", help="Where the code starts. [default: /workspace]"),
     click.option(
@@ -70,7 +72,8 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mount(text: str) -> Mount:
-    source, *rest = text.split(":")
+    spelled, opted_in = re.subn(r"[:,]allow[-_]credentials$", "", text)
+    source, *rest = spelled.split(":")
     mode: Any = rest.pop() if len(rest) == 2 or (rest and rest[-1] in MODES) else "ro"
     if len(rest) > 1:
         raise PolicyError(
@@ -80,7 +83,7 @@ def _mount(text: str) -> Mount:
         raise PolicyError(
             f"--mount: {rest[0]!r} is neither an absolute path nor a mode. {suggest(rest[0], MODES)}"
         )
-    return Mount(source, rest[0] if rest else None, mode)
+    return Mount(source, rest[0] if rest else None, mode, allow_credentials=bool(opted_in))
 
 
 def _variable(text: str) -> tuple[str, str]:

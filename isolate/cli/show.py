@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 from typing import Any
 
 import click
 
+from ..audit.verification import Verification
+from ..policy import values
 from ..sandbox import Sandbox
 from .options import sandbox_arguments, sandbox_options
 
@@ -31,3 +34,43 @@ def describe_command(as_json: bool, seccomp: bool, **flags: Any) -> None:
         click.echo(profile_text(description.seccomp["profile"]), nl=False)
     else:
         _print(description, as_json)
+
+
+@click.command("verify")
+@sandbox_options
+@_json
+@click.option("--all", "everywhere", is_flag=True, help="Check every backend that starts here, side by side.")
+def verify_command(as_json: bool, everywhere: bool, **flags: Any) -> None:
+    """Probe a sandbox from inside, and exit with 1 if a wall does not hold.
+
+    The probes are harmless. They aim only at files, processes and listeners that this command makes.
+    """
+    from ..audit.comparison import Comparison, compare
+
+    arguments = sandbox_arguments(flags)
+    report: Comparison | Verification
+    if not everywhere:
+        with Sandbox(**arguments) as sandbox:
+            report = sandbox.verify()
+    elif arguments.pop("backend") is None:
+        report = compare(**arguments)
+    else:
+        raise click.UsageError("Give --all or --backend, not both.")
+    _print(report, as_json)
+    sys.exit(not report.ok)
+
+
+@click.command("doctor")
+@_json
+@click.option("--deadline", metavar="SECONDS", help="How long the backends get to start. [default: 17]")
+def doctor_command(as_json: bool, deadline: str | None) -> None:
+    """Start each backend, and say which work, what the others lack, and which suits which threat.
+
+    It exits with 1 if none works.
+    """
+    from ..audit.doctor import diagnose
+    from ..audit.starts import DEADLINE
+
+    diagnosis = diagnose(DEADLINE if deadline is None else values.seconds("--deadline", deadline))
+    _print(diagnosis, as_json)
+    sys.exit(not any(start.works for start in diagnosis.starts))

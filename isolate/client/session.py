@@ -129,13 +129,16 @@ class Session:
             if limit is not None and mechanism == WATCHDOG and not is_default(limit):
                 watched.append(f"limits.{name}")
         if watched:
-            warnings.warn(
-                f"No cgroup is available, so a watchdog holds {' and '.join(watched)} by polling, and "
-                "the code can briefly exceed it. For a hard limit, run under systemd or name a delegated "
-                "cgroup in ISOLATE_CGROUP.",
-                WeakerIsolationWarning,
-                stacklevel=1,
-            )
+            self._warn_of_watchdog(watched)
+
+    def _warn_of_watchdog(self, limits: list[str]) -> None:
+        warnings.warn(
+            f"No cgroup is available, so a watchdog holds {' and '.join(limits)} by polling, and "
+            "the code can briefly exceed it. For a hard limit, run under systemd or name a delegated "
+            "cgroup in ISOLATE_CGROUP.",
+            WeakerIsolationWarning,
+            stacklevel=1,
+        )
 
 
 def _on_collected(link: Link, id: str) -> None:

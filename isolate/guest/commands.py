@@ -128,6 +128,8 @@ class Command(Worker):
         workload.expose(setup)
         if request["op"] == "script":
             script.hand_over(request)
+            if request.get("agents_python"):
+                setup = {**setup, "python": None}
             return workload.run_python(setup, environment, script.main)
         return workload.execute(request["programs"], request["arguments"], environment)
 

@@ -31,6 +31,7 @@ class Mount:
         mode: "ro" is live and read-only. "copy" is a writable copy taken at the start. "rw" reaches the host.
         exclude: Paths or glob patterns, relative to the source, to hide.
         readonly: Paths or glob patterns, relative to the source, to protect from change.
+        allow_credentials: Needed to show a whole home directory, or credentials in it such as ~/.ssh.
     """
 
     source: Path
@@ -38,6 +39,7 @@ class Mount:
     mode: Mode
     exclude: tuple[str, ...]
     readonly: tuple[str, ...]
+    allow_credentials: bool
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Mount:
         mode: Mode = "ro",
         exclude: Iterable[StrPath] = (),
         readonly: Iterable[StrPath] = (),
+        *,
+        allow_credentials: bool = False,
     ) -> None:
         spelled = os.path.expanduser(values.path("mounts.source", source))
         self.__attrs_init__(
@@ -54,6 +58,7 @@ class Mount:
             mode=values.choice("mounts.mode", mode, MODES),
             exclude=_patterns("mounts.exclude", exclude),
             readonly=_patterns("mounts.readonly", readonly),
+            allow_credentials=values.flag("mounts.allow_credentials", allow_credentials),
         )
 
 
@@ -74,6 +79,11 @@ def check_source(mount: Mount) -> None:
         if mount.exclude or mount.readonly:
             raise PolicyError(f"mounts: {source} is a file, so it has nothing to exclude or protect.")
         return
+    if os.path.exists(source) and source.is_socket():
+        raise PolicyError(
+            f"mounts: {source} is a socket, through which code could control the host. To offer a service, "
+            "pass a function in `tools`."
+        )
     if os.path.exists(source):
         raise PolicyError(f"mounts: {source} is neither a file nor a directory. A device goes in `devices`.")
     try:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import glob
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import attrs
 
 from ..errors import PolicyError
 from ..policy.mount import Mount, check_source
+from .hazards import check_reach, sockets_to_mask
 from .layout import AnyMount, Bind, Layout, Mask, Scratch, ancestors, is_within
 from .patterns import matches
 from .skeleton import PRIVATE
 
-_KERNEL = ("/proc", "/sys")
-_RESERVED = (*_KERNEL, "/dev", PRIVATE)
+_RESERVED = ("/proc", "/sys", "/dev", PRIVATE)
 
 
 @attrs.frozen
@@ -42,7 +42,8 @@ class Grant:
         if mount.mode == "rw":
             # The caller and the fork server run this code outside the wall.
             protected.update(_beneath(mount.source, interpreter))
-        _check_reach(mount, hidden)
+        check_reach(mount, hidden)
+        hidden.update(list(sockets_to_mask(mount, hidden)))
         shown = (path for path in protected if not any(is_within(path, other) for other in hidden))
         return cls(mount, _outermost(hidden), _outermost(shown) if mount.mode != "ro" else ())
 
@@ -97,19 +98,6 @@ def _check_mount_point(mount: AnyMount, on_host: str) -> None:
 def check_placement(name: str, path: str) -> None:
     if path == "/" or any(is_within(path, reserved) for reserved in _RESERVED):
         raise PolicyError(f"{name}: {path} is the sandbox's own. Choose another path, such as /data.")
-
-
-def _check_reach(mount: Mount, hidden: Collection[str]) -> None:
-    """Even a read-only mount lets code connect to a socket, and a session bus runs programs on the host."""
-    source = str(mount.source)
-    sockets = ("/run", "/run/user", f"/run/user/{os.geteuid()}", os.environ.get("XDG_RUNTIME_DIR") or "/run")
-    for place in () if mount.mode == "copy" else (*_KERNEL, "/dev", *map(os.path.realpath, sockets)):
-        excluded = any(is_within(place, str(mount.source / path)) for path in hidden)
-        if (is_within(place, source) and not excluded) or (place in _KERNEL and is_within(source, place)):
-            raise PolicyError(
-                f"mounts: {source} would show {place}, through which code can control the host. "
-                "Mount only the files that are needed, or use mode='copy'."
-            )
 
 
 def _beneath(source: Path, paths: Iterable[str | Path]) -> Iterator[str]:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import marshal
+import os
+import tempfile
 
 import attrs
 import pytest
@@ -34,6 +36,12 @@ class Layers:
         self.patch.setattr(bundle, "pack", functools.cache(bundle.pack.__wrapped__))
         self.patch.setattr(client, "_servers", {})
         self._stack.callback(client._stop_servers)
+
+    def directory(self):
+        """One with a short path, which the guest's id can enter."""
+        path = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        os.chmod(path, 0o755)
+        return path
 
     def agent(self, code):
         self.guest_code("guest.confine", code)

@@ -54,16 +54,21 @@ def test_every_older_landlock_abi_starts_and_holds(monkeypatch, tmp_path, abi):
         assert sb.shell("exec 3<> /data/fifo").ok == (abi == 0)
 
 
-def test_a_host_socket_in_a_mount_is_closed_from_landlock_abi_9(monkeypatch, tmp_path_factory):
-    if landlock.abi() < 9:
+@pytest.mark.parametrize("abi", [8, 9])
+def test_a_later_socket_in_a_mount_is_closed_from_landlock_abi_9(monkeypatch, tmp_path_factory, abi):
+    if landlock.abi() < abi:
         pytest.skip("this kernel's Landlock is older")
+    monkeypatch.setattr(landlock, "abi", lambda: abi)
     directory = tmp_path_factory.mktemp("s")
-    with socket.create_server(str(directory / "s"), family=socket.AF_UNIX) as listener:
-        for abi, gets_through in ((9, False), (8, True)):
-            monkeypatch.setattr(landlock, "abi", lambda abi=abi: abi)
-            with Sandbox("process", mounts=[Mount(directory, "/data", "rw")]) as sb:
-                sb.run("import socket; socket.socket(socket.AF_UNIX).connect('/data/s')")
-            assert bool(select.select([listener], [], [], 0)[0]) == gets_through
+    with (
+        socket.create_server(str(directory / "early"), family=socket.AF_UNIX) as early,
+        Sandbox("process", mounts=[Mount(directory, "/data", "rw")]) as sb,
+        socket.create_server(str(directory / "late"), family=socket.AF_UNIX) as late,
+    ):
+        for name in ("early", "late"):
+            sb.run(f"import socket; socket.socket(socket.AF_UNIX).connect('/data/{name}')")
+        assert select.select([early, late], [], [], 0)[0] == [late] * (abi < 9)
+        assert ("mounted_sockets" in sb.describe().not_covered) == (abi < 9)
 
 
 def test_the_hosts_terminals_are_refused_as_devices():

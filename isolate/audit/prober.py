@@ -1,0 +1,85 @@
+"""Running one of the probes in a sandbox, and starting the twins that some of them need."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from ..client.exchange import Capture
+from ..client.results import Streams, collect
+from ..client.runner import Runner
+from ..client.steps import run_blocking
+from ..policy import Limits, Mount
+from ..result import Result
+
+_MOST_OUTPUT = 1024 * 1024
+_NO_GRANTS: dict[str, Any] = {
+    "workdir": "/workspace",
+    "env": {},
+    "syscalls": "default",
+    "devices": (),
+    "require": (),
+}
+
+
+@attrs.frozen
+class Answer:
+    """What a probe printed, by topic. It is the guest's word."""
+
+    result: Result
+    told: dict[str, list[str]]
+
+    def has(self, topic: str, secret: str) -> bool:
+        return any(secret in text for text in self.told[topic])
+
+    @property
+    def trouble(self) -> str:
+        return f"the probe did not finish: {self.result.to_text(max_chars=300).strip()}"
+
+
+@functools.cache
+def _source() -> str:
+    return (pkgutil.get_data(__name__, "probes.py") or b"").decode()
+
+
+def probe(
+    sandbox: Runner,
+    user: str | None,
+    name: str,
+    *arguments: object,
+    timeout: float | None = None,
+    output: int = _MOST_OUTPUT,
+) -> Answer:
+    link = run_blocking(sandbox.link())
+    request = sandbox.python_request(f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
+    request.update(user=user, agents_python=True, preload=())
+    streams = Streams(None, Capture(output), Capture(output))
+    result = run_blocking(collect(link, sandbox.plan, request, streams, timeout or link.start_patience))
+    told = collections.defaultdict(list)
+    for topic, _, text in (line.partition("\t") for line in result.stdout.splitlines()):
+        told[topic].append(text)
+    return Answer(result, told)
+
+
+class _Twin(Runner):
+    def _warn_of_watchdog(self, limits: list[str]) -> None:
+        """Its limits are ours and not the caller's. The report names what holds them."""
+
+
+@contextmanager
+def twin(original: Runner, *mounts: Mount, **limits: Any) -> Iterator[Runner]:
+    """A sandbox behind the same wall, with small limits and none of the original's grants."""
+
+    policy = attrs.evolve(original.plan.policy, **_NO_GRANTS, mounts=mounts, limits=Limits(**limits))
+    sandbox = _Twin(original.backend, policy, original.plan.image)
+    try:
+        run_blocking(sandbox.link())
+        yield sandbox
+    finally:
+        run_blocking(sandbox.close())

@@ -1,0 +1,59 @@
+"""A live check of a sandbox: harmless probes from inside, at canaries of its own making, judged outside."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+import attrs
+
+from ..client.link import Link
+from ..client.runner import Runner
+from ..client.steps import run_blocking
+from ..errors import UnsupportedError
+from ..linux.idmap import is_privileged
+from ..rootfs.skeleton import SANDBOX_ID
+from .canaries import private_directory
+from .reach import Reach
+from .trials import LIMITS, ROOTS_LIMITS, Trials
+from .verification import Check, Verification
+
+
+def verify(sandbox: Runner) -> Verification:
+    """It blocks."""
+    if sys.platform != "linux":
+        raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's own host.")
+    link = run_blocking(sandbox.link())
+    faults = link.while_open(lambda: list(link.posture.faults()))
+    checks = [Check("read-back", not faults, "; ".join(faults) or "the wall is still as its backend claims")]
+    users = [None, "root"] if link.plan.policy.allow_root else [None]
+    with ExitStack() as cleanup:
+        place = private_directory(link.plan, cleanup)
+        trials = Trials(sandbox, place, os.geteuid(), cleanup)
+        reach = Reach(place, _canaries_owner(link), trials.twin, cleanup)
+        for user in users:
+            checks += _by(user, [*reach.checks(sandbox, user), *trials.mounts(user)])
+        for user, name in itertools.product(users, LIMITS):
+            if user is None or name in ROOTS_LIMITS:
+                checks += _by(user, trials.limit(name, user))
+    return Verification(sandbox.backend.name, tuple(checks), trials.skipped)
+
+
+def _by(user: str | None, checks: Iterable[Check]) -> Iterator[Check]:
+    return (attrs.evolve(check, name=f"{check.name}, as {user}") if user else check for check in checks)
+
+
+def _canaries_owner(link: Link) -> int:
+    """The guest's id on the host, if the caller is root and so can give things to it."""
+    posture = link.posture
+    if not (is_privileged() and posture.process and posture.sees_agent):
+        return os.geteuid()
+    process = posture.process
+    if link.plan.policy.allow_root:
+        for inside, on_host, count in link.while_open(lambda: process.id_map("uid_map")):
+            if inside <= SANDBOX_ID < inside + count:
+                return on_host + SANDBOX_ID - inside
+    return min(link.while_open(process.status).uids)
