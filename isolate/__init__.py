@@ -6,6 +6,7 @@ from .changes import Changes
 from .errors import (
     BackendUnavailableError,
     ExecutionError,
+    InstallError,
     PolicyError,
     ProtocolError,
     SandboxClosedError,
@@ -14,25 +15,31 @@ from .errors import (
     WeakerIsolationWarning,
 )
 from .files import FileInfo
-from .policy import Limits, Mount, Policy
+from .forward import AsyncForward, Forward
+from .policy import Limits, Mount, Network, Policy, Secret
 from .pool import AsyncPool, Pool
-from .result import ErrorInfo, Result, Usage
+from .result import Denial, ErrorInfo, Result, Usage
 from .sandbox import AsyncSandbox, Sandbox
 from .spawned import AsyncSpawned, Spawned
 
 __all__ = [
+    "AsyncForward",
     "AsyncPool",
     "AsyncSandbox",
     "AsyncSpawned",
     "BackendUnavailableError",
     "Changes",
     "Check",
+    "Denial",
     "Description",
     "ErrorInfo",
     "ExecutionError",
     "FileInfo",
+    "Forward",
+    "InstallError",
     "Limits",
     "Mount",
+    "Network",
     "Policy",
     "PolicyError",
     "Pool",
@@ -41,6 +48,7 @@ __all__ = [
     "Sandbox",
     "SandboxClosedError",
     "SandboxError",
+    "Secret",
     "Spawned",
     "UnsupportedError",
     "Usage",

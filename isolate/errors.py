@@ -42,6 +42,10 @@ class ProtocolError(SandboxError):
     """The guest broke the protocol, so the sandbox was destroyed."""
 
 
+class InstallError(SandboxError):
+    """Packages could not be resolved or installed. The sandbox is as it was."""
+
+
 class ExecutionError(SandboxError):
     """Raised by `Result.check()` for a result that is not `ok`."""
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import attrs
 
-from .errors import PolicyError
+from .errors import PolicyError, UnsupportedError
+from .guest import packages
+from .network import inside
 from .policy import Policy
+from .policy.network import rules_of
 from .profiles.seccomp import compile_filter
 from .rootfs.grants import Grant, check_placement, pins
 from .rootfs.host import Userland, host_userland
 from .rootfs.image import UNSEEN, check_reachable, image_userland
-from .rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch, is_within
+from .rootfs.layout import AnyMount, Bind, Entry, Layout, Owner, Scratch, is_within
 from .rootfs.skeleton import HOME, skeleton
 
 _FIXED_ENVIRONMENT = {
@@ -52,6 +55,8 @@ class Plan:
     @classmethod
     def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
         plan = cls._over(host_userland() if image is None else UNSEEN, id, policy, image)
+        if policy.network.allow:
+            plan.check_sockets("network")
         return attrs.evolve(plan, preload=preload) if preload else plan
 
     def unpacked(self, cleanup: ExitStack) -> Plan:
@@ -76,6 +81,7 @@ class Plan:
     def _over(cls, userland: Userland, id: str, policy: Policy, image: str | None) -> Plan:
         own = skeleton(policy.allow_root and image is None)
         system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
+        system += _for_the_outside(policy, userland)
         granted: list[AnyMount] = []
         grants: list[Grant] = []
         for mount in sorted(policy.mounts, key=lambda mount: mount.target):
@@ -87,8 +93,21 @@ class Plan:
         if grants:
             parts += pins(Layout.of(parts))
         parts += _workdir(policy, parts, grants)
-        environment = {**_FIXED_ENVIRONMENT, **userland.environment, **policy.env}
+        environment = _environment(policy, userland.environment)
         return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python, image)
+
+    def with_image_environment(self, variables: Mapping[str, str]) -> Plan:
+        """For an image that is not unpacked here, once its engine has told its `ENV`."""
+        return attrs.evolve(self, environment=_environment(self.policy, {**UNSEEN.environment, **variables}))
+
+    def check_sockets(self, setting: str) -> None:
+        if self.policy.syscalls == "strict":
+            raise UnsupportedError(f"{setting}: syscalls='strict' forbids network sockets. Use the default.")
+
+    @property
+    def pythons(self) -> list[str]:
+        """The programs to try, for the guest's Python."""
+        return [self.python] if self.python else ["python3", "python"]
 
     @property
     def storage_size(self) -> int:
@@ -131,14 +150,13 @@ class Plan:
     def agent_setup(self, own: Mapping[str, Any]) -> dict[str, Any]:
         """The agent's first request. The backend's `own` settings replace the common ones."""
         policy = self.policy
-        pythons = [self.python] if self.python else ["python3", "python"]
         return {
             "op": "start",
             "env": dict(self.environment),
             "workdir": policy.workdir,
             "allow_root": policy.allow_root,
             "processes": policy.limits.processes,
-            "python": pythons if self.needs_new_python else None,
+            "python": self.pythons if self.needs_new_python else None,
             **({} if "seccomp" in own else self._filters()),
             **own,
         }
@@ -159,6 +177,28 @@ class Plan:
         if self.has_writable_root:
             return {"/": "write", "/dev": "use"}
         return {"/": "read", "/dev": "use", "/proc": "use"} | dict.fromkeys(writable, "write")
+
+
+def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, str]:
+    variables = {**_FIXED_ENVIRONMENT, **of_userland}
+    variables["PATH"] = f"{packages.DIRECTORY}/bin:{variables['PATH']}"
+    if policy.network.allow:
+        variables |= inside.environment(rules_of(policy.network))
+    variables |= {secret.name: secret.placeholder for secret in policy.secrets} | dict(policy.env)
+    variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), packages.DIRECTORY)))
+    return variables
+
+
+def _for_the_outside(policy: Policy, userland: Userland) -> Iterator[Entry | Scratch]:
+    """Where packages and certificates go. `sandbox` must not be able to plant what a root then runs."""
+    owner: Owner = "root" if policy.allow_root else "sandbox"
+    yield Scratch(packages.DIRECTORY, owner=owner)
+    if policy.network.allow:
+        yield Scratch(inside.DIRECTORY, owner=owner)
+        # The caller's environment is read-only. This holds for its pip alone, not for a venv made inside.
+        if userland.venv:
+            settings = f"[install]\ntarget = {packages.DIRECTORY}\n"
+            yield Entry(f"{userland.venv}/pip.conf", "file", settings, mode=0o644)
 
 
 def _survives(part: Entry | AnyMount, grant: Grant) -> bool:

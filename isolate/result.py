@@ -14,6 +14,16 @@ from .errors import ExecutionError
 # Larger integers are beyond what `json` will write.
 _LARGEST_JSON_INTEGER = 2**4096
 
+_DENIALS = {
+    "not-allowed": "it is not on the list. Network(allow=[{entry!r}]) would allow it.",
+    "private-address": "its address is not public. Network(hosts={{{host!r}: ADDRESS}}) would allow it.",
+    "restricted": "restrict() took it off the list, and only a new sandbox can have it again.",
+    "mismatch": "the Host header or TLS server name names it on a connection to another host.",
+    "certificate": "its certificate failed verification. SSL_CERT_FILE on the host can name its authority.",
+    "malformed": "the request was malformed, too long or too slow.",
+}
+_DENIALS_SHOWN = 5
+
 
 @attrs.frozen
 class ErrorInfo:
@@ -33,9 +43,30 @@ class Usage:
     peak_memory: int
 
 
+@attrs.frozen
+class Denial:
+    """A connection that the proxy refused. As text, it says which setting would allow it.
+
+    Attributes:
+        host: Empty, with port 0, if the request was too malformed to name one.
+        reason: "not-allowed", "private-address", "restricted", "mismatch", "certificate" or "malformed".
+            More may come.
+    """
+
+    host: str
+    port: int
+    reason: str
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        entry = host if self.port in (80, 443) else f"{host}:{self.port}"
+        explanation = _DENIALS.get(self.reason, self.reason).format(entry=entry, host=host)
+        return f"Network access {f'to {host}:{self.port} ' if host else ''}was denied: {explanation}"
+
+
 @attrs.frozen(kw_only=True)
 class Result:
-    """The outcome of one call. The code inside can forge all of it but the host's deadline and hard limits.
+    """The outcome of one call. The code can forge all of it but the host's deadline, limits and denials.
 
     Attributes:
         stdout_bytes: The output; its head and tail if there was more than `limits.output`.
@@ -46,6 +77,7 @@ class Result:
         reason: "exit", "exception", "signal", "timeout", "cpu" or "memory". More may come.
         truncated: Whether any output was left out.
         state_lost: Whether the interpreter had to be replaced, taking its variables with it.
+        denials: What the proxy refused the sandbox during the call: the first 100, each once.
     """
 
     stdout_bytes: bytes = b""
@@ -58,6 +90,7 @@ class Result:
     truncated: bool = False
     state_lost: bool = False
     usage: Usage
+    denials: tuple[Denial, ...] = ()
     _hint: str = attrs.field(default="", repr=False)
 
     @property
@@ -95,6 +128,7 @@ class Result:
             "truncated": self.truncated,
             "state_lost": self.state_lost,
             "usage": attrs.asdict(self.usage),
+            "denials": list(map(attrs.asdict, self.denials)),
         }
 
     def to_text(self, max_chars: int = 20_000) -> str:
@@ -128,7 +162,13 @@ class Result:
             notes.append(f"{killed}Exit code {self.exit_code}.")
         if self.state_lost:
             notes.append("The interpreter was replaced: earlier variables and imports are gone.")
-        return [*notes, self._hint] if self._hint else notes
+        return [*notes, *self._advice()]
+
+    def _advice(self) -> list[str]:
+        lines = list(map(str, self.denials[:_DENIALS_SHOWN]))
+        if len(self.denials) > _DENIALS_SHOWN:
+            lines.append(f"{len(self.denials) - _DENIALS_SHOWN} more connections were denied.")
+        return [*lines, self._hint] if self._hint else lines
 
 
 def _without_surrogates(text: str) -> str:

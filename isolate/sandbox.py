@@ -11,6 +11,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 import attrs
 
 from . import backends
+from .client import outside
 from .client.call import Call
 from .client.reactor import tool_loop
 from .client.runner import Runner
@@ -18,6 +19,7 @@ from .client.steps import Op, awaitable, blocking, run_async, run_blocking
 from .client.tools import Toolbox, Tools
 from .errors import PolicyError
 from .files import AsyncFiles, FileOperations, Files
+from .forward import AsyncForward, Forward, Forwarding
 from .policy import Policy, PolicyFields, values
 from .policy.mount import StrPath
 from .spawned import AsyncSpawned, Spawned
@@ -33,6 +35,16 @@ def _with_handle(
     def operation(runner: Runner, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
         call = yield from spawn(runner, *arguments, **keywords)
         return handle(call, runner.plan.policy.limits.output, runner)
+
+    return operation
+
+
+def _wrapped(
+    forward: Callable[Concatenate[Runner, P], Op[Forwarding]], handle: Callable[[Forwarding], Handle]
+) -> Callable[Concatenate[Runner, P], Op[Handle]]:
+    @functools.wraps(forward)
+    def operation(runner: Runner, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        return handle((yield from forward(runner, *arguments, **keywords)))
 
     return operation
 
@@ -134,6 +146,9 @@ class Sandbox(_Base):
     sync = blocking(Runner.sync)
     describe = blocking(Runner.describe)
     verify = blocking(Runner.verify)
+    restrict = blocking(outside.restrict)
+    install = blocking(outside.install)
+    forward = blocking(_wrapped(outside.forward, Forward))
     close = blocking(Runner.close)
 
     @property
@@ -162,6 +177,9 @@ class AsyncSandbox(_Base):
     sync = awaitable(Runner.sync)
     describe = awaitable(Runner.describe)
     verify = awaitable(Runner.verify)
+    restrict = awaitable(outside.restrict)
+    install = awaitable(outside.install)
+    forward = awaitable(_wrapped(outside.forward, AsyncForward))
     close = awaitable(Runner.close)
 
     @property

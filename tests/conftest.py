@@ -6,6 +6,8 @@ from isolate import Sandbox
 from tests.backends import skip_if_unavailable
 from tests.conformance import targets
 from tests.host import token
+from tests.support import servers
+from tests.support.index import Index
 
 
 def pytest_collection_modifyitems(config, items):
@@ -57,3 +59,19 @@ def here(sb):
     path = f"{sb.workdir}/{token()}"
     sb.files.mkdir(path)
     return path
+
+
+@pytest.fixture
+def serve(monkeypatch, tmp_path_factory):
+    """Start loopback servers, whose certificates the host trusts. They are stopped after the test."""
+    servers.trust(monkeypatch, tmp_path_factory.mktemp("trust"))
+    with contextlib.ExitStack() as stack:
+        yield lambda name, **options: stack.enter_context(servers.serving(name, **options))
+
+
+@pytest.fixture
+def index(serve, monkeypatch, tmp_path_factory):
+    """An empty package index, which is the only one that `install` uses."""
+    index = Index(serve("index.test"))
+    index.use(monkeypatch, tmp_path_factory.mktemp("cache"))
+    return index

@@ -15,3 +15,10 @@ def test_quickstart():
         "there: 3",
     ):
         assert line in output
+
+
+def test_api_key():
+    lines = subprocess.check_output([sys.executable, EXAMPLES / "api_key.py"], text=True).splitlines()
+    assert lines[0] == "on process, the API says: the key is right"
+    assert lines[1].startswith("the code sees: isolate-secret-")
+    assert "other.example.test:443 was denied" in lines[2]

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..guest.allowances import ROOT_CAPABILITIES
 from ..linux import procfs
+from ..network.rules import Rules
 from ..policy.policy import LAYERS
 from ..profiles.seccomp import oci_profile
 from ..rootfs.layout import AnyMount, Bind, Mask
@@ -20,14 +21,14 @@ _CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items
 _READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")
 
 
-def describe(posture: Posture) -> Description:
+def describe(posture: Posture, rules: Rules) -> Description:
     plan, process, runtime = posture.plan, posture.process, posture.runtime
     status, label = posture.status(), posture.label()
     confinement, mounts = posture.confinement(status), posture.mounts()
     has_map = process and "user" in posture.namespaces
     profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host)
     abi = posture.report["landlock"]
-    network = _network(posture)
+    network = _network(posture, rules)
     return Description(
         id=plan.id,
         backend=posture.backend,
@@ -115,9 +116,14 @@ def _mount(posture: Posture, mount: AnyMount, seen: dict[str, procfs.HostMount])
     return {"path": mount.path, "mode": mode, "host_path": origin, "granted": granted, "source": source}
 
 
-def _network(posture: Posture) -> dict[str, Any]:
+def _network(posture: Posture, rules: Rules) -> dict[str, Any]:
     interfaces = None
     if posture.process and "net" in posture.namespaces:
         lines = posture.process.read("net/dev").decode(errors="replace").splitlines()[2:]
         interfaces = [line.partition(":")[0].strip() for line in lines]
-    return {"allow": [], "interfaces": interfaces}
+    return {
+        "allow": list(map(str, rules.allowed)),
+        "hosts": dict(posture.plan.policy.network.hosts),
+        "secrets": {secret.name: list(secret.hosts) for secret in posture.plan.policy.secrets},
+        "interfaces": interfaces,
+    }

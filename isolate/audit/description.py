@@ -118,6 +118,8 @@ def _limit(name: str, limit: dict[str, Any]) -> str:
 
 def _network(network: dict[str, Any]) -> str:
     lines = [f"allowed: {' '.join(network['allow']) or 'nothing'}"]
+    lines += (f"{name} is pinned to {address}" for name, address in network["hosts"].items())
+    lines += (f"secret {name} goes to {' '.join(hosts)}" for name, hosts in network["secrets"].items())
     if network["interfaces"] is not None:
         lines.append(f"interfaces: {' '.join(network['interfaces'])}")
     return "\n".join(lines)

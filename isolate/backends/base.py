@@ -103,6 +103,7 @@ class Guest:
         memory_in_use: Given when the host has to watch memory, since no kernel would kill the workload first.
         throttle: Given when the host has to hold `limits.cpus`.
         reconnect: A new stream, after the old one was paused and cut, as a VM snapshot does.
+        has_loopback: Whether the guest has a loopback of its own. A network and forwards need one.
         patience: Seconds that the agent gets to answer, before the sandbox is destroyed.
     """
 
@@ -118,6 +119,7 @@ class Guest:
     memory_in_use: Callable[[], int] | None = None
     throttle: Throttle | None = None
     reconnect: Callable[[], Stream] | None = None
+    has_loopback: bool = True
     patience: float = 5.0
 
 

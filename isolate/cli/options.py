@@ -11,8 +11,9 @@ import attrs
 import click
 
 from ..errors import PolicyError, suggest
-from ..policy import Limits, Mount, Policy
+from ..policy import Limits, Mount, Network, Policy, Secret
 from ..policy.mount import MODES
+from ..policy.network import secret_from_environment
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -32,6 +33,17 @@ _OPTIONS = (
     click.option("--workdir", "-w", metavar="PATH", help="Where the code starts. [default: /workspace]"),
     click.option(
         "--env", "-e", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass yours in."
+    ),
+    click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Let the code connect to a host."),
+    click.option(
+        "--add-host", multiple=True, metavar="NAME=ADDRESS", help="Pin a name, even to a private address."
+    ),
+    click.option(
+        "--secret",
+        "secrets",
+        multiple=True,
+        metavar="NAME@HOST[,HOST]",
+        help="Send your variable NAME to these hosts, without letting the code read it.",
     ),
     click.option("--memory", metavar="SIZE", help="Such as 512MiB. [default: 2GiB]"),
     click.option("--cpus", metavar="CORES", help="May be a fraction."),
@@ -63,6 +75,11 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         base,
         mounts=[*base.mounts, *map(_mount, flags["mounts"])],
         env={**base.env, **dict(map(_variable, flags["env"]))},
+        network=Network(
+            [*base.network.allow, *flags["allow"]],
+            {**base.network.hosts, **dict(map(_pin, flags["add_host"]))},
+        ),
+        secrets=[*base.secrets, *map(_secret, flags["secrets"])],
         devices=[*base.devices, *flags["devices"]],
         require=[*base.require, *flags["require"]],
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
@@ -84,6 +101,23 @@ def _mount(text: str) -> Mount:
             f"--mount: {rest[0]!r} is neither an absolute path nor a mode. {suggest(rest[0], MODES)}"
         )
     return Mount(source, rest[0] if rest else None, mode, allow_credentials=bool(opted_in))
+
+
+def _pin(text: str) -> tuple[str, str]:
+    name, equals, address = text.partition("=")
+    if not equals:
+        raise PolicyError(f"--add-host: {text!r} is not NAME=ADDRESS, as in db.internal=10.0.0.5.")
+    return name, address
+
+
+def _secret(text: str) -> Secret:
+    name, at, hosts = text.partition("@")
+    if not at or "=" in name:
+        raise PolicyError(
+            "--secret: write it like API_KEY@api.example.com. The value comes from your variable of that "
+            "name, since other users can read a command line."
+        )
+    return secret_from_environment(name, name, hosts.split(","))
 
 
 def _variable(text: str) -> tuple[str, str]:

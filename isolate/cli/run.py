@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO, NoReturn, get_args
 
@@ -18,6 +20,8 @@ from ..client.exchange import Capture
 from ..client.results import Streams
 from ..client.runner import Language
 from ..client.steps import Notify, Op, run_blocking
+from ..errors import PolicyError
+from ..network.addresses import parse_port
 from ..result import Result
 from ..sandbox import Sandbox
 from .options import sandbox_arguments, sandbox_options
@@ -29,6 +33,10 @@ _BROKEN_PIPE = 141
 _cpu_time = click.option("--cpu-time", metavar="SECONDS", help="End the code after this much CPU time.")
 _json = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as JSON, instead of the output."
+)
+_install = click.option("--install", multiple=True, metavar="REQUIREMENT", help="Add a Python package first.")
+_forward = click.option(
+    "--forward", multiple=True, metavar="[HOST_PORT:]PORT", help="Put a guest's port on the host's loopback."
 )
 
 
@@ -56,6 +64,8 @@ class _Passthrough(Capture):
     "--language", "-l", type=click.Choice(get_args(Language)), help="[default: by suffix, else python]"
 )
 @sandbox_options
+@_install
+@_forward
 @_cpu_time
 @_json
 def run_command(
@@ -87,13 +97,15 @@ def run_command(
         assert language
         request = {"arguments": argv if language == "bash" else ["--", *argv]}
         operation = runner.interpret(language, code, request, streams, FROM_POLICY, cpu_time)
-    _conclude(sandbox, operation, as_json)
+    _conclude(sandbox, flags, operation, as_json)
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", nargs=-1, required=True)
 @sandbox_options
 @click.option("--user", "-u", metavar="NAME", help="Another user than `sandbox`. Needs --allow-root.")
+@_install
+@_forward
 @_cpu_time
 @_json
 def exec_command(
@@ -108,12 +120,12 @@ def exec_command(
     if not as_json and cpu_time is None and os.isatty(0) and os.isatty(1):
         from .terminal import interact
 
-        with sandbox:
+        with _prepared(sandbox, flags):
             sys.exit(
                 interact(sandbox, argv, user, sandbox.policy.limits.timeout if flags["timeout"] else None)
             )
     streams = _streams(sandbox, has_stdin=True, as_json=as_json)
-    _conclude(sandbox, sandbox._core.finish(request, streams, FROM_POLICY, cpu_time), as_json)
+    _conclude(sandbox, flags, sandbox._core.finish(request, streams, FROM_POLICY, cpu_time), as_json)
 
 
 def _read_code(name: str, language: str) -> str:
@@ -146,15 +158,36 @@ def _streams(sandbox: Sandbox, has_stdin: bool, as_json: bool) -> Streams:
     return Streams(stdin, _Passthrough(sys.stdout.buffer), _Passthrough(sys.stderr.buffer))
 
 
-def _conclude(sandbox: Sandbox, operation: Op[Result], as_json: bool) -> NoReturn:
+@contextlib.contextmanager
+def _prepared(sandbox: Sandbox, flags: dict[str, Any]) -> Iterator[None]:
+    forwards = list(map(_ports, flags["forward"]))
+    with sandbox:
+        sandbox.install(*flags["install"])
+        for host_port, port in forwards:
+            click.echo(
+                f"isolate: port {port} is at {sandbox.forward(port, host_port=host_port).url}", err=True
+            )
+        yield
+
+
+def _ports(text: str) -> tuple[int, int]:
+    host_port, colon, port = text.rpartition(":")
     try:
-        with sandbox:
+        return parse_port(host_port) if colon else 0, parse_port(port)
+    except ValueError as error:
+        raise PolicyError(f"--forward: {text!r} is not [HOST_PORT:]PORT: {error}.") from None
+
+
+def _conclude(sandbox: Sandbox, flags: dict[str, Any], operation: Op[Result], as_json: bool) -> NoReturn:
+    try:
+        with _prepared(sandbox, flags):
             result = run_blocking(operation)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
         sys.exit(_BROKEN_PIPE)
     if as_json:
         click.echo(json.dumps(result.to_dict(), allow_nan=False))
-    elif result._hint:
-        click.echo(f"isolate: {result._hint}", err=True)
+    else:
+        for line in result._advice():
+            click.echo(f"isolate: {line}", err=True)
     sys.exit(_TIMED_OUT if result.reason == "timeout" else result.exit_code)

@@ -40,6 +40,8 @@ class Connection:
         self._multiplexer = Multiplexer(is_host=True, max_accepted=0)
         self._unsent = memoryview(preamble)
         self._awaiting_room = False
+        self._acceptors: dict[str, Callable[[Channel], None]] = {}
+        self._newest_accepted = 0
         self._attach(stream)
 
     @property
@@ -64,15 +66,25 @@ class Connection:
             channel.on_change = on_change
         return channel
 
+    def accept(self, op: str, acceptor: Callable[[Channel], None], most: int) -> None:
+        """Let the guest have `most` more channels open. `acceptor` gets each new one that asks for `op`.
+
+        It is called on the reactor, under the lock, and may raise `Violation`.
+        """
+        with self._lock:
+            self._acceptors[op] = acceptor
+            self._multiplexer.max_accepted += most
+
     def held(self) -> AbstractContextManager[object]:
         """Hold this to touch a channel. Meanwhile, nothing else changes it."""
         return self._lock
 
     def send_soon(self) -> None:
         """Have the reactor send what is queued. Ctrl-C cannot strike there in mid-frame."""
-        self.loop.call_soon_threadsafe(self._flush)
+        self.loop.call_soon_threadsafe(self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Send what is queued. Only for the reactor's thread."""
         with self._lock:
             self._send()
 
@@ -149,6 +161,7 @@ class Connection:
             try:
                 data = self._stream.read(frames.MAX_DATA)
                 changed = self._multiplexer.receive(data)
+                self._hand_out(changed)
             except BlockingIOError:
                 return
             except OSError:
@@ -162,6 +175,15 @@ class Connection:
             self._tell(changed)
             if self._multiplexer.quiet:
                 self.bell.ring()
+
+    def _hand_out(self, changed: list[Channel]) -> None:
+        for channel in changed:
+            if channel.id % 2 == 0 and channel.id > self._newest_accepted:
+                self._newest_accepted = channel.id
+                acceptor = self._acceptors.get(plain.field(channel.request, "op", str))
+                if not acceptor:
+                    raise Violation("the guest opened a channel of an unknown kind")
+                acceptor(channel)
 
     def _on_cut(self) -> None:
         if not self.ending:

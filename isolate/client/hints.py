@@ -5,6 +5,11 @@ from __future__ import annotations
 from ..plan import Plan
 
 _TAIL = 2000
+_NO_NETWORK = (
+    "The sandbox has no network, only its own loopback. `network=Network(allow=[...])` lets it reach hosts, "
+    "and `install()` adds Python packages without one."
+)
+_ONLY_BY_PROXY = "The sandbox has no DNS or direct route. It reaches hosts only by the proxy in $HTTPS_PROXY."
 
 
 def _size(count: int | None) -> str:
@@ -37,7 +42,7 @@ def hint(plan: Plan, reason: str, complaint: str, timeout: float | None) -> str:
             "can't start new thread",
             "Cannot fork",
         ),
-        "The sandbox has no network, only its own loopback.": (
+        _ONLY_BY_PROXY if policy.network.allow else _NO_NETWORK: (
             "Network is unreachable",
             "Temporary failure in name resolution",
             "Name or service not known",

@@ -6,16 +6,24 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..audit.posture import Posture
 from ..backends.base import Backend
-from ..errors import BackendUnavailableError, SandboxError
+from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
+from ..network.rules import Rules
 from ..plan import Plan
+from ..policy.network import rules_of
+from ..result import Denial
 from .connection import Connection, Ending
+from .reactor import on_reactor
 from .steps import Bell, Op, Wait, deadline_in, run_blocking
 from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ..network.listener import Listener
+    from ..network.proxy import Proxy
 
 T = TypeVar("T")
 
@@ -33,6 +41,9 @@ class Link:
         self._destroying = False
         self._last_words = ""
         self._watchdog: Watchdog | None = None
+        self._backend_name = backend.name
+        self.proxy = _proxy_for(plan)
+        self.listeners: set[Listener] = set()
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
@@ -40,9 +51,14 @@ class Link:
             self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
             self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
             cleanup.callback(self.connection.detach)
+            cleanup.callback(self._close_sockets)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
             setup = {"patience": self.guest.patience, **self.plan.agent_setup(self.guest.setup)}
             setup["measured"] = self.posture.storage
+            if self.proxy:
+                self.check_loopback("secrets and network" if plan.policy.secrets else "network")
+                self.proxy.attach(self.connection)
+                setup["proxy"] = self.proxy.agent_setup()
             self.posture.enforce(self._start_agent(setup, backend.name))
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
             cleanup.callback(self._watchdog.stop)
@@ -77,6 +93,27 @@ class Link:
     def is_ours(self) -> bool:
         """False in a fork of the process that made it."""
         return self._owner == os.getpid()
+
+    @property
+    def rules(self) -> Rules:
+        """What the sandbox may connect to now."""
+        return self.proxy.gate.rules if self.proxy else rules_of(self.plan.policy.network)
+
+    def check_loopback(self, setting: str) -> None:
+        if not self.guest.has_loopback:
+            raise UnsupportedError(
+                f"{setting}: the {self._backend_name} backend gives the sandbox no loopback of its own to "
+                "relay sockets from. Choose another backend."
+            )
+
+    def denials(self) -> AbstractContextManager[list[Denial]]:
+        """Collects what the proxy refuses meanwhile."""
+        return self.proxy.gate.witness() if self.proxy else nullcontext([])
+
+    def _close_sockets(self) -> None:
+        for owner in (self.proxy, *self.listeners):
+            if owner:
+                run_blocking(on_reactor(owner.close))
 
     def note_activity(self) -> None:
         if self._watchdog:
@@ -122,6 +159,14 @@ class Link:
     def _on_end(self) -> None:
         if not self._destroying:
             threading.Thread(target=self.destroy, name="isolate-destroy").start()
+
+
+def _proxy_for(plan: Plan) -> Proxy | None:
+    if not plan.policy.network.allow:
+        return None
+    from ..network.proxy import Proxy
+
+    return Proxy(plan)
 
 
 def _wait(bell: Bell, ready: Callable[[], object], seconds: float) -> Op[None]:

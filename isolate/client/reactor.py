@@ -5,6 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from .steps import Bell, Op, Wait
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
@@ -30,6 +34,15 @@ def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
             threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
             _loops[name] = loop
         return _loops[name]
+
+
+def on_reactor(work: Callable[[], Coroutine[Any, Any, None]]) -> Op[None]:
+    """Have the reactor see a coroutine through. If the caller is interrupted, it still does."""
+    bell = Bell()
+    future = asyncio.run_coroutine_threadsafe(work(), reactor())
+    future.add_done_callback(lambda _: bell.ring())
+    yield Wait(bell, future.done)
+    future.result()
 
 
 def _forget() -> None:

@@ -46,6 +46,19 @@ def collect(
     timeout: float | None,
     toolbox: Toolbox | None = None,
 ) -> Op[Result]:
+    with link.denials() as denials:
+        result = yield from _collect(link, plan, request, streams, timeout, toolbox)
+    return attrs.evolve(result, denials=tuple(denials)) if denials else result
+
+
+def _collect(
+    link: Link,
+    plan: Plan,
+    request: dict[str, Any],
+    streams: Streams,
+    timeout: float | None,
+    toolbox: Toolbox | None,
+) -> Op[Result]:
     part = max(plan.policy.limits.output, _LEAST_PART)
     reply = Capture((REPLY_PARTS + 1) * part)
     given, stdout, stderr = streams.input, streams.stdout, streams.stderr

@@ -170,7 +170,7 @@ class Runner(Session):
         if self.plan.preload and self.plan.needs_new_python:
             request["preload"] = self.plan.preload
         if script_argv is None:
-            return {"op": "cell", "workdir": self.plan.policy.workdir, **request}
+            return {"op": "cell", "workdir": self.plan.policy.workdir, "installs": self.installs, **request}
         return {"op": "script", "argv": script_argv, "wants_value": False, **request}
 
     def finish(

@@ -17,7 +17,7 @@ from ..policy.limits import is_default
 from . import warm_up
 from .connection import Ending
 from .link import Link
-from .steps import Op, offload, run_blocking
+from .steps import Op, Turns, offload, run_blocking
 from .transfer import copy_in
 
 
@@ -27,6 +27,8 @@ class Session:
     ) -> None:
         self.backend = backend
         self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
+        self.installs = 0
+        self.installing = Turns()
         self._link: Link | None = None
         self._tracker = Tracker(self.plan)
         self._closed = False
@@ -89,7 +91,7 @@ class Session:
         from ..audit.describe import describe
 
         link = yield from self.link()
-        return (yield from offload(lambda: link.while_open(lambda: describe(link.posture))))
+        return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))
 
     def _start(self) -> Link:
         with self._starting:

@@ -59,6 +59,22 @@ Step = Wait | Offload | Notify
 Op = Generator[Step, Any, T]
 
 
+class Turns:
+    """A lock for operations, whichever driver runs them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bell = Bell()
+
+    def acquire(self) -> Op[None]:
+        while not self._lock.acquire(blocking=False):
+            yield Wait(self._bell, lambda: not self._lock.locked())
+
+    def release(self) -> None:
+        self._lock.release()
+        self._bell.ring()
+
+
 def deadline_in(seconds: float | None) -> float | None:
     return None if seconds is None else time.monotonic() + seconds
 

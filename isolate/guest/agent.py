@@ -13,6 +13,7 @@ from .commands import Command, Worker
 from .job import Context
 from .light import signal
 from .loop import READ, WRITE, Loop
+from .relay import Dial, Door
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Agent:
             self._on_cut()
             return
         for channel in self._multiplexer.receive(data):
-            if channel.id > self._newest:
+            if channel.id % 2 and channel.id > self._newest:
                 self._newest = channel.id
                 self._operations[channel.request["op"]](channel)
             if channel.on_change:
@@ -103,6 +104,8 @@ class Agent:
             workload.limit_processes(setup["processes"] + SPARE_PROCESSES)
         context = self._context = Context(self._loop, setup)
         self._watch_children()
+        if setup.get("proxy"):
+            Door(self._loop, self._multiplexer, **setup["proxy"])
         cells = Cells(context)
         self._operations = {
             "cell": cells.add,
@@ -111,6 +114,7 @@ class Agent:
             "script": lambda channel: Command(context, channel),
             "file": lambda channel: Worker(context, channel),
             "preload": self._preload,
+            "dial": lambda channel: Dial(self._loop, channel),
             "shed": self._shed_memory,
         }
         channel.send(confine.report(setup))

@@ -9,7 +9,7 @@ import struct
 import sys
 
 from ..protocol import frames, plain
-from . import display, evaluate, preload, tools
+from . import display, evaluate, packages, preload, tools
 from .light import signal, socket
 from .workload import PRIVATE_FD
 
@@ -28,6 +28,7 @@ class Interpreter:
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._pid = os.getpid()
         self._count = 0
+        self._installs = 0
         self._running = False
         self._interrupted = False
         self._has_tools = False
@@ -86,6 +87,9 @@ class Interpreter:
         evaluate.bind(self._namespace, request["variables"])
         # A module written since the last cell may be newer than the directory's cached listing shows.
         sys.path_importer_cache.pop(request["workdir"], None)
+        if request["installs"] != self._installs:
+            self._installs = request["installs"]
+            packages.refresh()
         threads_before = set(sys._current_frames())
         try:
             try:

@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 
-from . import confine, libc, preload
+from . import confine, libc, packages, preload
 from .light import signal
 
 TYPE_CHECKING = False
@@ -168,4 +168,5 @@ def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callabl
     os.environ.update(environment)
     libc.prctl(libc.PR_SET_NAME, b"python")
     preload.reseed()
+    packages.enter()
     return main()

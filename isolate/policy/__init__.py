@@ -2,6 +2,7 @@
 
 from .limits import Limits
 from .mount import Mount
+from .network import Network, Secret
 from .policy import Policy, PolicyFields
 
-__all__ = ["Limits", "Mount", "Policy", "PolicyFields"]
+__all__ = ["Limits", "Mount", "Network", "Policy", "PolicyFields", "Secret"]

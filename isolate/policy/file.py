@@ -13,6 +13,7 @@ from ..errors import PolicyError
 from . import values
 from .limits import Limits
 from .mount import Mount
+from .network import Network, Secret, secret_from_environment
 
 VERSION = 1
 
@@ -28,6 +29,11 @@ def read_fields(path: Path) -> dict[str, Any]:
         fields["limits"] = Limits(**fields["limits"])
     if "mounts" in fields:
         fields["mounts"] = [_mount(entry, path.parent) for entry in values.items("mounts", fields["mounts"])]
+    if "network" in fields:
+        fields["network"] = Network(**_table("network", fields["network"]))
+    if "secrets" in fields:
+        entries = fields["secrets"]
+        fields["secrets"] = list(map(_secret, entries if isinstance(entries, list) else [None]))
     return fields
 
 
@@ -68,6 +74,16 @@ def _table(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise PolicyError(f"{name}: expected a table of settings, not {value!r}.")
     return value
+
+
+def _secret(entry: object) -> Secret:
+    """No message quotes the entry, in case someone has put the value in it."""
+    if not isinstance(entry, dict) or not {"name", "hosts"} <= entry.keys() <= {"name", "hosts", "from_env"}:
+        raise PolicyError(
+            "secrets: each [[secrets]] table has a `name`, `hosts` and perhaps `from_env`. The file never "
+            "holds the value: that is read from your variable of that name, or the one in `from_env`."
+        )
+    return secret_from_environment(entry["name"], entry.get("from_env", entry["name"]), entry["hosts"])
 
 
 def _mount(entry: object, directory: Path) -> Mount:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -13,35 +13,14 @@ from ..errors import PolicyError
 from . import values
 from .limits import Limits
 from .mount import Mount, StrPath, check_source
+from .network import Network, Secret, check_secrets, network_of, secrets_of
 
 Syscalls = Literal["default", "strict"]
 LAYERS = ("namespaces", "seccomp", "landlock", "cgroup", "mac", "own_kernel", "vm")
 
 
-class Environment(Mapping[str, str]):
-    """Variables that cannot be changed. Unlike a mapping proxy, it can be hashed and pickled."""
-
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self._variables = values.environment("env", variables)
-
-    def __getitem__(self, name: str) -> str:
-        return self._variables[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
-
-    def __len__(self) -> int:
-        return len(self._variables)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._variables.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._variables)
-
-
 def _environment(variables: Mapping[str, str]) -> Mapping[str, str]:
-    return Environment(variables)
+    return values.FrozenMapping(values.environment("env", variables))
 
 
 def _mounts(given: Iterable[Mount]) -> tuple[Mount, ...]:
@@ -101,6 +80,8 @@ class Policy:
         mounts: The host paths that it sees.
         workdir: Where code starts, and what relative paths are relative to. It may be a mount.
         env: Variables to add to a small fixed set. None of the caller's own enter.
+        network: What it may connect to, besides its own loopback.
+        secrets: Credentials that its requests carry, and that it cannot read.
         limits: Its resource limits.
         syscalls: "strict" also forbids new processes and network sockets.
         allow_root: Whether commands may name another `user`, root included.
@@ -111,11 +92,16 @@ class Policy:
     mounts: tuple[Mount, ...] = attrs.field(default=(), converter=_mounts)
     workdir: str = attrs.field(default="/workspace", converter=_workdir)
     env: Mapping[str, str] = attrs.field(factory=dict, converter=_environment)
+    network: Network = attrs.field(default=None, converter=network_of)
+    secrets: tuple[Secret, ...] = attrs.field(default=(), converter=secrets_of)
     limits: Limits = attrs.field(factory=Limits, converter=_limits)
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
     allow_root: bool = attrs.field(default=False, converter=_allow_root)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
     require: frozenset[str] = attrs.field(default=(), converter=_require)
+
+    def __attrs_post_init__(self) -> None:
+        check_secrets(self.secrets, self.network, self.env)
 
     @classmethod
     def from_file(cls, path: StrPath) -> Policy:
@@ -136,6 +122,8 @@ class PolicyFields(TypedDict, total=False):
     mounts: Iterable[Mount]
     workdir: StrPath
     env: Mapping[str, str]
+    network: Network | None
+    secrets: Iterable[Secret]
     limits: Limits
     syscalls: Syscalls
     allow_root: bool

@@ -6,7 +6,7 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -26,6 +26,28 @@ _QUANTITY = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([^\W\d]*)\s*")
 # What the kernel's counters and timers can hold, with room to spare.
 _LARGEST_SIZE = 2**60
 _LARGEST_NUMBER = 10**6 * 2
+
+
+class FrozenMapping(Mapping[str, str]):
+    """Text by name. Unlike a mapping proxy, it can be hashed and pickled."""
+
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, name: str) -> str:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
 
 
 def _quantity(name: str, value: object, units: Mapping[str, float], example: str) -> Decimal:

@@ -70,13 +70,13 @@ class Channel:
             self.lanes[lane].ending = True
             self._multiplexer._sending[self.id] = self
 
-    def read(self, lane: int) -> bytes:
+    def read(self, lane: int, size: int = WINDOW) -> bytes:
         """Take what has arrived, which lets the peer send more."""
         buffer = self.lanes[lane].buffer
         if buffer and not self.closed:
             self._multiplexer._sending[self.id] = self
-        data = bytes(buffer)
-        buffer.clear()
+        data = bytes(memoryview(buffer)[:size])
+        del buffer[:size]
         return data
 
     def send(self, message: dict[str, Any]) -> None:
@@ -162,7 +162,7 @@ class Multiplexer:
         self.paused = False
         self.quiet = False
         self._is_host = is_host
-        self._max_accepted = max_accepted
+        self.max_accepted = max_accepted
         self._accepted = 0
         self._decoder = frames.Decoder(frames.MAX_DATA if is_host else frames.MAX_REQUEST)
         self._next_id = 1 if is_host else 2
@@ -233,8 +233,8 @@ class Multiplexer:
     def _accept(self, id: int, payload: bytes) -> Channel:
         if id % 2 == self._next_id % 2 or id <= self._last_peer_id:
             raise Violation(f"channel id {id} is not the peer's to open")
-        if self._accepted >= self._max_accepted:
-            raise Violation(f"the peer may open only {self._max_accepted} channels")
+        if self._accepted >= self.max_accepted:
+            raise Violation(f"the peer may open only {self.max_accepted} channels")
         self._accepted += 1
         self._last_peer_id = id
         channel = self.channels[id] = Channel(self, id, plain.decode_record(payload), ours=False)

@@ -44,13 +44,15 @@ _MAX_LINKS = 40
 class Userland:
     """The programs that the guest has, and how to run its Python.
 
-    `interpreter` names the host paths from which the caller's own Python loads code.
+    `interpreter` names the host paths from which the caller's own Python loads code. `venv` is its virtual
+    environment, if the guest's copy of that directory is one of our own making.
     """
 
     parts: tuple[Entry | AnyMount, ...]
     environment: Mapping[str, str]
     python: str | None
     interpreter: tuple[str, ...] = ()
+    venv: str | None = None
 
 
 def python_environment() -> dict[str, str]:
@@ -87,7 +89,10 @@ def host_userland() -> Userland:
     search = [path for path in first if path not in SYSTEM_PATH.split(":")]
     environment = {**python_environment(), "PATH": ":".join([*search, SYSTEM_PATH])}
     interpreter = {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *python)}
-    return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)))
+    prefix = os.path.realpath(sys.prefix)
+    is_own = sys.prefix != sys.base_prefix and not any(is_within(prefix, path) for path in _SYSTEM)
+    venv = prefix if is_own else None
+    return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)), venv)
 
 
 def _python_paths() -> Iterator[str]:

@@ -6,9 +6,10 @@ import tempfile
 import attrs
 import pytest
 
-from isolate import Limits, Mount, Policy, PolicyError, UnsupportedError
+from isolate import Limits, Mount, Policy, PolicyError, Secret, UnsupportedError
 from isolate.policy.policy import LAYERS
 from tests.host import plant, succeeding, token
+from tests.support.servers import reaching, serving
 from tests.waiting import seconds
 
 
@@ -30,6 +31,18 @@ def check_env(make, tmp_path):
     assert sb.shell('printf %s "$GREETING" ~ $MORE', env={"MORE": "!"}).stdout == "é = \n/tmp!"
     code = "import os, sys; os.environ['GREETING'], 'MORE' in os.environ, sys.flags.hash_randomization"
     assert sb.run(code).value == ("é = \n", False, 0)
+
+
+def check_network(make, tmp_path):
+    with serving("api.test") as api:
+        assert make(network=reaching(api)).exec(["curl", "-s", api.url]).stdout == "api.test"
+
+
+def check_secrets(make, tmp_path):
+    with serving("api.test") as api:
+        sb = make(network=reaching(api), secrets=[Secret("KEY", "value", hosts=[api.entry])])
+        assert "value" not in sb.shell(f'curl -s -H "Key: $KEY" {api.url}; echo $KEY').stdout
+        assert api.seen[0].headers["Key"] == "value"
 
 
 def check_limits(make, tmp_path):

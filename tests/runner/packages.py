@@ -17,6 +17,7 @@ from . import CACHE, DAEMON_PATH, DAEMON_ROOT, SYSTEM_PATH, say
 # Each package, with the program that makes it unnecessary when that came from somewhere else.
 PACKAGES: dict[str, str | None] = {
     "bubblewrap": "bwrap",
+    "curl": "curl",
     "git": None,
     "libdevmapper1.02.1": None,  # For dockerd.
     "libseccomp2": None,

@@ -47,7 +47,7 @@ def test_the_default_plan_grants_nothing(monkeypatch):
     monkeypatch.setenv("CANARY", "1")
     planned = plan()
     writable = {path for path, access in view(planned, "/").items() if access in ("rw", "scratch")}
-    assert writable == {"/workspace", "/home/sandbox", "/tmp", "/var/tmp", "/dev/shm"}
+    assert writable == {"/.isolate/packages", "/workspace", "/home/sandbox", "/tmp", "/var/tmp", "/dev/shm"}
     assert {path for path, grant in planned.landlock_grants().items() if grant == "write"} == writable
     sources = {mount.source for mount in planned.layout.mounts if isinstance(mount, Bind)}
     assert not sources & {"/", "/etc", os.path.expanduser("~"), os.getcwd()}

@@ -56,7 +56,7 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
         "fresh": [mount.path for mount in layout.mounts if isinstance(mount, Scratch)],
     }
     return spec.Contents(
-        plan=attrs.evolve(plan, environment={**plan.environment, **image.env, **policy.env}),
+        plan=plan.with_image_environment(image.env),
         image=image.name,
         python="python3",
         environment={"PATH": image.env.get("PATH", SYSTEM_PATH)},

@@ -1,0 +1,30 @@
+"""Where `install` puts packages, and how a Python that is already running comes to see them."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+DIRECTORY = "/.isolate/packages"
+
+
+def enter() -> None:
+    """Do for a fork of the agent what PYTHONPATH does for a new Python."""
+    sys.path.insert(0, DIRECTORY)
+    _read_path_files()
+
+
+def refresh() -> None:
+    """After an install."""
+    sys.path_importer_cache.pop(DIRECTORY, None)
+    if "importlib" in sys.modules:
+        sys.modules["importlib"].invalidate_caches()
+    _read_path_files()
+
+
+def _read_path_files() -> None:
+    # An install writes this file only for packages that have .pth files.
+    if os.access(f"{DIRECTORY}/sitecustomize.py", os.F_OK):
+        import site
+
+        site.addsitedir(DIRECTORY)

@@ -1,0 +1,5 @@
+"""The only ways through the wall for a socket: the egress proxy, and forwards. Both use the agent's stream.
+
+`addresses`, `rules` and `inside` are pure, and the policy imports them. The rest is imported only by a
+sandbox that needs it, and runs on the reactor.
+"""

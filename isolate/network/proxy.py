@@ -1,0 +1,87 @@
+"""One sandbox's egress proxy. It has no port on the host: each connection is a channel from the agent."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import h11
+
+from ..client.connection import Connection
+from ..guest.relay import MOST_CONNECTIONS
+from ..plan import Plan
+from ..protocol import Violation
+from ..protocol.multiplexer import Channel
+from . import inside
+from .dial import Dialer
+from .gate import Gate
+from .rules import Rules
+from .visit import Visit
+from .wires import ChannelWire, cancel, race
+
+# A model can think for ten minutes before the first byte of its reply.
+IDLE_TIMEOUT = 15 * 60.0
+
+
+class Proxy:
+    """Making one blocks. Its coroutines are for the reactor."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._dialer = Dialer()
+        self.gate = Gate(plan.id, plan.policy, self._dialer)
+        self._visits: dict[asyncio.Task[None], Visit] = {}
+        self._certificates, self._impostor = self._dialer.certificates, None
+        if hosts := {host for rule, _ in self.gate.secrets if (host := rule.only_host) is not None}:
+            from .authority import issue
+
+            authority, self._impostor = issue(plan.id, hosts)
+            self._certificates += authority
+
+    def agent_setup(self) -> dict[str, Any]:
+        return {"port": inside.PROXY_PORT, "path": inside.CERTIFICATES, "certificates": self._certificates}
+
+    def attach(self, connection: Connection) -> None:
+        def accept(channel: Channel) -> None:
+            if len(channel.request) != 1:
+                raise Violation("a connection to the proxy came with arguments")
+            visit = Visit(self.gate, self._dialer, self._impostor)
+            task = connection.loop.create_task(_serve(visit, ChannelWire(connection, channel, ours=False)))
+            self._visits[task] = visit
+            task.add_done_callback(self._visits.pop)
+
+        connection.accept("connect", accept, MOST_CONNECTIONS)
+
+    async def restrict(self, rules: Rules) -> None:
+        self.gate.rules = self.gate.rules.narrowed(rules)
+        doomed = []
+        for task, visit in self._visits.items():
+            if visit.route and (reason := self.gate.objection(visit.route)):
+                self.gate.record(visit.route.target, reason, "an open connection was closed")
+                doomed.append(task)
+        await cancel(*doomed)
+
+    async def close(self) -> None:
+        await cancel(*self._visits)
+
+
+async def _serve(visit: Visit, wire: ChannelWire) -> None:
+    orderly = False
+    try:
+        with contextlib.suppress(OSError, h11.ProtocolError):
+            orderly = (await race(visit.serve(wire), _abandoned(wire)))[0]
+    finally:
+        wire.close(reset=not orderly)
+
+
+async def _abandoned(wire: ChannelWire) -> None:
+    while (left := wire.last_active + IDLE_TIMEOUT - time.monotonic()) > 0:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(left):
+                await wire.broken()
+            # What the guest wrote before its socket failed may still be on its way to the server.
+            seen = wire.last_active
+            await asyncio.sleep(0.1)
+            if seen == wire.last_active:
+                return
