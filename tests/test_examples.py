@@ -22,3 +22,9 @@ def test_api_key():
     assert lines[0] == "on process, the API says: the key is right"
     assert lines[1].startswith("the code sees: isolate-secret-")
     assert "other.example.test:443 was denied" in lines[2]
+
+
+def test_grading_gets_every_kind_of_verdict_right():
+    output = subprocess.check_output([sys.executable, EXAMPLES / "grade.py", "--count", "30"], text=True)
+    assert "0 verdicts differ" in output
+    assert "memory limit" in output

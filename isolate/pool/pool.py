@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
@@ -32,7 +33,44 @@ def _stock(kind: type[S], size: int, backend: str | Backend | None, arguments: A
     return Stock(size, functools.partial(kind, model._core.backend, **{**others, "policy": model.policy}))
 
 
-class Pool:
+class Mapper(abc.ABC):
+    """`map`, for a pool that can do one job in a thread."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._workers = ThreadPoolExecutor(size, "isolate-job")
+
+    @abc.abstractmethod
+    def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R: ...
+
+    def map(
+        self,
+        function: Callable[[Sandbox, T], R],
+        items: Iterable[T],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+    ) -> Results[R]:
+        """Call `function(sandbox, item)` for each item, with a fresh sandbox each time.
+
+        The results stream in the order of the items. A job's exception is raised in its turn, or with
+        `return_exceptions` is given as its result; the other jobs go on either way. The progress bar is
+        shown on a terminal or in a notebook, unless `progress` says otherwise.
+        """
+
+        def submit(item: T) -> Future[R]:
+            try:
+                return self._workers.submit(self._do, function, item)
+            except RuntimeError:
+                raise SandboxClosedError("The pool is closed.") from None
+
+        return Results(submit, items, self.size, progress=progress, return_exceptions=return_exceptions)
+
+    def _drop_jobs(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+
+class Pool(Mapper):
     """Keeps sandboxes ready. A used one is destroyed, never reused, and a new one starts in its place.
 
     Args:
@@ -47,9 +85,8 @@ class Pool:
         backend: str | Backend | None = None,
         **arguments: Unpack[SandboxArguments],
     ) -> None:
-        self.size = _size(size)
+        super().__init__(_size(size))
         self._stock = _stock(Sandbox, self.size, backend, arguments)
-        self._workers = ThreadPoolExecutor(self.size, "isolate-job")
 
     @contextmanager
     def sandbox(self, *, timeout: float | None = None) -> Iterator[Sandbox]:
@@ -60,36 +97,13 @@ class Pool:
         finally:
             run_blocking(self._stock.release(sandbox))
 
-    def map(
-        self,
-        function: Callable[[Sandbox, T], R],
-        items: Iterable[T],
-        *,
-        progress: bool | None = None,
-        return_exceptions: bool = False,
-    ) -> Results[R]:
-        """Call `function(sandbox, item)` on threads, with a fresh sandbox for each item.
-
-        The results stream in the order of the items. A job's exception is raised in its turn, or with
-        `return_exceptions` is given as its result; the other jobs go on either way. The progress bar is
-        shown on a terminal or in a notebook, unless `progress` says otherwise.
-        """
-
-        def job(item: T) -> R:
-            with self.sandbox() as sandbox:
-                return function(sandbox, item)
-
-        def submit(item: T) -> Future[R]:
-            try:
-                return self._workers.submit(job, item)
-            except RuntimeError:
-                raise SandboxClosedError("The pool is closed.") from None
-
-        return Results(submit, items, self.size, progress=progress, return_exceptions=return_exceptions)
+    def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R:
+        with self.sandbox() as sandbox:
+            return function(sandbox, item)
 
     def close(self) -> None:
         """Destroy every sandbox, the leased ones too, and drop the jobs that have not begun."""
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._drop_jobs()
         run_blocking(self._stock.close())
 
     def __enter__(self) -> Self:

@@ -19,6 +19,7 @@ PACKAGES: dict[str, str | None] = {
     "bubblewrap": "bwrap",
     "curl": "curl",
     "git": None,
+    "iproute2": "ip",
     "libdevmapper1.02.1": None,  # For dockerd.
     "libseccomp2": None,
     "mmdebstrap": None,
