@@ -81,7 +81,9 @@ class FileOperations:
 
     def write_bytes(self, path: StrPath, data: bytes, *, user: User = None) -> Op[None]:
         """Write a regular file, making its directories if need be."""
-        yield from self._request("write", path, {}, user, feed=Feed.of(memoryview(data).tobytes()))
+        yield from self._request(
+            "write", path, {}, user, feed=Feed.of(data if type(data) is bytes else memoryview(data).tobytes())
+        )
 
     def write_text(self, path: StrPath, text: str, *, encoding: str = "utf-8", user: User = None) -> Op[None]:
         """Write text with its line ends as they are, making the file's directories if need be."""

@@ -76,12 +76,13 @@ class Feed:
         call.write(chunk)
 
     def _next(self) -> bytes:
-        batch = bytearray()
+        batch, size = [], 0
         for chunk in self._chunks:
-            batch += chunk
-            if len(batch) >= frames.MAX_DATA:
+            batch.append(chunk)
+            size += len(chunk)
+            if size >= frames.MAX_DATA:
                 break
-        return bytes(batch)
+        return b"".join(batch)
 
 
 def write_all(call: Call, data: bytes, deadline: float | None = None) -> Op[bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import struct
 
@@ -139,7 +140,8 @@ class Cell(Job):
             self._switchboard = process.switchboard
             self._switchboard.connect(self.channel)
         self.begin(is_new)
-        process.submit(plain.encode(self.channel.request), stdin)
+        # Only this way can the sender be trusted with `marshal`. Every Python 3 reads version 2.
+        process.submit(marshal.dumps(self.channel.request, 2), stdin)
         self.on_change()
 
     def on_change(self) -> None:

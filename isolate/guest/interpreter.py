@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import marshal
 import os
 import resource
 import struct
@@ -62,7 +63,8 @@ class Interpreter:
             for _, _, descriptor in rights:
                 _replace_stdin(*struct.unpack("i", descriptor))
             for _, _, _, payload in self._decoder.feed(data):
-                return plain.decode_record(payload)
+                request: dict[str, Any] = marshal.loads(payload)
+                return request
 
     def _send(self, reply: bytes, done: dict[str, Any]) -> None:
         starts = range(0, len(reply), frames.MAX_DATA)

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 
 from ..protocol import frames
 from ..protocol.multiplexer import STDIN, Channel
 from .loop import READ, WRITE, Loop
 
+_F_SETPIPE_SZ = 1031
+_NARROW_PIPE = 64 * 1024
 _LARGEST_PIPE = 1024 * 1024
 _END_OF_TERMINAL_INPUT = b"\x04"
+
+
+def _widen(fd: int) -> None:
+    """Only once a pipe proves to carry bulk, since each user has an allowance of pipe memory."""
+    try:
+        fcntl.fcntl(fd, _F_SETPIPE_SZ, frames.MAX_DATA)
+    except OSError:
+        pass  # a terminal, or the allowance is used up
 
 
 class Source:
@@ -67,6 +78,8 @@ class Source:
             self._loop.unwatch(self._fd, READ)
             os.close(self._fd)
         elif self.channel:
+            if len(data) == _NARROW_PIPE:
+                _widen(self._fd)
             self.channel.write(self.lane, data)
         return len(data)
 
@@ -112,5 +125,7 @@ class Sink:
                 self.close()
         if not data:
             self._loop.unwatch(self._fd, WRITE)
+        elif len(data) > _NARROW_PIPE:
+            _widen(self._fd)
         self._pending = memoryview(data)
         return bool(data)

@@ -28,6 +28,13 @@ def pack(kind: int, channel: int = 0, lane: int = 0, payload: bytes | bytearray 
     return _HEADER.pack(kind, lane, channel, len(payload)) + payload
 
 
+def move_data(source: bytearray, size: int, out: bytearray, channel: int, lane: int) -> None:
+    """Turn the first `size` bytes of `source` into a DATA frame in `out`, with one copy."""
+    out += _HEADER.pack(DATA, lane, channel, size)
+    out += memoryview(source)[:size]
+    del source[:size]
+
+
 class Decoder:
     """Cuts a byte stream into frames, refusing an oversized one before it is buffered."""
 

@@ -99,17 +99,17 @@ class Channel:
         """Frame one turn's worth of data. Return whether more could go at once."""
         more = waiting = False
         for number in _TO_OPENER if self._ours else _FROM_OPENER:
-            owed = self.lanes[number].owed
+            lane = self.lanes[number]
+            owed = lane.credit < WINDOW and lane.owed
             if owed:
-                self.lanes[number].credit += owed
+                lane.credit += owed
                 out += frames.pack(frames.CREDIT, self.id, number, owed.to_bytes(4, "big"))
         for number in _FROM_OPENER if self._ours else _TO_OPENER:
             lane = self.lanes[number]
             if lane.buffer and lane.credit:
-                chunk = lane.buffer[: min(lane.credit, frames.MAX_DATA)]
-                del lane.buffer[: len(chunk)]
-                lane.credit -= len(chunk)
-                out += frames.pack(frames.DATA, self.id, number, chunk)
+                size = min(len(lane.buffer), lane.credit, frames.MAX_DATA)
+                lane.credit -= size
+                frames.move_data(lane.buffer, size, out, self.id, number)
             if lane.buffer:
                 waiting = True
                 more = more or lane.credit > 0
@@ -212,14 +212,14 @@ class Multiplexer:
                 raise Violation(f"a frame for channel {id}, which is not open")
         return list(touched.values())
 
-    def data_to_send(self) -> tuple[bytes, list[Channel]]:
+    def data_to_send(self) -> tuple[bytearray, list[Channel]]:
         """Return the next bytes for the peer, and the channels whose queues they came from.
 
         Call it only when the last bytes have gone: that is what bounds the transport's buffer.
         """
         out, self._stream_frames = self._stream_frames, bytearray()
         if self.paused:
-            return bytes(out), []
+            return out, []
         out += self._queued
         self._queued.clear()
         drained = list(self._sending.values())
@@ -228,7 +228,7 @@ class Multiplexer:
                 del self._sending[channel.id]
             if channel.closed:
                 self._forget(channel)
-        return bytes(out), drained
+        return out, drained
 
     def _accept(self, id: int, payload: bytes) -> Channel:
         if id % 2 == self._next_id % 2 or id <= self._last_peer_id:

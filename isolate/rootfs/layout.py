@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from ..errors import PolicyError
 Owner = Literal["root", "sandbox"]
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Entry:
     """A directory, file or link that the sandbox starts with."""
 
@@ -24,10 +25,16 @@ class Entry:
     owner: Owner = "root"
 
     def to_plain(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
+        return {
+            "path": self.path,
+            "kind": self.kind,
+            "content": self.content,
+            "mode": self.mode,
+            "owner": self.owner,
+        }
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Bind:
     """A host path, with all that is mounted beneath it.
 
@@ -44,7 +51,7 @@ class Bind:
     device: bool = False
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Scratch:
     """A writable place on the sandbox's own storage. If `layered`, the image's files show through it."""
 
@@ -55,7 +62,7 @@ class Scratch:
     layered: bool = False
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Mask:
     """An empty, read-only file or directory that hides what lies beneath. `granted` is as for `Bind`."""
 
@@ -87,6 +94,11 @@ class Layout:
     @classmethod
     def of(cls, parts: Iterable[Entry | AnyMount]) -> Layout:
         """Complete and order `parts`. Of two mounts at one path, the later wins."""
+        return cls._of(tuple(parts))
+
+    @classmethod
+    @functools.lru_cache(maxsize=16)  # most sandboxes are laid out like the last
+    def _of(cls, parts: tuple[Entry | AnyMount, ...]) -> Layout:
         entries: dict[str, Entry] = {}
         mounts: dict[str, AnyMount] = {}
         for part in parts:

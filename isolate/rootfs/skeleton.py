@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from .layout import AnyMount, Entry, Scratch
@@ -29,7 +30,12 @@ _SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm")
 _ROOTS_DIRECTORIES = ("/etc", "/home", "/opt", "/run", "/var")
 
 
-def skeleton(allow_root: bool) -> Iterator[Entry | AnyMount]:
+@functools.cache
+def skeleton(allow_root: bool) -> tuple[Entry | AnyMount, ...]:
+    return tuple(_parts(allow_root))
+
+
+def _parts(allow_root: bool) -> Iterator[Entry | AnyMount]:
     yield Entry("/proc", mode=0o555)
     for name, content in _ETC.items():
         yield Entry(f"/etc/{name}", "file", content, mode=0o644)

@@ -76,32 +76,22 @@ def file_transfer():
         yield Row("`process`: read it back", ours, "a plain pipe", theirs, 3)
 
 
-def descendants(pid):
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in listing.read_text().split():
-            yield child
-            yield from descendants(child)
-
-
-def proportional_mebibytes(pid):
-    """PSS. The agent does not let it be read, so all of its anonymous pages count, even the shared ones."""
-    try:
-        text, name = Path(f"/proc/{pid}/smaps_rollup").read_text(), "\nPss:"
-    except PermissionError:
-        text, name = Path(f"/proc/{pid}/status").read_text(), "RssAnon:"
-    return int(text.partition(name)[2].split()[0]) / 1024
+def mebibytes_in_use():
+    """An agent does not let its PSS be read. Over many sandboxes, the machine's total comes to the same."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return (int(fields["AnonPages:"]) + int(fields["Shmem:"])) / 1024
 
 
 @benchmark
 def idle():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     peers.open_run_close("process")
-    threads = threading.active_count()
+    threads, before = threading.active_count(), mebibytes_in_use()
     with ExitStack() as sandboxes:
         starts = timed(lambda: sandboxes.enter_context(Sandbox("process")).run(peers.CODE).check(), 500)
         yield Row("`process`: the last 20 of 500 starts", starts[-20:], "the first 20", starts[:20], 2)
         yield Row(
             "`process`: caller's threads, 500 open", [threading.active_count()], "none open", [threads], 1, ""
         )
-        each = sum(map(proportional_mebibytes, descendants(os.getpid()))) / 500
-        yield Row("`process`: PSS of each idle sandbox", [each], "the budget", [5], 1, "MiB")
+        each = (mebibytes_in_use() - before) / 500
+        yield Row("`process`: memory of each idle sandbox", [each], "the budget", [5], 1, "MiB")

@@ -24,7 +24,7 @@ def main(setup_fd: int) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
     try:
-        orders, fds = wire.receive(setup)
+        orders, fds = wire.receive_orders(setup)
     except EOFError:
         return 0  # only the namespace was wanted
     try:

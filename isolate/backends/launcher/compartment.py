@@ -143,7 +143,7 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     }
     child = server.spawn(namespaces.SANDBOX, cleanup)
     blueprint.ids.apply(child.pid, blueprint.owner_inside)
-    wire.send(child.setup, orders, fds)
+    wire.send_orders(child.setup, orders, fds)
     answer, received = wire.receive(child.setup)
     child.setup.close()
     if "errno" in answer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import marshal
 import os
 import struct
 
@@ -24,6 +25,16 @@ def send(peer: socket.socket, record: dict[str, Any], fds: Sequence[int] = ()) -
     for start in range(0, len(fds), _DESCRIPTORS_AT_ONCE):
         batch = fds[start : start + _DESCRIPTORS_AT_ONCE]
         peer.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(batch)}i", *batch))])
+
+
+def send_orders(peer: socket.socket, orders: dict[str, Any], fds: Sequence[int]) -> None:
+    """Orders are long, and go from the caller to its own Python. So `marshal` is safe, and far quicker."""
+    send(peer, {"orders": marshal.dumps(orders)}, fds)
+
+
+def receive_orders(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    record, fds = receive(peer)
+    return marshal.loads(record["orders"]), fds
 
 
 def receive(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
