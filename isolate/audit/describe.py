@@ -74,7 +74,7 @@ def _capability_names(mask: int) -> list[str]:
     return [_CAPABILITY_NAMES.get(bit, f"capability {bit}") for bit in range(64) if mask >> bit & 1]
 
 
-def _limits(posture: Posture, mounts: dict[str, procfs.HostMount]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _limits(posture: Posture, mounts: procfs.MountTable) -> Iterator[tuple[str, dict[str, Any]]]:
     """`ceiling` is what was read back. It may leave room for the agent or the runtime."""
     limits, held = posture.plan.policy.limits, posture.ceilings()
     for name in ("memory", "cpus", "processes", "disk", "output", "timeout", "lifetime"):
@@ -99,14 +99,14 @@ def _limits(posture: Posture, mounts: dict[str, procfs.HostMount]) -> Iterator[t
         )
 
 
-def _mount(posture: Posture, mount: AnyMount, seen: dict[str, procfs.HostMount]) -> dict[str, Any]:
+def _mount(posture: Posture, mount: AnyMount, seen: procfs.MountTable) -> dict[str, Any]:
     copied = next(
         (m for m in posture.plan.policy.mounts if m.target == mount.path and m.mode == "copy"), None
     )
     # Another kernel keeps its own writable directories, whatever the host has beneath them.
-    found = seen.get(mount.path) if posture.sees_agent or isinstance(mount, Bind | Mask) else None
+    found = seen.options(mount.path) and (posture.sees_agent or isinstance(mount, Bind | Mask))
     if isinstance(mount, Bind):
-        is_writable = found.writable if found else mount.writable
+        is_writable = not seen.is_read_only(mount.path) if found else mount.writable
         mode, origin, granted = "rw" if is_writable else "ro", mount.source, mount.granted
     elif isinstance(mount, Mask):
         mode, origin, granted = "hidden", None, mount.granted

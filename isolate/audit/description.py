@@ -19,7 +19,7 @@ _MOST_PIDS = 12
 
 @attrs.frozen(kw_only=True, repr=False)
 class Description(Tabular):
-    """What a running sandbox enforces. It prints as a table, and docs/auditing.md explains each field.
+    """What a running sandbox enforces. It prints as a table, and docs/checking.md explains each field.
 
     `sources` says where each field was read: on the "host", from the "guest" before any code ran, or from
     the "policy" as it was applied. Each limit and mount has a `source` of its own.

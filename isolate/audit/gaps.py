@@ -72,5 +72,5 @@ def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
         if not abi:
             yield "mounted_fifos", 'The code can write to a FIFO in an "ro" mount.'
         status = posture.status()
-        if status and status.groups:
+        if status and status.has_groups:
             yield "groups", "The caller's supplementary groups stay with the code, and count in its mounts."

@@ -18,7 +18,7 @@ from ..guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..linux import procfs
 from ..linux.cgroups.ceilings import Ceiling, ceilings
 from ..linux.idmap import is_privileged
-from ..linux.procfs import HostMount, HostProcess, Status
+from ..linux.procfs import HostProcess, MountTable, Status
 from ..plan import Plan
 from ..protocol import Violation
 from ..protocol.plain import field
@@ -97,7 +97,8 @@ class Posture:
                 raise self._failure
             if self.wall.runtime:
                 self.runtime = HostProcess(self.wall.runtime(), self._cleanup)
-            faults = list(self.faults())
+            # The table of mounts is the dearest part. Without grants, no policy has had a say in it.
+            faults = list(self.faults(with_mounts=bool(self.plan.grants)))
             missing = sorted(layer for layer in self.plan.policy.require if not self.has(layer))
         except OSError as error:
             faults, missing = [f"it cannot be read back from the host's /proc ({error})"], []
@@ -153,33 +154,30 @@ class Posture:
             return {}
         return ceilings(os.fsdecode(self.process.read("cgroup")), self.wall.cgroup, inherited=inherited)
 
-    def mounts(self) -> dict[str, HostMount]:
+    def mounts(self) -> MountTable:
         """The host's mounts behind the guest's tree, by the guest's path."""
         root = self.wall.root
-        if not self.process or root is None:
-            return {}
-        mounts = self.process.mounts()
-        return {p[len(root) :]: m for p, m in mounts.items() if p.startswith(f"{root}/")} if root else mounts
+        return self.process.mounts(root) if self.process and root is not None else MountTable()
 
     def process_limit(self) -> tuple[int | None, Source]:
         if self.process and self.sees_agent:
             return self.process.process_limit(), "host"
         return (self.report["processes"] if self.report["processes"] >= 0 else None), "guest"
 
-    def storage_size(self, mounts: dict[str, HostMount]) -> tuple[int | None, Source]:
-        if self.sees_agent and self.storage in mounts:
-            return mounts[self.storage].tmpfs_size, "host"
+    def storage_size(self, mounts: MountTable) -> tuple[int | None, Source]:
+        if self.sees_agent and self.storage and mounts.options(self.storage):
+            return mounts.tmpfs_size(self.storage), "host"
         return (self.report["disk"] if self.report["disk"] > 0 else None), "guest"
 
-    def faults(self) -> Iterator[str]:
-        status, mounts = self.status(), self.mounts()
-        yield from self._privilege_faults(status)
+    def faults(self, *, with_mounts: bool = True) -> Iterator[str]:
+        mounts = self.mounts() if with_mounts else MountTable()
+        yield from self._privilege_faults(self.status())
         yield from self._limit_faults(mounts)
         if shared := [kind for kind in self.wall.namespaces if kind not in self.namespaces]:
             yield f"it shares the caller's namespaces ({', '.join(shared)})"
         if self.runtime and self.runtime.status().filters <= self._runtime_baseline():
             yield "its runtime on the host has no seccomp filter"
-        if self.wall.root is not None and (exposed := list(self._not_read_only(mounts))):
+        if with_mounts and self.wall.root is not None and (exposed := list(self._not_read_only(mounts))):
             yield f"these are not read-only mounts: {', '.join(exposed)}"
 
     def _runtime_baseline(self) -> int:
@@ -203,7 +201,7 @@ class Posture:
         if status and 0 in status.uids and _has_real_root():
             yield "it runs as root of the host"
 
-    def _limit_faults(self, mounts: dict[str, HostMount]) -> Iterator[str]:
+    def _limit_faults(self, mounts: MountTable) -> Iterator[str]:
         def is_held(name: str, found: dict[str, Ceiling]) -> bool:
             return name in found and found[name].value <= self.wall.cgroup[name] * _ROUNDING
 
@@ -221,12 +219,12 @@ class Posture:
             if (size is None and source == "host") or (size or 0) > limits.disk + _LARGEST_PAGE:
                 yield "its storage is larger than limits.disk"
 
-    def _not_read_only(self, mounts: dict[str, HostMount]) -> Iterator[str]:
-        if "/" in mounts and mounts["/"].writable and not self.plan.has_writable_root:
+    def _not_read_only(self, mounts: MountTable) -> Iterator[str]:
+        if mounts.options("/").startswith("rw") and not self.plan.has_writable_root:
             yield "/"
         for mount in self.plan.layout.mounts:
             is_closed = isinstance(mount, Mask) or (isinstance(mount, Bind) and not mount.writable)
-            if is_closed and (mount.path not in mounts or mounts[mount.path].writable):
+            if is_closed and not mounts.is_read_only(mount.path):
                 yield mount.path
 
 

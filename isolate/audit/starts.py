@@ -21,7 +21,7 @@ import attrs
 
 from ..errors import BackendUnavailableError, SandboxError, printable
 
-DEADLINE = 17.0
+DEADLINE = 15.0
 
 _ENTRY = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
 

@@ -24,7 +24,7 @@ ROOTS_LIMITS = ("processes", "disk", "memory")
 
 _MIB = 1024 * 1024
 _MEMORY, _DISK, _PROCESSES, _OUTPUT = 128 * _MIB, 4 * _MIB, 24, 4096
-_CPUS, _CPU_SECONDS = 0.25, 0.3
+_CPUS, _CPU_SECONDS = 0.25, 0.2
 # A share is held on average, and each period's is there at once.
 _CPU_SLACK = 1.8
 _BRIEF = 0.2

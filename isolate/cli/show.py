@@ -62,7 +62,7 @@ def verify_command(as_json: bool, everywhere: bool, **flags: Any) -> None:
 
 @click.command("doctor")
 @_json
-@click.option("--deadline", metavar="SECONDS", help="How long the backends get to start. [default: 17]")
+@click.option("--deadline", metavar="SECONDS", help="How long the backends get to start. [default: 15]")
 def doctor_command(as_json: bool, deadline: str | None) -> None:
     """Start each backend, and say which work, what the others lack, and which suits which threat.
 

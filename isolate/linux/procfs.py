@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
@@ -12,7 +11,13 @@ from typing import NamedTuple
 
 NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 
-_STATUS = re.compile(rb"\n(Uid|Gid|Groups|Cap...|NoNewPrivs|Seccomp|Seccomp_filters):(.*)")
+# One pattern for each file, since a loop over its lines would cost more than the kernel takes to write it.
+_STATUS = re.compile(
+    rb"Uid:(.*)\n(?:.*\n)*?Groups:(.*)\n[\0-\xff]*CapInh:(.*)\nCapPrm:(.*)\nCapEff:(.*)\n[\0-\xff]*"
+    rb"NoNewPrivs:\t(.)\nSeccomp:\t(.)\n(?:Seccomp_filters:(.*))?"
+)
+_TMPFS_SIZE = re.compile(r" - tmpfs \S+ \S*,size=(\d+)k")
+_PROCESS_LIMIT = re.compile(rb"Max processes +\S+ +(\d+)")
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
@@ -20,24 +25,36 @@ class Status(NamedTuple):
     """The ids are as the reader's user namespace names them. `capabilities` are those that it can use."""
 
     uids: frozenset[int]
-    gids: frozenset[int]
-    groups: tuple[int, ...]
+    has_groups: bool
     capabilities: int
-    bounding: int
     no_new_privs: bool
     filters: int
 
 
-class HostMount(NamedTuple):
-    """`details` are the file system's type, source and options."""
+class MountTable:
+    """By mount point beneath `root`. Of several on one point, the last is the one that shows."""
 
-    writable: bool
-    details: str
+    def __init__(self, mountinfo: bytes = b"", root: str = "") -> None:
+        self._root = root
+        rows = (line.split(" ", 5) for line in os.fsdecode(mountinfo).split("\n")[:-1])
+        self._rows = {row[4]: row[5] for row in rows}
+        if b"\\" in mountinfo:
+            self._rows = {unescape(point): rest for point, rest in self._rows.items()}
 
-    @property
-    def tmpfs_size(self) -> int | None:
-        size = re.match(r"tmpfs .*,size=(\d+)k", self.details)
+    def options(self, path: str) -> str:
+        """The mount's own, then its file system's. They are empty if nothing is mounted there."""
+        return self._rows.get(self._root + path, "")
+
+    def is_read_only(self, path: str) -> bool:
+        return self._rows.get(self._root + path, "").startswith("ro")
+
+    def tmpfs_size(self, path: str) -> int | None:
+        size = _TMPFS_SIZE.search(self.options(path))
         return int(size[1]) * 1024 if size else None
+
+
+def unescape(point: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), point)
 
 
 class HostProcess:
@@ -64,44 +81,35 @@ class HostProcess:
             os.close(fd)
 
     def status(self) -> Status:
-        fields = dict(_STATUS.findall(self.read("status")))
-        is_filtered = int(fields.get(b"Seccomp", 0)) == 2
+        content = self.read("status")
+        # The name comes first, and is the process's to choose, but the kernel escapes a newline in it.
+        fields = _STATUS.match(content, content.find(b"\nUid:") + 1)
+        if not fields:
+            raise OSError(errno.ENOTSUP, "its status says nothing of seccomp")
+        uids, groups, inheritable, permitted, effective, no_new_privs, mode, filters = fields.groups()
         return Status(
-            frozenset(map(int, fields[b"Uid"].split())),
-            frozenset(map(int, fields[b"Gid"].split())),
-            tuple(map(int, fields[b"Groups"].split())),
-            int(fields[b"CapPrm"], 16) | int(fields[b"CapEff"], 16) | int(fields[b"CapInh"], 16),
-            int(fields[b"CapBnd"], 16),
-            bool(int(fields.get(b"NoNewPrivs", 0))),
-            int(fields.get(b"Seccomp_filters", is_filtered)),
+            frozenset(map(int, uids.split())),
+            bool(groups.strip()),
+            int(inheritable, 16) | int(permitted, 16) | int(effective, 16),
+            no_new_privs == b"1",
+            int(filters or mode == b"2"),
         )
 
     def own_namespaces(self) -> dict[str, int]:
         """The inode of each namespace that it does not share with the caller. It has to be dumpable."""
-        found = {}
-        for kind in NAMESPACES:
-            with contextlib.suppress(FileNotFoundError):  # a kernel built without that kind
-                link = os.readlink(f"ns/{kind}", dir_fd=self._fd)
-                if link != os.readlink(f"/proc/self/ns/{kind}"):
-                    found[kind] = int(link[len(kind) + 2 : -1])
-        return found
+        callers = _callers_namespaces(os.getpid())
+        links = {kind: os.readlink(f"ns/{kind}", dir_fd=self._fd) for kind in callers}
+        return {kind: int(link[len(kind) + 2 : -1]) for kind, link in links.items() if link != callers[kind]}
 
     def id_map(self, name: str) -> list[list[int]]:
         return [[int(word) for word in line.split()] for line in self.read(name).splitlines()]
 
-    def mounts(self) -> dict[str, HostMount]:
-        """By mount point, of which the last one mounted is the one that shows."""
-        found = {}
-        for line in os.fsdecode(self.read("mountinfo")).split("\n")[:-1]:
-            point, rest = line.split(" ", 5)[4:]
-            if "\\" in point:
-                point = _ESCAPE.sub(lambda match: chr(int(match[1], 8)), point)
-            found[point] = HostMount(rest.startswith("rw"), rest.partition(" - ")[2])
-        return found
+    def mounts(self, root: str = "") -> MountTable:
+        return MountTable(self.read("mountinfo"), root)
 
     def process_limit(self) -> int | None:
         """The hard RLIMIT_NPROC."""
-        limit = re.search(rb"Max processes +\S+ +(\d+)", self.read("limits"))
+        limit = _PROCESS_LIMIT.search(self.read("limits"))
         return int(limit[1]) if limit else None
 
     def label(self) -> str | None:
@@ -116,11 +124,17 @@ class HostProcess:
 
 
 @functools.cache
+def _callers_namespaces(pid: int) -> dict[str, str]:
+    """Only of the kinds that this kernel has."""
+    paths = {kind: f"/proc/self/ns/{kind}" for kind in NAMESPACES}
+    return {kind: os.readlink(path) for kind, path in paths.items() if os.path.lexists(path)}
+
+
+@functools.cache
 def hides_processes() -> bool:
     """Whether /proc is mounted with `hidepid`, as systemd's ProtectProc does."""
     with ExitStack() as cleanup:
-        proc = HostProcess(os.getpid(), cleanup).mounts().get("/proc")
-    return proc is not None and "hidepid=" in proc.details
+        return "hidepid=" in HostProcess(os.getpid(), cleanup).mounts().options("/proc")
 
 
 def family(pid: int) -> list[int]:

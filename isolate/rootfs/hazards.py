@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import BackendUnavailableError, PolicyError
+from ..linux.procfs import unescape
 from ..paths import cache_location
 from ..policy.mount import Mount
 from .layout import ancestors, is_within
@@ -120,8 +121,7 @@ def _kernel_places() -> list[str]:
     except OSError:
         table = ""
     spelled = (p for p in _KERNEL_MOUNT.findall(table) if not p.startswith(("/proc/", "/sys/", "/dev/")))
-    points = (re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point) for point in spelled)
-    return list(dict.fromkeys(("/proc", "/sys", *points)))
+    return list(dict.fromkeys(("/proc", "/sys", *map(unescape, spelled))))
 
 
 def _control_sockets() -> Iterator[str]:

@@ -35,7 +35,7 @@ def _available():
 def layers():
     """The read-back would refuse most of these starts, so it is blinded. Limits have tests of their own."""
     with removing() as layers:
-        layers.patch.setattr(Posture, "faults", lambda self: iter(()))
+        layers.patch.setattr(Posture, "faults", lambda self, **options: iter(()))
         layers.patch.setattr(verify, "LIMITS", ())
         layers.patch.setattr(trials, "_DWELL", 0.6)
         yield layers

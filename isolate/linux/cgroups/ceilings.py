@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -27,14 +28,16 @@ def ceilings(listing: str, limits: Iterable[str], *, inherited: bool) -> dict[st
     """Those of `limits` that are set on the process's own groups, or if `inherited`, on any above them."""
     rows = (line.split(":", 2) for line in listing.split("\n") if line)
     groups = {controller: group for _, names, group in rows for controller in names.split(",")}
-    found = {}
+    found: dict[str, Ceiling] = {}
     for limit in limits:
         controller, in_v2, in_v1 = _SOURCES[limit]
         key, names = (controller, in_v1) if controller in groups else (hierarchies.UNIFIED, in_v2)
-        directories = _directories(key, groups[key]) if key in groups else []
-        read = (_read(directory, names) for directory in directories[: None if inherited else 1])
-        if tightest := min(filter(None, read), key=lambda ceiling: ceiling.value, default=None):
-            found[limit] = tightest
+        point, directory = _locate(key, groups[key]) if key in groups else ("", "")
+        while directory:
+            ceiling = _read(point + directory.rstrip("/"), names)
+            if ceiling and (limit not in found or ceiling.value < found[limit].value):
+                found[limit] = ceiling
+            directory = posixpath.dirname(directory) if inherited and directory != "/" else ""
     return found
 
 
@@ -44,18 +47,17 @@ def _mounts() -> list[tuple[frozenset[str], str, str]]:
     return [(mount.controllers, str(mount.root).rstrip("/"), str(mount.point)) for mount in mounts]
 
 
-def _directories(controller: str, group: str) -> list[str]:
-    """The group's directory, then those above it. `pathlib` would take most of a start's allowance."""
+def _locate(controller: str, group: str) -> tuple[str, str]:
+    """A mount point, and the group's path beneath it. `pathlib` would take most of a start's allowance."""
     for controllers, root, point in _mounts():
         if controller in controllers and f"{group}/".startswith(f"{root}/") and "/.." not in group:
-            names = group[len(root) :].rstrip("/").split("/")
-            return [point + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
-    return []
+            return point, group[len(root) :] or "/"
+    return "", ""
 
 
 def _read(directory: str, names: list[str]) -> Ceiling | None:
     try:
-        amount, *period = (word for name in names for word in files.read(directory, name).split())
+        amount, *period = " ".join([files.read(directory, name) for name in names]).split()
     except (FileNotFoundError, PermissionError):
         return None
     if not amount.isdigit():  # "max" or -1
