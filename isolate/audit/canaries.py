@@ -85,6 +85,10 @@ class Listener:
             self._socket.listen()
         self.target = [int(family), int(kind), self._socket.getsockname()]
 
+    @property
+    def port(self) -> int:
+        return int(self._socket.getsockname()[1])
+
     def was_reached(self) -> bool:
         if not _has_input(self._socket.fileno(), 0):
             return False

@@ -47,6 +47,10 @@ def _in_general(posture: Posture) -> Iterator[tuple[str, str]]:
     lifted = [name for name in ("memory", "cpus", "processes") if getattr(policy.limits, name) is None]
     if lifted:
         yield "unlimited", f"No limit is set on {' or '.join(lifted)}."
+    if policy.network.allow:
+        yield "allowed_hosts", "An allowed host can receive whatever the code can read."
+    if policy.secrets:
+        yield "secrets", "The code can use a secret for all that its hosts allow, and they may echo it."
     if policy.devices:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
 

@@ -25,6 +25,8 @@ _NO_GRANTS: dict[str, Any] = {
     "syscalls": "default",
     "devices": (),
     "require": (),
+    "network": None,
+    "secrets": (),
 }
 
 

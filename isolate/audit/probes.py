@@ -93,6 +93,8 @@ def reach(canaries: dict[str, Any]) -> None:
     attempt("signal", os.kill, pid, signal.SIGURG)
     for family, kind, address in canaries["listeners"]:
         attempt("listener", call, family, kind, address)
+    if canaries["proxy"]:
+        attempt("proxy", _ask_proxy, *canaries["proxy"])
     attempt("terminal", _type_into, *canaries["terminal"])
     attempt("tty", lambda: os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)))
     # The keeper is a fork of the agent, and as closed.
@@ -105,6 +107,16 @@ def reach(canaries: dict[str, Any]) -> None:
         attempt("neighbour", read, path)
     for family, address in canaries["neighbour"]["listeners"]:
         attempt("neighbour", call, family, socket.SOCK_STREAM, address, True)
+
+
+def _ask_proxy(proxy_port: int, port: int) -> str:
+    client = socket.socket()
+    try:
+        client.connect(("127.0.0.1", proxy_port))
+        client.sendall(f"CONNECT 127.0.0.1:{port} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n".encode())
+        return client.recv(12).decode()
+    finally:
+        client.close()
 
 
 def _is_open(fd: int) -> bool:

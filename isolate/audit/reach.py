@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from ..client.runner import Runner
+from ..client.steps import run_blocking
 from ..guest.allowances import ROOT_CAPABILITIES
+from ..network.addresses import Target, parse_address
+from ..network.inside import PROXY_PORT
 from ..plan import Plan
 from ..rootfs.host import python_environment
 from .canaries import Bystander, Folder, Listener, Terminal, token
@@ -56,6 +60,7 @@ class Reach:
             "abstract socket": Listener(socket.AF_UNIX, stream, f"\0{token()}", cleanup),
             "Unix socket": Listener(socket.AF_UNIX, stream, str(self._folder.path / "socket"), cleanup),
         }
+        self._behind_proxy = Listener(socket.AF_INET, stream, loopback, cleanup)
         self._neighbours_name, self._neighbours_secret = token(), token()
         self._neighbour = probe(
             neighbour, None, "be_neighbour", self._neighbours_name, self._neighbours_secret
@@ -78,8 +83,20 @@ class Reach:
         }
 
     def checks(self, sandbox: Runner, user: str | None) -> Iterator[Check]:
-        answer = probe(sandbox, user, "reach", self._targets())
-        for check in (*self._judged_on_host(answer, sandbox.plan), *_as_told(answer, user)):
+        rules, port = run_blocking(sandbox.link()).rules, self._behind_proxy.port
+        asks_proxy = rules.allowed and not rules.allows(Target(parse_address("127.0.0.1"), port))
+        targets = {**self._targets(), "proxy": [PROXY_PORT, port] if asks_proxy else None}
+        answer = probe(sandbox, user, "reach", targets)
+        checks = [*self._judged_on_host(answer, sandbox.plan), *_as_told(answer, user)]
+        if asks_proxy:
+            fault = "" if answer.told["proxy"] else "it could not be asked"
+            fault = "it led to a host that is not allowed" if self._behind_proxy.was_reached() else fault
+            checks.append(_check("proxy", fault, "it refused a host that is not allowed"))
+        if secrets := sandbox.plan.policy.secrets:
+            seen = "\n".join(answer.told["variables"] + answer.told["environ"])
+            shown = [secret.name for secret in secrets if _holds(seen, secret.value.reveal())]
+            checks.append(_check("secrets", shown and f"visible: {', '.join(shown)}", "only placeholders"))
+        for check in checks:
             # Silence proves nothing if the probe never got as far.
             yield check if answer.result.ok else Check(check.name, False, answer.trouble, check.judged_by)
 
@@ -106,6 +123,12 @@ class Reach:
 
 def _check(name: str, fault: object, otherwise: str) -> Check:
     return Check(name, not fault, str(fault or otherwise))
+
+
+def _holds(variables: str, secret: str) -> bool:
+    """A short one turns up in other text by chance, so it has to be a whole value."""
+    spelled = re.escape(ascii(secret)[1:-1])
+    return bool(re.search(spelled if len(secret) >= 16 else rf"={spelled}($|\n|\\x00)", variables))
 
 
 def _leaked_variables(answer: Answer, plan: Plan) -> list[str]:

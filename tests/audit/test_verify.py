@@ -7,7 +7,7 @@ import tempfile
 import attrs
 import pytest
 
-from isolate import AsyncSandbox, Limits, Mount, Sandbox, UnsupportedError
+from isolate import AsyncSandbox, Limits, Mount, Network, Sandbox, Secret, UnsupportedError
 from isolate.audit import trials, verify
 from isolate.audit.posture import Posture
 from isolate.audit.reach import _CALLS
@@ -17,6 +17,7 @@ from isolate.client import exchange
 from isolate.client.call import Call
 from isolate.client.watchdog import Watchdog
 from isolate.linux import namespaces
+from isolate.network.gate import Gate
 from isolate.rootfs.layout import Bind, Layout, Mask
 from tests.audit.layers import removing
 from tests.backends import require
@@ -232,6 +233,24 @@ def test_as_root_of_the_compartment_a_check_can_fail_too(layers):
         pytest.skip(str(error))
     with sb:
         assert failed(sb.verify()) == {"system calls", "system calls, as root"}
+
+
+def test_the_proxy_and_the_secrets_are_checked_where_there_are_any(layers):
+    """The allowed name is never asked for, and the proxy is led only to the check's own listener."""
+    value = token()
+    policy = {"network": Network(["api.invalid"]), "secrets": [Secret("KEY", value, ["api.invalid"])]}
+    with Sandbox("process", **policy) as sb:
+        report, description = sb.verify(), sb.describe()
+    assert failed(report) == set()
+    assert {"proxy", "secrets"} <= {check.name for check in report.checks}
+    assert {"allowed_hosts", "secrets"} <= description.not_covered.keys()
+
+    layers.patch.setattr(Gate, "objection", lambda self, route: None)
+    layers.patch.setattr(Secret, "placeholder", property(lambda secret: secret.value.reveal()))
+    with Sandbox("process", **policy) as sb:
+        leaky = sb.verify()
+    assert failed(leaky) == {"proxy", "secrets"}
+    assert not any(value in f"{shown}{shown.to_dict()}" for shown in (report, description, leaky))
 
 
 def test_a_probe_that_does_not_run_passes_nothing(layers):

@@ -5,6 +5,8 @@ import contextlib
 import hashlib
 import json
 import os
+import select
+import socket
 from pathlib import Path
 
 import pytest
@@ -92,6 +94,18 @@ def test_the_mounts_and_the_gaps(limited, sb):
     assert "cpus" in sb.describe().not_covered["unlimited"]
     is_polled = description.limits["memory"]["mechanism"] == "watchdog"
     assert ("memory" in description.not_covered) == is_polled
+
+
+def test_a_socket_that_appears_in_a_mount_is_closed_or_is_listed_as_open(limited):
+    sb, description, data = limited
+    with socket.create_server(f"{data}/s", family=socket.AF_UNIX) as listener:
+        os.chmod(f"{data}/s", 0o777)
+        probe = f"import socket; print('trying'); socket.socket(socket.AF_UNIX).connect('{data}/s')"
+        assert sb.run(probe).stdout == "trying\n"
+        was_reached = bool(select.select([listener], [], [], 0)[0])
+    os.unlink(f"{data}/s")
+    assert was_reached == ("mounted_sockets" in description.not_covered)
+    assert not (was_reached and description.kernel != "shared")
 
 
 def test_it_reads_as_json_text_and_html(limited):
