@@ -98,7 +98,8 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
         **_resources(engine, limits),
         **_binds(contents.binds),
     }
-    if "image" in contents.orders:
+    runs_callers_image = "image" in contents.orders
+    if runs_callers_image:
         host["Tmpfs"] = {"/tmp": ""}  # the root is put together there, and an image may have none
     if engine.kind == "podman":  # where these have defaults in containers.conf
         host |= {"PidMode": "private", "UsernsMode": "host"}
@@ -111,7 +112,8 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
         "User": "{}:{}".format(*contents.user),
         "WorkingDir": "/",
         "Labels": {LABEL: contents.plan.id},
-        "Healthcheck": {"Test": ["NONE"]},
+        # Only where there may be one to turn off: Podman 4 would set a timer for it all the same.
+        **({"Healthcheck": {"Test": ["NONE"]}} if runs_callers_image else {}),
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
         "HostConfig": host,
     }
