@@ -28,6 +28,6 @@ def containers():
         with engines.running(kind) as engine, engine.client() as api:
             backend, label = Container(engine=engine.url), f"container` on `{kind}"
             works = (lambda: peers.open_run_close(backend), lambda: bare_container(api))  # noqa: B023
-            ours, theirs = in_turns(*works, count=50)
+            ours, theirs = in_turns(*works, count=30, turns=30)
             yield Row(f"`{label}`: open, run, close", ours, "the engine's own run", theirs, 1.5)
             yield warm_run(backend, label, 1 / 4)
