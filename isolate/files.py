@@ -23,6 +23,7 @@ from .protocol.plain import field
 User = str | int | None
 
 _KINDS = ("file", "directory", "link", "other")
+_WRITING = ("write", "mkdir", "remove")
 
 
 @attrs.frozen
@@ -130,6 +131,7 @@ class FileOperations:
         inside = self._absolute(os.path.basename(os.path.abspath(source)) if target is None else target)
         link, name = (yield from self._session.link()), guest_user(self._plan.policy, user)
         left_out = yield from transfer.upload(link, self._plan, origin, inside, user=name)
+        yield from link.after_call()
         transfer.warn_left_out(left_out, origin, "special files")
 
     def download(
@@ -172,11 +174,12 @@ class FileOperations:
     ) -> Op[Any]:
         inside, name = self._absolute(path), guest_user(self._plan.policy, user)
         link = yield from self._session.link()
-        return (
-            yield from transfer.request(
-                link, self._plan, action, inside, options, user=name, feed=feed, reader=reader
-            )
+        answer = yield from transfer.request(
+            link, self._plan, action, inside, options, user=name, feed=feed, reader=reader
         )
+        if action in _WRITING:
+            yield from link.after_call()
+        return answer
 
 
 @attrs.frozen

@@ -18,7 +18,7 @@ from .profiles.seccomp import compile_filter
 from .rootfs.grants import Grant, check_placement, pins
 from .rootfs.host import Userland, host_userland
 from .rootfs.image import UNSEEN, check_reachable, image_userland
-from .rootfs.layout import AnyMount, Bind, Entry, Layout, Owner, Scratch, is_within
+from .rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
 from .rootfs.skeleton import HOME, skeleton
 
 _FIXED_ENVIRONMENT = {
@@ -40,6 +40,7 @@ class Plan:
         python: The caller's interpreter, as the guest sees it. None with an image.
         image: The caller's reference to an image. The layout then has no programs of its own.
         image_root: The image's tree on the host, once the plan is `unpacked`.
+        image_can_change: Whether that tree is a directory of the caller's, rather than the cache's.
     """
 
     id: str
@@ -51,6 +52,7 @@ class Plan:
     image: str | None = None
     image_root: str | None = None
     preload: tuple[str, ...] = ()
+    image_can_change: bool = False
 
     @classmethod
     def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
@@ -75,7 +77,9 @@ class Plan:
         is_own = all(mount.target != workdir for mount in self.policy.mounts)
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
             layout = Layout.of([*layout.entries, *layout.mounts, Scratch(workdir, layered=True)])
-        return attrs.evolve(plan, layout=layout, image_root=root, preload=self.preload)
+        return attrs.evolve(
+            plan, layout=layout, image_root=root, image_can_change=not image.cached, preload=self.preload
+        )
 
     @classmethod
     def _over(cls, userland: Userland, id: str, policy: Policy, image: str | None) -> Plan:
@@ -138,6 +142,17 @@ class Plan:
     @property
     def reaches_host(self) -> bool:
         return any(mount.mode == "rw" for mount in self.policy.mounts)
+
+    @property
+    def granted_binds(self) -> list[Bind]:
+        return [mount for mount in self.layout.mounts if isinstance(mount, Bind) and mount.granted]
+
+    def mirror_entries(self) -> list[dict[str, Any]]:
+        """For a backend that copies those: its store's first files, which are the mount points in them."""
+        tops = {bind.path for bind in self.granted_binds}
+        points = [m for m in self.layout.mounts if m.path in tops or not tops.isdisjoint(ancestors(m.path))]
+        layout = Layout.of(Mask(mount.path, mount.is_directory) for mount in points)
+        return [attrs.evolve(entry, owner="sandbox").to_plain() for entry in layout.entries]
 
     def mounts_beneath(self, directory: str) -> list[str]:
         """The mount points strictly beneath a guest directory, relative to it."""

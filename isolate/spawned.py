@@ -95,13 +95,18 @@ class Control:
         """The exit code (128+N for signal N), or None while the command runs."""
         if not self.call.outcome and not self.call.over:
             return None
-        return (yield from self.call.conclude())[0].exit_code
+        return (yield from self._exit_code())
 
     def wait(self, timeout: float | None = None) -> Op[int]:
         """Wait for the exit code. After `timeout` seconds, raise `subprocess.TimeoutExpired`."""
         if not (yield self.call.wait(lambda: self.call.outcome, deadline_in(timeout))):
             raise subprocess.TimeoutExpired(self.argv, timeout or 0)
-        return (yield from self.call.conclude())[0].exit_code
+        return (yield from self._exit_code())
+
+    def _exit_code(self) -> Op[int]:
+        outcome, _ = yield from self.call.conclude()
+        yield from self.call.link.after_call()
+        return outcome.exit_code
 
     def send_signal(self, number: int) -> Op[None]:
         """Signal the command itself."""

@@ -104,6 +104,8 @@ class Guest:
         throttle: Given when the host has to hold `limits.cpus`.
         reconnect: A new stream, after the old one was paused and cut, as a VM snapshot does.
         has_loopback: Whether the guest has a loopback of its own. A network and forwards need one.
+        mirror_size: Given when "ro" and "rw" mounts are not live: the room for the guest's copies of them.
+            The client keeps those up to date, through the writable view that `setup["mirror"]` names.
         patience: Seconds that the agent gets to answer, before the sandbox is destroyed.
     """
 
@@ -120,6 +122,7 @@ class Guest:
     throttle: Throttle | None = None
     reconnect: Callable[[], Stream] | None = None
     has_loopback: bool = True
+    mirror_size: int | None = None
     patience: float = 5.0
 
 

@@ -42,7 +42,11 @@ class Outcome:
             bool(field(message, "state_lost", bool, type(None))),
         )
         in_range = 0 <= outcome.exit_code < 256 and 0 <= outcome.peak_memory < 2**63
-        if not in_range or not math.isfinite(outcome.cpu_time) or outcome.verdict not in (None, "cpu"):
+        if (
+            not in_range
+            or not math.isfinite(outcome.cpu_time)
+            or outcome.verdict not in (None, "cpu", "memory")
+        ):
             raise Violation("an outcome is out of range")
         return outcome
 
@@ -193,8 +197,8 @@ class Call:
     def _reason(self, outcome: Outcome) -> str:
         if self.timed_out:
             return "timeout"
-        if outcome.verdict == "cpu":
-            return "cpu"
+        if outcome.verdict:
+            return outcome.verdict
         # The victim may have been a child, whose parent then failed in its own way.
         if outcome.exit_code and self.link.memory_kills() > self._kills_before:
             return "memory"

@@ -24,6 +24,7 @@ from .watchdog import Watchdog
 if TYPE_CHECKING:
     from ..network.listener import Listener
     from ..network.proxy import Proxy
+    from .mirror import Mirror
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class Link:
         self._backend_name = backend.name
         self.proxy = _proxy_for(plan)
         self.listeners: set[Listener] = set()
+        self.mirror: Mirror | None = None
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
@@ -122,6 +124,11 @@ class Link:
     def begin_lifetime(self) -> None:
         if self._watchdog:
             self.connection.loop.call_soon_threadsafe(self._watchdog.begin_lifetime)
+
+    def after_call(self) -> Op[None]:
+        """Bring back what the guest has written to mounts that are not live."""
+        if self.mirror and self.is_ours:
+            yield from self.mirror.after_call()
 
     def memory_kills(self) -> int:
         """How often the host's kernel or the watchdog has had a process killed for memory."""

@@ -179,9 +179,10 @@ class Runner(Session):
         seconds = arguments.timeout_of(self.plan.policy, timeout)
         if cpu_time is not None:
             request["cpu_time"] = values.seconds("cpu_time", cpu_time)
-        return (
-            yield from collect((yield from self.link()), self.plan, request, streams, seconds, self.toolbox)
-        )
+        link = yield from self.link()
+        result = yield from collect(link, self.plan, request, streams, seconds, self.toolbox)
+        yield from link.after_call()
+        return result
 
     def interpret(
         self,

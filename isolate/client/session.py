@@ -17,6 +17,7 @@ from ..policy.limits import is_default
 from . import warm_up
 from .connection import Ending
 from .link import Link
+from .mirror import Mirror
 from .steps import Op, Turns, offload, run_blocking
 from .transfer import copy_in
 
@@ -49,6 +50,8 @@ class Session:
         if link.connection.ending:
             yield from offload(link.destroy)
             raise SandboxClosedError(str(link.error()))
+        if link.mirror:
+            yield from link.mirror.before_call()
         return link
 
     def open(self) -> Op[None]:
@@ -76,15 +79,23 @@ class Session:
     def close(self) -> Op[None]:
         """Destroy the sandbox and all in it. Calling this again does nothing."""
         self._closed = True
-        yield from offload(self._destroy)
+        try:
+            if self._link:
+                yield from self._link.after_call()
+        finally:
+            yield from offload(self._destroy)
 
     def changes(self) -> Op[Changes]:
         """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
-        return (yield from self._tracker.changes((yield from self.link())))
+        link = yield from self.link()
+        yield from link.after_call()
+        return (yield from self._tracker.changes(link))
 
     def sync(self) -> Op[None]:
         """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
-        yield from self.link()
+        link = yield from self.link()
+        if link.mirror:
+            yield from link.mirror.sync()
 
     def describe(self) -> Op[Description]:
         """What is enforced, read back from the running system."""
@@ -101,6 +112,9 @@ class Session:
                 link = Link(self.backend, self.plan)
                 try:
                     self._check_mechanisms(link)
+                    if link.guest.mirror_size is not None:
+                        link.mirror = Mirror(link, link.plan)
+                        link.mirror.fill()
                     run_blocking(copy_in(link, self.plan))
                     run_blocking(warm_up.preload(link))
                     run_blocking(self._tracker.begin(link))

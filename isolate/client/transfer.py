@@ -53,12 +53,18 @@ def request(
 ) -> Op[Any]:
     """Have a file worker do `action`. Return its answer, unchecked, or raise its `OSError`."""
     wanted = {"op": "file", "action": action, "path": path, "options": options or {}, "user": user}
-    call = Call(link, {**wanted, "stdin": feed is not None})
-    reply, complaint = Capture(_MAX_REPLY), Capture(1024)
     timeout = plan.policy.limits.timeout
+    return (yield from ask_worker(link, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
+
+
+def ask_worker(
+    link: Link, wanted: dict[str, Any], timeout: float | None, feed: Feed | None, reader: Reader | None
+) -> Op[Any]:
+    call, path = Call(link, {**wanted, "stdin": feed is not None}), wanted["path"]
+    reply, complaint = Capture(_MAX_REPLY), Capture(1024)
     readers = {STDOUT: reader or complaint.take, STDERR: complaint.take, REPLY: reply.take}
     with distrusting(link):
-        yield from exchange(call, feed, readers, timeout and max(timeout, _LEAST_TIMEOUT))
+        yield from exchange(call, feed, readers, timeout)
         outcome, reason = yield from call.conclude()
         if link.connection.ending:
             raise link.error()

@@ -9,7 +9,7 @@ from ..protocol.multiplexer import Channel, Multiplexer
 from . import confine, evaluate, libc, preload, processes, workload
 from .allowances import SPARE_PROCESSES
 from .cells import Cells
-from .commands import Command, Worker
+from .commands import Command, MirrorWorker, Worker
 from .job import Context
 from .light import signal
 from .loop import READ, WRITE, Loop
@@ -115,6 +115,7 @@ class Agent:
             "file": lambda channel: Worker(context, channel),
             "preload": self._preload,
             "dial": lambda channel: Dial(self._loop, channel),
+            "mirror": lambda channel: MirrorWorker(context, channel),
             "shed": self._shed_memory,
         }
         channel.send(confine.report(setup))

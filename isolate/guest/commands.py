@@ -8,7 +8,7 @@ import struct
 
 from ..protocol import Violation, frames, plain
 from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import files, libc, processes, script, workload
+from . import files, libc, mirror, processes, script, workload
 from .job import Context, Job, outcome_of
 from .light import signal
 from .loop import READ
@@ -45,7 +45,7 @@ class Worker(Job):
     def main(self) -> int:
         # Not in the agent itself: a link planted by the workload could aim a write at /proc/self/mem.
         workload.enter(self.context.setup, {**self.channel.request, "cwd": "/"})
-        return files.serve(self.channel.request)
+        return files.serve(self.channel.request, files.ACTIONS)
 
     def open_stdio(self) -> list[int]:
         stdin = self.context.null
@@ -77,6 +77,16 @@ class Worker(Job):
     def finish(self, **outcome: Any) -> None:
         self.report(**outcome)
         self.close()
+
+
+class MirrorWorker(Worker):
+    """Synchronises mounts. It keeps the agent's user, so that root's files in a mount are no obstacle."""
+
+    def main(self) -> int:
+        return files.serve(self.channel.request, mirror.ACTIONS)
+
+    def open_private(self) -> list[int]:
+        return [*super().open_private(), self.context.mirror]
 
 
 class Command(Worker):

@@ -16,30 +16,30 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def serve(request: dict[str, Any]) -> int:
+def serve(request: dict[str, Any], actions: dict[str, Callable[..., object]]) -> int:
     try:
-        reply = {"value": _ACTIONS[request["action"]](request["path"], **request["options"])}
+        reply = {"value": actions[request["action"]](request["path"], **request["options"])}
     except OSError as error:
         name = error.filename if isinstance(error.filename, str) else None  # it may be a descriptor
         reply = {"errno": error.errno or errno.EIO, "message": error.strerror or str(error), "filename": name}
-    _write_all(PRIVATE_FD, [plain.encode(reply)])
+    write_all(PRIVATE_FD, [plain.encode(reply)])
     return 0
 
 
-def _chunks(fd: int) -> Iterable[bytes]:
+def chunks(fd: int) -> Iterable[bytes]:
     return iter(lambda: os.read(fd, frames.MAX_DATA), b"")
 
 
-def _write_all(fd: int, chunks: Iterable[bytes]) -> None:
+def write_all(fd: int, pieces: Iterable[bytes]) -> None:
     with open(fd, "wb", frames.MAX_DATA // 4, closefd=False) as file:
-        file.writelines(chunks)
+        file.writelines(pieces)
 
 
 def _read(path: str, max_bytes: int) -> None:
     fd = trees.open_regular(path, os.O_RDONLY)
     if os.fstat(fd).st_size > max_bytes:
         raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}", path)
-    _write_all(1, _chunks(fd))
+    write_all(1, chunks(fd))
 
 
 def _write(path: str, mode: int | None = None) -> None:
@@ -49,7 +49,7 @@ def _write(path: str, mode: int | None = None) -> None:
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         fd = trees.open_regular(path, flags)
-    _write_all(fd, _chunks(0))
+    write_all(fd, chunks(0))
     if mode is not None:
         os.fchmod(fd, mode)
     os.close(fd)
@@ -94,21 +94,21 @@ def _remove(path: str, recursive: bool) -> None:
 def _unpack(path: str) -> list[str]:
     unpacker = trees.Unpacker(os.path.realpath(path), allows_link=lambda depth, target: True)
     try:
-        for chunk in _chunks(0):
+        for chunk in chunks(0):
             unpacker.feed(chunk)
     finally:
         unpacker.close()
     return unpacker.left_out
 
 
-_ACTIONS: dict[str, Callable[..., object]] = {
+ACTIONS: dict[str, Callable[..., object]] = {
     "read": _read,
     "write": _write,
     "stat": _stat,
     "list": _list,
     "mkdir": _mkdir,
     "remove": _remove,
-    "pack": lambda path: _write_all(1, trees.pack(os.path.realpath(path))),
+    "pack": lambda path: write_all(1, trees.pack(os.path.realpath(path))),
     "unpack": _unpack,
     "fingerprints": lambda path, skipped: trees.fingerprints(os.path.realpath(path), set(skipped)),
 }

@@ -27,6 +27,14 @@ class Context:
         # The agent's own children, and what to do with the wait status and usage of each.
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)
+        self.mirror = os.open(setup["mirror"], os.O_PATH) if setup.get("mirror") else -1
+        self._oom_counter = os.open(setup["oom_counter"], os.O_RDONLY) if setup.get("oom_counter") else -1
+
+    def oom_kills(self) -> int:
+        """How often a kernel of the guest's own has killed for memory. The host counts what others do."""
+        if self._oom_counter < 0:
+            return 0
+        return int(os.pread(self._oom_counter, 4096, 0).partition(b"oom_kill ")[2].split()[0])
 
 
 class Job:
@@ -43,6 +51,7 @@ class Job:
         self.verdict: str | None = None
         self._earlier: list[str] = []
         self._cpu_before = 0.0
+        self._oom_kills_before = context.oom_kills()
         channel.on_change = self.on_change
 
     def begin(self, leader_is_new: bool) -> None:
@@ -100,6 +109,8 @@ class Job:
     ) -> None:
         self.finished = True
         self.context.loop.cancel(self._check_cpu)
+        if exit_code and not self.verdict and self.context.oom_kills() > self._oom_kills_before:
+            self.verdict = "memory"
         outcome = {"exit_code": exit_code, "signal": signal, "cpu_time": cpu_time, "peak_memory": peak_memory}
         self.channel.send({**outcome, "verdict": self.verdict, **more})
 

@@ -269,7 +269,7 @@ class Unpacker:
             self._names = names
         elif kind == "file":
             self._begin_file(name, mode)
-        elif kind == "link" and _is_path(target) and self._allows_link(len(names) - 1, target):
+        elif kind == "link" and is_path(target) and self._allows_link(len(names) - 1, target):
             os.symlink(target, self._draft_name, dir_fd=self._directories[-1])
             try:
                 self._publish(name)
@@ -290,7 +290,7 @@ class Unpacker:
 
     def _enter_parent(self, names: tuple[Any, ...]) -> None:
         name = names[-1] if 0 < len(names) <= MAX_DEPTH else None
-        if type(name) is not str or not _is_path(name) or "/" in name or name in (".", ".."):
+        if type(name) is not str or not is_path(name) or "/" in name or name in (".", ".."):
             raise Violation("a tree names an entry outside itself")
         if names[:-1] != self._names[: len(names) - 1]:
             raise Violation("a tree names an entry before its directory")
@@ -311,7 +311,7 @@ class Unpacker:
             raise OSError(error.errno, error.strerror, name) from None
 
 
-def _is_path(text: str) -> bool:
+def is_path(text: str) -> bool:
     try:
         return bool(text) and b"\0" not in os.fsencode(text)
     except UnicodeError:
