@@ -9,7 +9,7 @@ import sys
 from ..errors import BackendUnavailableError, PolicyError, suggest
 from .base import Backend
 
-__all__ = ["Backend", "Container", "Gvisor", "Process", "resolve"]
+__all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Process", "resolve"]
 
 ENTRY_POINT_GROUP = "isolate.backends"
 
@@ -17,6 +17,7 @@ _BUILT_IN = {
     "process": f"{__name__}.process:Process",
     "container": f"{__name__}.container:Container",
     "gvisor": f"{__name__}.gvisor:Gvisor",
+    "firecracker": f"{__name__}.firecracker:Firecracker",
 }
 _DEEPEST_FIRST = ("firecracker", "gvisor", "container", "process", "landlock")
 _STRONGEST = "strongest"

@@ -11,6 +11,7 @@ from ..errors import PolicyError, SandboxError
 from .audit import audit_command
 from .images import images
 from .run import exec_command, run_command
+from .setup import setup
 from .show import describe_command, doctor_command, verify_command
 
 _USAGE_ERROR = 2
@@ -43,4 +44,5 @@ main.add_command(audit_command)
 main.add_command(describe_command)
 main.add_command(verify_command)
 main.add_command(doctor_command)
+main.add_command(setup)
 main.add_command(images)

@@ -6,11 +6,15 @@ ISOLATE_TEST_BACKENDS picks some by name, separated by commas. A name that is no
 
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 
-from isolate.backends import Container
+from isolate.backends import Container, Firecracker
+from isolate.paths import cache_directory
+from tests.backends.copying import Copying
 from tests.support import engines
+from tests.waiting import seconds
 
 
 @contextlib.contextmanager
@@ -21,12 +25,21 @@ def container(kind):
         yield Container(engine=engine.url)
 
 
+@contextlib.contextmanager
+def firecracker():
+    # Its kernel and disks are in the cache, so tests that would take an empty one of their own must not.
+    with mock.patch.dict(os.environ, ISOLATE_CACHE=str(cache_directory())):
+        yield Firecracker(boot_timeout=seconds(30))
+
+
 # Each makes what `Sandbox(backend=...)` takes, and holds whatever that needs for as long as it is open.
 TARGETS = {
     "process": lambda: contextlib.nullcontext("process"),
     "podman": lambda: container("podman"),
     "docker": lambda: container("docker"),
     "gvisor": lambda: contextlib.nullcontext("gvisor"),
+    "firecracker": firecracker,
+    "copying": lambda: contextlib.nullcontext(Copying()),
 }
 DEFAULT = ("process", "gvisor", *(engines.KINDS if os.geteuid() else ()))
 # Unless it is picked by name, a target that is listed here runs only these files, to keep the run short.

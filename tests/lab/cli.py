@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from . import environment, machine
+from . import environment, firecracker, machine
 from .plan import LabError, Plan
 
 
@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     cgroups = parser.add_mutually_exclusive_group().add_argument
     cgroups("--no-cgroup", action="store_true", help="with --user: delegate no cgroup")
     cgroups("--systemd", action="store_true", help="boot systemd, and leave cgroups to it")
+    add("--firecracker", action="store_true", help="make backend='firecracker' work")
     add("--python", metavar="PATH", help="the test environment's interpreter")
     add("--share", action="append", default=[], type=Path, metavar="DIR", help="show this too, read-only")
     add("--env", action="append", default=[], type=_setting, metavar="NAME=VALUE", help="set a variable")
@@ -57,7 +58,8 @@ def _plan(options: argparse.Namespace) -> Plan:
     if options.no_cgroup and not options.user:
         raise LabError("Root can always make cgroups.", "Add --user to --no-cgroup.")
     python = environment.find_interpreter(options.python)
-    shares = environment.shares(python, options.share)
+    caches, prefix = firecracker.prepare(python) if options.firecracker else ([], [])
+    shares = environment.shares(python, [*options.share, *caches])
     # With the runner's own id, the user can read a checkout that is closed to others.
     uid = os.getuid() or 1000
     delegate = options.user and not (options.no_cgroup or options.systemd)
@@ -73,7 +75,7 @@ def _plan(options: argparse.Namespace) -> Plan:
     if delegate:
         env["ISOLATE_CGROUP"] = "/sys/fs/cgroup/lab"
     return Plan(
-        command=options.command,
+        command=[*prefix, *options.command],
         cwd=Path.cwd() if any(map(Path.cwd().is_relative_to, shares)) else environment.CHECKOUT,
         env=env | dict(options.env),
         shares=shares,

@@ -38,7 +38,10 @@ def program(name: str) -> str:
 
 
 def install_missing(*, systemd: bool) -> None:
-    needed = _ALWAYS | _FOR_SYSTEMD if systemd else _ALWAYS
+    install(_ALWAYS | _FOR_SYSTEMD if systemd else _ALWAYS)
+
+
+def install(needed: dict[str, str]) -> None:
     missing = [package for package, sign in needed.items() if not os.path.exists(program(sign))]
     if missing:
         _say(f"installing {', '.join(missing)} with apt-get")

@@ -18,6 +18,7 @@ from . import CACHE, DAEMON_PATH, DAEMON_ROOT, SYSTEM_PATH, say
 PACKAGES: dict[str, str | None] = {
     "bubblewrap": "bwrap",
     "curl": "curl",
+    "e2fsprogs": "mke2fs",
     "git": None,
     "iproute2": "ip",
     "libdevmapper1.02.1": None,  # For dockerd.
@@ -31,7 +32,9 @@ PACKAGES: dict[str, str | None] = {
     "runc": "runc",
     "runsc": "runsc",
     "skopeo": "skopeo",
+    "squashfs-tools": "mksquashfs",
     "uidmap": None,
+    "zstd": "zstd",
 }
 
 # These are unpacked, not installed. Installing would start system services, one of them an open

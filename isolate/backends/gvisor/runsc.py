@@ -11,9 +11,10 @@ import subprocess
 import attrs
 
 from ...errors import BackendUnavailableError, printable
+from ..installed import find_installed
 
 _REMEDY = (
-    "Install gVisor's runsc (`apt-get install runsc`, or see gvisor.dev), or name it: Gvisor(runsc=PATH)."
+    "Run `isolate setup gvisor`, install runsc (`apt-get install runsc`), or name it: Gvisor(runsc=PATH)."
 )
 
 # Each is passed to a release that has the flag. A release without it has nothing to switch off.
@@ -30,6 +31,10 @@ _SETTINGS = {
 }
 
 
+def locate(named: str | None = None) -> str | None:
+    return shutil.which(named) if named else find_installed("runsc") or shutil.which("runsc")
+
+
 @attrs.frozen
 class Runsc:
     path: str
@@ -37,7 +42,7 @@ class Runsc:
 
     @classmethod
     def find(cls, named: str | None) -> Runsc:
-        path = shutil.which(named or "runsc")
+        path = locate(named)
         if path is None:
             missing = f"{named} is not an executable file" if named else "runsc is not on PATH"
             raise BackendUnavailableError(f"The gvisor backend cannot start: {missing}.", _REMEDY)

@@ -36,9 +36,19 @@ def main(setup_fd: int) -> int:
     wire.send(setup, {}, [root])
     setup.close()
     libc.close_all_but(0, 1, 2)
+    if orders["warden"] and os.fork():
+        return _outlast_runtime(orders["warden"])
     if orders["argv"]:
         os.execve(orders["argv"][0], orders["argv"], {})
     return agent.main()
+
+
+def _outlast_runtime(id: int) -> int:
+    """A runtime that changes its id would no longer die with the server. It still dies with its PID 1."""
+    _take_id(id, may_set_groups=True)
+    libc.close_all_but()
+    os.wait()
+    return 0
 
 
 def describe(error: OSError) -> str:
@@ -53,11 +63,7 @@ def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
     libc.call("unshare", namespaces.CLONE_NEWCGROUP)
     os.setsid()
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
-    trees = {
-        index: fds[step["fd"]] if "fd" in step else _open_source(step)
-        for index, step in enumerate(orders["mounts"])
-        if step["kind"] == "host"
-    }
+    trees = open_sources(orders, fds)
     _take_id(orders["id"], orders["may_set_groups"])
     furnish(orders, trees)
 
@@ -71,6 +77,14 @@ def furnish(orders: dict[str, Any], trees: dict[int, int]) -> None:
     namespaces.set_names(orders["hostname"])
     if not orders["argv"]:
         namespaces.bring_up_loopback()
+
+
+def open_sources(orders: dict[str, Any], fds: list[int]) -> dict[int, int]:
+    return {
+        index: fds[step["fd"]] if "fd" in step else _open_source(step)
+        for index, step in enumerate(orders["mounts"])
+        if step["kind"] == "host"
+    }
 
 
 def _open_source(step: dict[str, Any]) -> int:
@@ -89,7 +103,8 @@ def _take_id(id: int, may_set_groups: bool) -> None:
 
 
 def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
-    libc.mount("tmpfs", _STORAGE, "tmpfs", _SAFE, orders["tmpfs_options"])
+    devices = bool(orders.get("warden"))  # a jailer makes its own device nodes
+    libc.mount("tmpfs", _STORAGE, "tmpfs", mounts.MS_NOSUID if devices else _SAFE, orders["tmpfs_options"])
     os.mkdir(_STAGE)
     os.chmod(_STAGE, 0o755)
     storage.create(_STAGE, orders["entries"], orders["owners"])
@@ -97,7 +112,7 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
     # Our own directories are taken before any mount can cover them.
     for index, step in steps.items():
         if step["kind"] == "own":
-            trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"])
+            trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"], device=devices)
     if orders["first_is_image"]:
         _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0])
     for index, step in steps.items():

@@ -35,6 +35,7 @@ class Blueprint:
         image: A host tree to lay beneath the layout's entries at its path. If it is writable, so is the root.
         preload: Modules that the process is to start with, imported once in a fork server of their own.
         argv: A runtime to execute. Without one, the process becomes the agent.
+        keeps_root: Whether `argv` starts as the host's root: a jailer does, and gives that up itself.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Blueprint:
     image: Bind | None = None
     preload: tuple[str, ...] = ()
     argv: Sequence[str] = ()
+    keeps_root: bool = False
     memory: int | None
     processes: int | None
     cpus: float | None
@@ -70,7 +72,8 @@ class Compartment:
 
     def wall(self, blueprint: Blueprint, **more: Any) -> Wall:
         held = {limit: getattr(blueprint, limit) for limit in (self.cgroup.holds if self.cgroup else ())}
-        return Wall(pid=self.pid, namespaces=NAMESPACES, cgroup=held, **more)
+        own = tuple(kind for kind in NAMESPACES if kind != "user" or not blueprint.keeps_root)
+        return Wall(pid=self.pid, namespaces=own, cgroup=held, **more)
 
     def last_words(self) -> str:
         try:
@@ -140,9 +143,13 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         "first_is_image": bool(image),
         "writable_root": bool(blueprint.image and blueprint.image.writable),
         "argv": list(blueprint.argv),
+        "warden": blueprint.ids.users.own + 1 if blueprint.keeps_root else None,
     }
-    child = server.spawn(namespaces.SANDBOX, cleanup)
-    blueprint.ids.apply(child.pid, blueprint.owner_inside)
+    if blueprint.keeps_root:
+        child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
+    else:
+        child = server.spawn(namespaces.SANDBOX, cleanup)
+        blueprint.ids.apply(child.pid, blueprint.owner_inside)
     wire.send_orders(child.setup, orders, fds)
     answer, received = wire.receive(child.setup)
     child.setup.close()

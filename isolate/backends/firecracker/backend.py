@@ -1,0 +1,189 @@
+"""Putting a microVM together, and saying why when one does not come up."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import attrs
+
+from ...errors import BackendUnavailableError, SandboxClosedError, UnsupportedError
+from ...linux.meter import Meter
+from ...plan import Plan
+from ...policy import values
+from ...policy.mount import StrPath
+from ...protocol import plain
+from ...rootfs.host import python_environment
+from ...rootfs.layout import Bind
+from .. import bundle
+from ..base import WATCHDOG, Guest, Stream
+from ..launcher.compartment import explaining_failures
+from . import cache, contents, control, disks, init, initramfs, jail, kernel, mirror, programs, spec
+from .machine import KERNEL, Console, Machine, Silence
+
+_INIT = "backends.firecracker.init"
+_MODULES = ("linux.mounts", "linux.namespaces", "backends.launcher.wire", "backends.launcher.child", _INIT)
+# Times the kernel's own boot: how long the rest of the start may take, if that is more than `boot_timeout`.
+_REST_OF_START = 10
+_LEAST_PATIENCE = 5.0
+
+
+def _path(value: StrPath | None) -> str | None:
+    return None if value is None else values.path("Firecracker", value)
+
+
+def _names(given: Iterable[StrPath]) -> tuple[str, ...]:
+    return tuple(
+        values.path("Firecracker.include", item) for item in values.items("Firecracker.include", given)
+    )
+
+
+def _seconds(value: float | str) -> float:
+    return values.seconds("Firecracker.boot_timeout", value)
+
+
+@attrs.frozen(kw_only=True)
+class Firecracker:
+    """A microVM: the guest has a kernel of its own, and reaches the host only through KVM and a jailed VMM.
+
+    Attributes:
+        kernel: A `vmlinux` or a distribution's `vmlinuz`, if not the one from `isolate setup firecracker`.
+        modules: The directory of that kernel's modules, if it is not beside /boot as usual.
+        firecracker: The VMM, if not the one that `isolate setup` downloaded or the one on PATH.
+        jailer: Its jailer, if not the one beside it. Only a root caller uses it.
+        include: More of the system for the root disk: programs by name, and paths beneath /usr.
+        boot_timeout: Seconds that the guest's kernel gets to come up.
+    """
+
+    name = "firecracker"
+
+    kernel: str | None = attrs.field(default=None, converter=_path)
+    modules: str | None = attrs.field(default=None, converter=_path)
+    firecracker: str | None = attrs.field(default=None, converter=_path)
+    jailer: str | None = attrs.field(default=None, converter=_path)
+    include: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    boot_timeout: float = attrs.field(default=30, converter=_seconds)
+
+    @explaining_failures()
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        limits = plan.policy.limits
+        if plan.policy.devices:
+            raise UnsupportedError("devices: Firecracker cannot pass host devices in. Use backend='process'.")
+        program = programs.find(self.firecracker)
+        programs.check_kvm()
+        control.client_module()
+        plan = plan.unpacked(cleanup)
+        linux = kernel.find(self.kernel, self.modules)
+        # With an image, the caller's Python is there only to run the agent.
+        layers = disks.root_disks(self.include, with_packages=plan.image is None)
+        python = [plan.python] if plan.python else [contents.base_python(), "-I", "-S"]
+        read_only = {f"layer{number}": layer for number, layer in enumerate(layers)}
+        if plan.image and plan.image_root:
+            read_only[spec.IMAGE] = disks.image_disk(
+                plan.image, plan.image_root, can_change=plan.image_can_change
+            )
+        drives = [Bind(name, _real(record, "disk"), False) for name, record in read_only.items()]
+        size = spec.Size.of(limits)
+        share = limits.cpus if limits.cpus and limits.cpus < size.cpus else None
+        with ExitStack() as until_launched:
+            if copies := mirror.make_disk(plan, until_launched):
+                drives.append(Bind(spec.MIRROR, os.path.realpath(copies[0]), False, writable=True))
+            ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            cleanup.callback(os.close, ours)
+            until_launched.callback(os.close, theirs)
+            files = [Bind(KERNEL, _real(linux, "image"), False), *drives]
+            cell = jail.start(plan.id, program, self.jailer, files, size, share, theirs, cleanup)
+        machine, compartment = Machine(cell, Console(ours), cleanup), cell.compartment
+        orders = spec.orders(plan, {drive.path: initramfs.device(n) for n, drive in enumerate(drives)})
+        first_steps = initramfs.build(
+            [linux.path("modules"), *([linux.path("ext4")] if copies else [])],
+            len(layers),
+            bundle.command(python, f"{_INIT}:main"),
+            python_environment(),
+            bundle.pack(*_MODULES) + plain.encode(orders),
+        )
+        began = time.monotonic()
+        stream = self._boot(
+            machine, size, first_steps, drives, [linux, *read_only.values()], (share or size.cpus) / size.cpus
+        )
+        # A machine that was slow to boot, under emulation or a small share of a CPU, is slow to answer too.
+        patience = max(_LEAST_PATIENCE, 2 * (time.monotonic() - began))
+        return Guest(
+            stream=stream,
+            plan=plan,
+            setup=spec.agent_setup(bool(copies)),
+            wall=cell.wall,
+            mechanisms={
+                "memory": "microVM",
+                "cpus": compartment.mechanism("cpus", WATCHDOG) if share else "microVM",
+                "processes": "guest cgroup",
+                "disk": "tmpfs",
+            },
+            last_words=machine.last_words,
+            oom_kills=compartment.cgroup.oom_kills if compartment.cgroup else None,
+            throttle=Meter(compartment.root, cleanup) if share and not compartment.holds("cpus") else None,
+            reconnect=lambda: _reconnect(machine, patience),
+            mirror_size=copies[1] if copies else None,
+            patience=patience,
+        )
+
+    def _boot(
+        self,
+        machine: Machine,
+        size: spec.Size,
+        first_steps: bytes,
+        drives: Sequence[Bind],
+        records: Sequence[cache.Record],
+        speed: float,
+    ) -> Stream:
+        began, allowed, booted = time.monotonic(), self.boot_timeout / speed, False
+        try:
+            machine.boot(
+                size, first_steps, [(drive.path, drive.writable) for drive in drives], began + allowed
+            )
+            machine.console.wait_for(initramfs.BOOTED, began + allowed)
+            booted, allowed = True, max(2 * allowed, _REST_OF_START * (time.monotonic() - began))
+            machine.console.wait_for(init.LISTENING, began + allowed)
+            return machine.connect(began + allowed)
+        except control.Refusal as refusal:
+            cause, remedy = f"Firecracker did not start the VM: {refusal}.", _CHECK_KVM
+        except Silence as silence:
+            what = "stopped" if silence.exited else f"was still silent after {allowed:.3g} s"
+            cause, remedy = _diagnose(what, booted, machine.console.tail())
+        if remedy != kernel.REMEDY:
+            for record in records if booted else records[:1]:  # until then only the kernel's are read
+                record.check(thoroughly=True)
+        raise BackendUnavailableError(f"{cause} {machine.last_words()}", remedy)
+
+
+_CHECK_KVM = (
+    "Some hosts, nested ones above all, have a /dev/kvm that cannot run a stock kernel: use another host, or "
+    "backend='gvisor'. Otherwise try another guest kernel, or on a slow host raise "
+    "Firecracker(boot_timeout=...)."
+)
+
+
+def _diagnose(what: str, booted: bool, console: str) -> tuple[str, str]:
+    if lacking := re.search(f"{init.LACKS} (.*)", console):
+        return f"The guest's kernel lacks {lacking[1]}.", kernel.REMEDY
+    if not booted:
+        return f"KVM never booted the guest's kernel: the VM {what}.", _CHECK_KVM
+    return (
+        f"The guest's kernel booted, but the VM {what} before the agent had started.",
+        "The guest needs Linux 5.14 or later. If limits.memory is very small, raise it. Otherwise act on the "
+        "console's message.",
+    )
+
+
+def _real(record: cache.Record, role: str) -> str:
+    return os.path.realpath(record.path(role))
+
+
+def _reconnect(machine: Machine, patience: float) -> Stream:
+    try:
+        return machine.connect(time.monotonic() + patience)
+    except (Silence, control.Refusal):
+        raise SandboxClosedError(f"The microVM's agent cannot be reached. {machine.last_words()}") from None

@@ -1,0 +1,147 @@
+"""The guest's PID 1. It builds the same root as on a shared kernel, and runs the agent in a PID namespace.
+
+Its orders follow the bundle on stdin. Its stdout is the console.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import resource
+import struct
+
+from ...guest import agent, confine, libc, storage, workload
+from ...guest.light import socket
+from ...linux import mounts, namespaces
+from ...protocol import plain
+from ..launcher import child
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+PORT = 1024
+LISTENING = "isolate: listening"
+LACKS = "isolate: the kernel lacks"
+# After a restore, Firecracker may confirm a connection that no one has accepted. This byte proves one.
+GREETING = b"!"
+
+# Where the mounts' copies are while the root is built. Afterwards only the agent has a way to write there.
+MIRROR = "/.isolate/mirror"
+MIRROR_FD, OOM_COUNTER_FD = 100, 101
+
+IMAGE = "/.isolate/image"
+_CGROUPS = "/.isolate/cgroups"
+_HOST_CID = 2
+_MS_RDONLY = 1
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP = 28, 4
+_RB_AUTOBOOT = 0x01234567
+_OPEN_FILES = (4096, 524288)
+
+
+def main() -> int:
+    try:
+        with open(0, "rb", closefd=False) as stdin:
+            orders = plain.decode_record(stdin.read())
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        _seed(orders.pop("seed"))
+        # The kernel's own threads stay out of the agent's process table.
+        pid = namespaces.clone(namespaces.CLONE_NEWPID | namespaces.CLONE_NEWNS)
+        if pid == 0:
+            workload.finish(lambda: _become_agent(orders))
+        print(f"isolate: the agent ended with wait status {os.waitpid(pid, 0)[1]}", flush=True)
+    except OSError as error:
+        workload.complain(str(error))
+    # A reboot ends Firecracker. Were PID 1 to exit, the kernel's panic would bury the last words.
+    return libc.call("reboot", _RB_AUTOBOOT)
+
+
+def _seed(entropy: bytes) -> None:
+    with open("/dev/urandom", "wb", buffering=0) as pool:
+        fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+        fcntl.ioctl(pool, _RNDRESEEDCRNG)
+
+
+def _become_agent(orders: dict[str, Any]) -> int:
+    listener = _needing("vmw_vsock_virtio_transport", _listen)
+    _make_mount_points(orders["mount_points"])
+    _needing("the cgroup v2 controllers memory and pids", lambda: _enter_cgroup(orders["cgroup"]))
+    if orders["image_device"]:
+        libc.mount(orders["image_device"], IMAGE, "squashfs", _MS_RDONLY)
+    if orders["mirror"]:
+        _needing("ext4", lambda: libc.mount(orders["mirror"]["device"], MIRROR, "ext4", 0, "noinit_itable"))
+        storage.create(MIRROR, orders["mirror"]["entries"], orders["owners"])
+        _keep(mounts.clone_tree(MIRROR, writable=True), MIRROR_FD)
+    mounts.make_read_only("/")
+    child.furnish(orders, child.open_sources(orders, []))
+    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    if orders["id"]:
+        _take_id_with_capabilities(confine.SANDBOX_ID)
+    print(LISTENING, flush=True)
+    return agent.Agent(_Acceptor(listener)).serve()
+
+
+def _needing(feature: str, step: Callable[[], Any]) -> Any:
+    try:
+        return step()
+    except OSError as error:
+        print(f"{LACKS} {feature} ({error})", flush=True)
+        os._exit(1)
+
+
+def _listen() -> socket.socket:
+    listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
+    listener.bind((socket.VMADDR_CID_ANY, PORT))
+    listener.listen(1)
+    return listener
+
+
+def _make_mount_points(points: dict[str, bool]) -> None:
+    for path, is_directory in {**points, MIRROR: True, IMAGE: True, _CGROUPS: True}.items():
+        if not os.path.lexists(path):
+            os.makedirs(path if is_directory else os.path.dirname(path), exist_ok=True)
+            if not is_directory:
+                os.mknod(path, 0o644)
+
+
+def _enter_cgroup(settings: dict[str, str]) -> None:
+    """With the limit here, the kernel kills the workload while it still has memory of its own."""
+    libc.mount("cgroup2", _CGROUPS, "cgroup2")
+    libc.write_setting(f"{_CGROUPS}/cgroup.subtree_control", "+memory +pids")
+    group = f"{_CGROUPS}/sandbox"
+    os.mkdir(group)
+    for name, value in {**settings, "cgroup.procs": "0"}.items():
+        libc.write_setting(f"{group}/{name}", value)
+    _keep(os.open(f"{group}/memory.events", os.O_RDONLY), OOM_COUNTER_FD)
+
+
+def _keep(fd: int, number: int) -> None:
+    os.dup2(fd, number, inheritable=False)
+    os.close(fd)
+
+
+def _take_id_with_capabilities(id: int) -> None:
+    """The agent needs them in order to give them up for good."""
+    libc.prctl(_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP)
+    os.setresgid(id, id, id)
+    os.setresuid(id, id, id)
+    libc.prctl(_PR_SET_SECUREBITS, 0)
+
+
+class _Acceptor:
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener: Any = listener
+        self._stream = -1
+
+    def __call__(self) -> tuple[int, int]:
+        while True:
+            if self._stream >= 0:
+                os.close(self._stream)
+            self._stream, (peer, _) = self._listener._accept()
+            try:
+                if peer == _HOST_CID and os.write(self._stream, GREETING):
+                    return self._stream, self._stream
+            except OSError:
+                continue  # the host has given up on this connection

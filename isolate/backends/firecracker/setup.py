@@ -1,0 +1,114 @@
+"""`isolate setup firecracker`: everything that a start needs, fetched or built beforehand."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ...errors import BackendUnavailableError, printable
+from .. import download
+from . import cache, disks, initramfs, kernel
+
+RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
+# 1.16.0 and 1.16.1 can stall a vsock after a pause.
+VERSION = "1.15.1"
+
+# Debian's, then Ubuntu's. Each depends on the current image.
+_KERNEL_PACKAGES = ("linux-image-cloud-amd64", "linux-image-cloud-arm64", "linux-image-virtual")
+_SECONDS_FOR_APT = 1200
+
+
+def install(url: str, version: str) -> None:
+    tag = f"v{version.removeprefix('v')}"
+    build = f"{tag}-{os.uname().machine}"
+    names = {f"release-{build}/{name}-{build}": name for name in ("firecracker", "jailer")}
+    with download.installing("firecracker") as target:
+        download.unpack_release(
+            f"{url}/{tag}/firecracker-{build}.tgz", ".sha256.txt", "sha256", target, names.get
+        )
+
+
+def prepare_guest(
+    image: Path | None, modules: Path | None, include: Sequence[str], say: Callable[[str], object]
+) -> None:
+    """The kernel, BusyBox and the root disk. A damaged one is built again."""
+    for path in cache.directory().glob("*.json"):
+        try:
+            if record := cache.load(path.stem):
+                record.check(thoroughly=True)
+        except BackendUnavailableError as error:
+            say(error.cause)
+    if image:
+        kernel.prepare(kernel.PREPARED, image, modules or kernel.modules_of(image), [], [str(image)])
+    elif not cache.load(kernel.PREPARED):
+        with _stock_kernel(say) as stock:
+            kernel.prepare(kernel.PREPARED, stock, kernel.modules_of(stock), [], [stock.name])
+    say(f"The guest's kernel is {kernel.find(None, None).facts['state'][0]}.")
+    if not initramfs.find_busybox():
+        with _unpacked(["busybox-static"], say) as tree, download.installing("busybox") as target:
+            shutil.copy(next(tree.rglob("bin/busybox")), target)
+    initramfs.shell()
+    size = sum(record.path("disk").stat().st_size for record in disks.root_disks(tuple(include)))
+    say(f"The root disk takes {size >> 20} MiB in {cache.directory()}.")
+
+
+@contextlib.contextmanager
+def _stock_kernel(say: Callable[[str], object]) -> Iterator[Path]:
+    """The distribution's kernel for VMs, which boots sooner than the host's own; or else that one."""
+    packages = _kernel_packages() if shutil.which("apt-get") else []
+    if packages:
+        with _unpacked(packages, say) as tree:
+            yield next(tree.glob("boot/vmlinuz-*"))
+    elif os.access(own := Path(f"/boot/vmlinuz-{os.uname().release}"), os.R_OK):
+        yield own
+    else:
+        raise BackendUnavailableError(
+            f"There is no guest kernel: {own} cannot be read, and apt offers none.",
+            "Run `apt-get update` first, or name one with --kernel.",
+        )
+
+
+def _kernel_packages() -> list[str]:
+    def depended_on(package: str, prefix: str) -> list[str]:
+        listing = _run(["apt-cache", "depends", package], check=False)
+        return re.findall(rf"Depends: ({prefix}-\d\S+)", listing)[:1]
+
+    images = [image for package in _KERNEL_PACKAGES for image in depended_on(package, "linux-image")][:1]
+    return images + [modules for image in images for modules in depended_on(image, "linux-modules")]
+
+
+@contextlib.contextmanager
+def _unpacked(packages: Sequence[str], say: Callable[[str], object]) -> Iterator[Path]:
+    """apt checks them against the distribution's signatures. Nothing is installed, so it takes no root."""
+    say(f"Downloading {' and '.join(packages)} with apt-get.")
+    with tempfile.TemporaryDirectory(dir=cache.directory()) as work:
+        _run(["apt-get", "download", *packages], cwd=work)
+        for package in Path(work).glob("*.deb"):
+            _run(["dpkg-deb", "--extract", str(package), f"{work}/tree"])
+        yield Path(work, "tree")
+
+
+def _run(argv: list[str], *, cwd: str | None = None, check: bool = True) -> str:
+    environment = {**os.environ, "LC_ALL": "C"}
+    try:
+        return subprocess.run(
+            argv,
+            cwd=cwd,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=_SECONDS_FOR_APT,
+            check=check,
+        ).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        words = printable(str(getattr(error, "stderr", None) or error).strip()[-500:])
+        raise BackendUnavailableError(
+            f"`{' '.join(argv)}` failed: {words}",
+            "Run `apt-get update` first. Or install busybox yourself, and name a kernel with --kernel.",
+        ) from None
