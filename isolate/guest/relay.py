@@ -6,7 +6,7 @@ import errno
 import struct
 
 from ..protocol import frames
-from ..protocol.multiplexer import STDIN, STDOUT, Channel, Multiplexer
+from ..protocol.multiplexer import STDIN, STDOUT, WINDOW, Channel, Multiplexer
 from .light import socket
 from .loop import READ, WRITE, Loop
 
@@ -21,6 +21,15 @@ _BACKLOG = 1024
 # To close on a client that is still sending would reset it, before it has read why it was refused.
 _LINGER = 2.0
 _PAUSE_AFTER_FAILURE = 0.1
+
+_heap_is_kept = False
+
+
+def _keep_heap() -> None:
+    """Once glibc has freed a block this large, it stops handing the heap back and faulting it in again."""
+    global _heap_is_kept
+    if not _heap_is_kept:
+        _heap_is_kept = bool(bytes(2 * WINDOW))
 
 
 class Relay:
@@ -40,9 +49,9 @@ class Relay:
         self._channel = channel
         self._on_done = on_done
         self._outgoing, self._incoming = (STDIN, STDOUT) if on_done else (STDOUT, STDIN)
-        self._pending = memoryview(b"")
         self._reading = self._writing = True
         self._lost = False
+        _keep_heap()
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel.on_change = self._advance
@@ -50,10 +59,10 @@ class Relay:
 
     def _advance(self) -> None:
         channel = self._channel
+        self._write(may_end=not channel.messages)  # before a reset too, as a server's last words come first
         if channel.messages:
             channel.messages.clear()
             self._close(reset=True)
-        self._write()
         if self._reading and (channel.closed or len(channel.lanes[self._outgoing].buffer) < frames.MAX_DATA):
             self._loop.watch(self._fd, READ, self._read)
         elif self._reading:
@@ -88,14 +97,13 @@ class Relay:
                 self._loop.unwatch(self._fd, READ)
         self._advance()
 
-    def _write(self) -> None:
-        while self._writing:
-            self._pending = self._pending or memoryview(self._channel.read(self._incoming))
+    def _write(self, may_end: bool) -> None:
+        channel, lane = self._channel, self._channel.lanes[self._incoming]
+        if self._writing:
             try:
-                if self._pending:
-                    self._pending = self._pending[self._socket.send(self._pending) :]
-                    continue
-                if self._channel.closed or self._channel.lanes[self._incoming].ended:
+                while lane.buffer:
+                    channel.skip(self._incoming, self._socket.send(lane.buffer))
+                if may_end and (channel.closed or lane.ended):
                     self._writing = False
                     self._socket.shutdown(socket.SHUT_WR)
             except BlockingIOError:
@@ -104,10 +112,9 @@ class Relay:
             except OSError:
                 self._writing = False
             self._loop.unwatch(self._fd, WRITE)
-            break
         # The peer has gone. What it wrote first is still passed on, and then the host is told.
-        if not self._writing and (self._channel.read(self._incoming) or self._pending):
-            self._pending = memoryview(b"")
+        if not self._writing and lane.buffer:
+            channel.skip(self._incoming)
             self._lost = True
         if self._lost and not self._reading:
             self._lost = False
@@ -127,16 +134,17 @@ class Relay:
             self._channel.lanes[self._outgoing].buffer.clear()
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._socket.close()
-        self._fd, self._pending = -1, memoryview(b"")
+        self._fd = -1
         self._reading = self._writing = False
 
 
 class Door:
     """The proxy's port. Each connection to it becomes a channel to the host."""
 
-    def __init__(self, loop: Loop, multiplexer: Multiplexer, port: int, path: str, certificates: str) -> None:
-        with open(path, "x") as file:
-            file.write(certificates)
+    def __init__(self, loop: Loop, multiplexer: Multiplexer, port: int, files: dict[str, str]) -> None:
+        for path, text in files.items():
+            with open(path, "x") as file:
+                file.write(text)
         self._loop = loop
         self._multiplexer = multiplexer
         self._open = 0

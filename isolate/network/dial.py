@@ -7,6 +7,7 @@ import base64
 import contextlib
 import os
 import socket
+import ssl
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
@@ -98,6 +99,7 @@ class Dialer:
         urls = {scheme: settings.get(scheme) or settings.get("all") for scheme in ("http", "https")}
         self._proxies = {scheme: HostProxy.parse(url) for scheme, url in urls.items() if url}
         self._exceptions = settings.get("no", "")
+        self._context: ssl.SSLContext | None = None
         self._lookups: dict[str, asyncio.Future[list[Address]]] = {}
 
     def proxy_for(self, route: Route, *, plain: bool) -> HostProxy | None:
@@ -138,10 +140,11 @@ class Dialer:
 
     async def secure(self, wire: Wire, host: Host) -> TlsWire:
         """Raise `ssl.SSLCertVerificationError` unless the server proves to be `host`."""
-        loop = asyncio.get_running_loop()
-        context = await loop.run_in_executor(None, trust.client_context, self.certificates)
+        if not self._context:
+            loop = asyncio.get_running_loop()
+            self._context = await loop.run_in_executor(None, trust.client_context, self.certificates)
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            return await TlsWire(wire, context, str(host)).shake_hands()
+            return await TlsWire(wire, self._context, str(host)).shake_hands()
 
     async def _through(self, proxy: HostProxy, route: Route, plain: bool) -> Upstream:
         with contextlib.ExitStack() as cleanup:

@@ -8,8 +8,9 @@ from .rules import Rules
 # On the sandbox's own loopback, above the ports that Linux hands out.
 PROXY_PORT = 61080
 DIRECTORY = f"{PRIVATE}/network"
-CERTIFICATES = f"{DIRECTORY}/certificates.pem"
 
+_CERTIFICATES = f"{DIRECTORY}/certificates.pem"
+_WGET_SETTINGS = f"{DIRECTORY}/wgetrc"
 _OWN_NAMES = ("localhost", "127.0.0.1", "::1", "0.0.0.0", HOSTNAME)
 _CERTIFICATE_VARIABLES = (
     "AWS_CA_BUNDLE",
@@ -25,6 +26,11 @@ _CERTIFICATE_VARIABLES = (
 )
 
 
+def files(certificates: str) -> dict[str, str]:
+    # Built with GnuTLS, wget reads no variable for its certificates.
+    return {_CERTIFICATES: certificates, _WGET_SETTINGS: f"ca_certificate = {_CERTIFICATES}\n"}
+
+
 def environment(rules: Rules) -> dict[str, str]:
     """These only show the way. What holds the code in is that there is no other."""
     # To allow "localhost:8000" is to mean the host's.
@@ -35,7 +41,8 @@ def environment(rules: Rules) -> dict[str, str]:
     return {
         **proxies,
         **{name.upper(): value for name, value in proxies.items()},
-        **dict.fromkeys(_CERTIFICATE_VARIABLES, CERTIFICATES),
+        **dict.fromkeys(_CERTIFICATE_VARIABLES, _CERTIFICATES),
+        "SYSTEM_WGETRC": _WGET_SETTINGS,
         "NODE_USE_ENV_PROXY": "1",
         # The system's packages are read-only, so this only lets pip fall back on the home directory.
         "PIP_BREAK_SYSTEM_PACKAGES": "1",

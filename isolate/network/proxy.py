@@ -40,7 +40,7 @@ class Proxy:
             self._certificates += authority
 
     def agent_setup(self) -> dict[str, Any]:
-        return {"port": inside.PROXY_PORT, "path": inside.CERTIFICATES, "certificates": self._certificates}
+        return {"port": inside.PROXY_PORT, "files": inside.files(self._certificates)}
 
     def attach(self, connection: Connection) -> None:
         def accept(channel: Channel) -> None:

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Of what the guest has sent, this much is in hand at a time. The rest stays under flow control.
 _PIECE = 64 * 1024
+# A fast peer must not keep the reactor to itself.
+_READS_PER_TURN = 4
 
 
 class Wire(Protocol):
@@ -86,7 +88,10 @@ class ChannelWire:
             raise BrokenPipeError  # the agent would take it for a violation
         with self._connection.held():
             self._channel.write(self._outgoing, data)
+        if len(data) >= _PIECE:
             self._connection.flush()
+        else:
+            self._connection.loop.call_soon(self._connection.flush)  # a head and its body then go together
         self.last_active = time.monotonic()
 
     async def end(self) -> None:
@@ -116,18 +121,21 @@ class SocketWire:
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
+        self._reads = 0
         self._loop = asyncio.get_running_loop()
         connected.setblocking(False)
         with contextlib.suppress(OSError):  # it has been reset already, which the first read will tell
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def read(self) -> bytes:
-        await self.readable()
-        return self._socket.recv(frames.MAX_DATA)
-
-    async def readable(self) -> None:
-        """It always lets the loop turn, so that a fast peer cannot keep the reactor to itself."""
-        await self._ready(self._loop.add_reader, self._loop.remove_reader)
+        self._reads += 1
+        if self._reads % _READS_PER_TURN == 0:
+            await asyncio.sleep(0)
+        while True:
+            try:
+                return self._socket.recv(frames.MAX_DATA)
+            except BlockingIOError:
+                await self._ready(self._loop.add_reader, self._loop.remove_reader)
 
     async def write(self, data: bytes) -> None:
         unsent = memoryview(data)

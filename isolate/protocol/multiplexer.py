@@ -72,12 +72,16 @@ class Channel:
 
     def read(self, lane: int, size: int = WINDOW) -> bytes:
         """Take what has arrived, which lets the peer send more."""
+        data = bytes(memoryview(self.lanes[lane].buffer)[:size])
+        self.skip(lane, size)
+        return data
+
+    def skip(self, lane: int, size: int = WINDOW) -> None:
+        """The same, for bytes that have been used where they lay, or are not wanted."""
         buffer = self.lanes[lane].buffer
         if buffer and not self.closed:
             self._multiplexer._sending[self.id] = self
-        data = bytes(memoryview(buffer)[:size])
         del buffer[:size]
-        return data
 
     def send(self, message: dict[str, Any]) -> None:
         self._queue(frames.MESSAGE, 0, plain.encode(message, MAX_MESSAGE))

@@ -17,6 +17,7 @@ import pytest
 from isolate import Limits, SandboxClosedError
 from isolate.backends.base import DescriptorStream, Guest
 from isolate.client.steps import run_blocking
+from tests.support.servers import echo, serving
 from tests.waiting import eventually, seconds
 
 # Each new stream is handed to it over the socket on its stdin.
@@ -78,6 +79,20 @@ def sandbox(make):
 def replace_stream(sandbox, cut=None):
     link = sandbox._core._link
     run_blocking(link.connection.replace_stream(cut or link.guest.reconnect, link.guest.patience))
+
+
+def test_a_relayed_socket_outlives_the_stream(sandbox):
+    with (
+        serving("echo.test", talk=echo) as server,
+        sandbox.forward(server.port) as forward,
+        socket.create_connection((forward.host, forward.port), seconds(20)) as client,
+        client.makefile("rb") as answers,
+    ):
+        for _ in range(3):
+            data = os.urandom(8192)
+            client.sendall(data)
+            replace_stream(sandbox)
+            assert answers.read(len(data)) == data
 
 
 def test_state_and_a_background_process_outlive_the_stream(sandbox):

@@ -3,14 +3,31 @@
 import asyncio
 import logging
 import os
+import socket
 import threading
 
 import attrs
 import pytest
 
-from isolate import AsyncSandbox, Denial, Network, PolicyError, Sandbox, Secret, UnsupportedError
+from isolate import (
+    AsyncSandbox,
+    Denial,
+    Network,
+    Policy,
+    PolicyError,
+    ProtocolError,
+    Sandbox,
+    Secret,
+    UnsupportedError,
+)
 from isolate.backends import Process
+from isolate.backends.base import DescriptorStream
+from isolate.client.connection import Connection
+from isolate.client.reactor import on_reactor
+from isolate.client.steps import run_blocking
 from isolate.network import proxy, visit
+from isolate.plan import Plan
+from isolate.protocol.multiplexer import Multiplexer
 from tests.host import token
 from tests.support.servers import echo, reaching
 from tests.waiting import eventually, seconds
@@ -262,6 +279,25 @@ def test_restrict_narrows_for_good(backend, serve):
 
     asyncio.run(main())
     assert (kept.connections, dropped.connections) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "requests", [[{"op": "connect"}] * 257, [{"op": "dial"}], [{"op": []}], [{"op": "connect", "more": 1}]]
+)
+def test_an_agent_that_opens_too_many_channels_or_odd_ones_is_destroyed(requests):
+    agent = Multiplexer(is_host=False, max_accepted=0)
+    for request in requests:
+        agent.open(request)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        connection = Connection(DescriptorStream(ours.fileno(), ours.fileno()), b"", lambda: None)
+        egress = proxy.Proxy(Plan.of("test", Policy(network=Network(["api.test"]))))
+        egress.attach(connection)
+        theirs.sendall(agent.data_to_send()[0])
+        ending = eventually(lambda: connection.ending)
+        run_blocking(on_reactor(egress.close))
+        connection.detach()
+    assert ending.kind is ProtocolError
 
 
 class WithoutLoopback:

@@ -52,7 +52,8 @@ def test_real_clients_work_and_only_the_named_host_gets_the_value(make, serve, t
         assert sb.run(_PYTHON_CLIENTS, variables={"url": server.url}).check().value == [server.name] * 3
         curl = f'curl -sS -H "Key: $KEY" {server.url}'
         assert sb.shell(f"{curl}; {curl} -x socks5h://127.0.0.1:61080").stdout == server.name * 2
-        assert [seen.headers["Key"] for seen in server.seen] == [value] * 5
+        assert sb.shell(f'wget -qO- --header "Key: $KEY" {server.url}').stdout == server.name
+        assert [seen.headers["Key"] for seen in server.seen] == [value] * 6
 
 
 def test_git_and_pip_log_in_with_a_secret(make, serve, tmp_path):
@@ -78,7 +79,7 @@ def test_git_and_pip_log_in_with_a_secret(make, serve, tmp_path):
 
 def test_node_trusts_the_sandboxs_authority(make, serve):
     api = serve("api.test", tls=True)
-    # Node reads the proxy variables by itself only from version 22.21.
+    # Node reads the proxy variables by itself only from versions 22.21 and 24.5.
     code = f"""
 const proxy = new URL(process.env.HTTPS_PROXY), headers = {{key: process.env.KEY}};
 require('http').request(proxy, {{method: 'CONNECT', path: '{api.entry}', agent: new (require('http').Agent)}})

@@ -34,6 +34,7 @@ PACKAGES: dict[str, str | None] = {
     "skopeo": "skopeo",
     "squashfs-tools": "mksquashfs",
     "uidmap": None,
+    "wget": "wget",
     "zstd": "zstd",
 }
 
