@@ -33,6 +33,15 @@ _STARTUP_VARIABLES = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_")
 
 
 @attrs.frozen
+class Difference:
+    """A way in which a backend's guest differs from the usual. `signs` are how failing code tells of it."""
+
+    name: str
+    text: str
+    signs: tuple[str, ...] = ()
+
+
+@attrs.frozen
 class Plan:
     """Frozen before anything starts.
 
@@ -41,6 +50,7 @@ class Plan:
         image: The caller's reference to an image. The layout then has no programs of its own.
         image_root: The image's tree on the host, once the plan is `unpacked`.
         image_can_change: Whether that tree is a directory of the caller's, rather than the cache's.
+        tmp: The guest's directory for temporary files.
     """
 
     id: str
@@ -53,6 +63,9 @@ class Plan:
     image_root: str | None = None
     preload: tuple[str, ...] = ()
     image_can_change: bool = False
+    tmp: str = "/tmp"
+    package_directory: str = packages.DIRECTORY
+    differences: tuple[Difference, ...] = ()
 
     @classmethod
     def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
@@ -169,6 +182,7 @@ class Plan:
             "op": "start",
             "env": dict(self.environment),
             "workdir": policy.workdir,
+            "packages": self.package_directory,
             "allow_root": policy.allow_root,
             "processes": policy.limits.processes,
             "python": self.pythons if self.needs_new_python else None,

@@ -106,11 +106,11 @@ class _Base:
 
     @property
     def policy(self) -> Policy:
-        return self._core.plan.policy
+        return self._core.policy
 
     @property
     def workdir(self) -> str:
-        return self.policy.workdir
+        return self._core.plan.policy.workdir
 
     @property
     def alive(self) -> bool:
@@ -126,7 +126,7 @@ class Sandbox(_Base):
 
     Args:
         backend: The depth of isolation, by name or as an object with options. The default is
-            ISOLATE_BACKEND, or else "process".
+            ISOLATE_BACKEND, or else "process", or with a warning "landlock" where the host forbids that.
         policy: What it may reach and use. Other keywords override the policy's fields.
         image: An OCI image to take the programs from, instead of the caller's own: a reference, an archive,
             or a root directory.

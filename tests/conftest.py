@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from isolate import Sandbox
+from isolate import Sandbox, UnsupportedError
 from tests.backends import skip_if_unavailable
 from tests.conformance import targets
 from tests.host import token
@@ -28,6 +28,48 @@ def backend(request):
             with Sandbox(chosen):
                 pass
         yield chosen
+
+
+def _declared(backend):
+    return {difference.name: difference.text for difference in Sandbox(backend)._core.plan.differences}
+
+
+@pytest.fixture
+def differences(backend):
+    """What the backend declares that it does otherwise than the rest, by name."""
+    return _declared(backend)
+
+
+@contextlib.contextmanager
+def _skipping_declared_refusals(item):
+    try:
+        yield
+    except UnsupportedError as error:
+        for name, text in _declared(item.funcargs["backend"]).items() if "backend" in item.funcargs else ():
+            if text in str(error):
+                pytest.skip(f"a declared difference: {name}")
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    with _skipping_declared_refusals(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    for mark in item.iter_markers("unless_different"):
+        for name in _declared(item.funcargs["backend"]).keys() & mark.args:
+            pytest.skip(f"a declared difference: {name}")
+    with _skipping_declared_refusals(item):
+        return (yield)
+
+
+@pytest.fixture
+def tmp(sb):
+    """The shared sandbox's directory for temporary files: /tmp, unless the backend declares otherwise."""
+    return sb._core.plan.tmp
 
 
 @pytest.fixture

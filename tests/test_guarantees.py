@@ -32,6 +32,7 @@ def test_each_claim_names_a_test_that_runs_on_its_backend():
         path, name = (PAGE.parent / LINKS[key][0]).resolve(), LINKS[key][1]
         (test,) = (node for node in ast.parse(path.read_text()).body if getattr(node, "name", "") == name)
         is_everywhere = path.parent.name == "conformance" and _FIXTURES & {a.arg for a in test.args.args}
-        assert backend == "Every backend" or is_everywhere or backend in path.name, (backend, name)
+        is_its_own = backend in path.name or backend == path.parent.name
+        assert backend == "Every backend" or is_everywhere or is_its_own, (backend, name)
         used.add(key)
     assert used == LINKS.keys()

@@ -48,7 +48,12 @@ def describe(posture: Posture, rules: Rules) -> Description:
             "sha256": hashlib.sha256(profile_text(profile).encode()).hexdigest(),
             "profile": profile,
         },
-        landlock={"abi": abi, "grants": dict(posture.guest.setup["landlock"]["grants"])} if abi else None,
+        landlock={
+            "abi": abi,
+            "grants": dict(posture.wall.grants or posture.guest.setup["landlock"]["grants"]),
+        }
+        if abi
+        else None,
         mac={"label": label, "enforced": is_confining(label)},
         limits=dict(_limits(posture, mounts)),
         mounts=[_mount(posture, mount, mounts) for mount in plan.layout.mounts],

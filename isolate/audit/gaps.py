@@ -65,7 +65,7 @@ def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
         yield "replaced_files", "If the host replaces a hidden or protected file, the new one is not covered."
     is_live = any(isinstance(m, Bind) and m.granted and m.is_directory for m in plan.layout.mounts)
     if is_live and posture.wall.kernel == "shared":
-        if abi < LANDLOCK_STOPS_SOCKETS:
+        if abi < LANDLOCK_STOPS_SOCKETS and not posture.wall.grants:
             yield (
                 "mounted_sockets",
                 (

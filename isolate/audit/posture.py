@@ -72,7 +72,8 @@ class Posture:
         if self.wall.pid is not None:
             try:
                 self.process = HostProcess(self.wall.pid, cleanup)
-                self.namespaces = self.process.own_namespaces()
+                # Root of a container may not look at another user's, so it is done only to check a claim.
+                self.namespaces = self.process.own_namespaces() if self.wall.namespaces else {}
                 self._filters_before = self.process.status().filters
                 if self.sees_agent and procfs.hides_processes():
                     self.process = (

@@ -9,11 +9,12 @@ import sys
 from ..errors import BackendUnavailableError, PolicyError, suggest
 from .base import Backend
 
-__all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Process", "resolve"]
+__all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Landlock", "Process", "resolve"]
 
 ENTRY_POINT_GROUP = "isolate.backends"
 
 _BUILT_IN = {
+    "landlock": f"{__name__}.landlock:Landlock",
     "process": f"{__name__}.process:Process",
     "container": f"{__name__}.container:Container",
     "gvisor": f"{__name__}.gvisor:Gvisor",
@@ -32,9 +33,13 @@ def __getattr__(name: str) -> type[Backend]:
 
 
 def resolve(backend: str | Backend | None) -> Backend:
-    """The backend that the caller, or else ISOLATE_BACKEND, names. There is no falling back."""
+    """The backend that the caller, or else ISOLATE_BACKEND, names. A named one never falls back."""
     if isinstance(backend, Backend) and not isinstance(backend, type):
         return backend
+    if backend is None and not os.environ.get("ISOLATE_BACKEND") and sys.platform == "linux":
+        from .default import default_backend
+
+        return default_backend()
     field = "backend" if backend is not None else "ISOLATE_BACKEND"
     name = backend if backend is not None else os.environ.get("ISOLATE_BACKEND") or "process"
     if not isinstance(name, str):

@@ -74,6 +74,7 @@ class Wall:
         namespaces: The kinds, as in /proc/PID/ns, that `pid` does not share with the caller.
         cgroup: What the cgroup of `pid` allows at most, of "memory", "cpus" and "processes".
         root: Where `pid` has the plan's layout mounted, if it has: "" for its own root.
+        grants: What Landlock allows, if the backend has applied it rather than leave that to the agent.
         not_covered: What this wall leaves open, by a short name. These override the general entries.
     """
 
@@ -83,6 +84,7 @@ class Wall:
     namespaces: tuple[str, ...] = ()
     cgroup: Mapping[str, float] = attrs.field(factory=dict)
     root: str | None = None
+    grants: Mapping[str, str] = attrs.field(factory=dict)
     not_covered: Mapping[str, str] = attrs.field(factory=dict)
 
 
@@ -124,6 +126,15 @@ class Guest:
     has_loopback: bool = True
     mirror_size: int | None = None
     patience: float = 5.0
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    """A backend that cannot give the guest the usual world."""
+
+    def adapt(self, plan: Plan) -> Plan:
+        """The plan as it can be carried out, with its `differences`. Nothing has started yet."""
+        ...
 
 
 @runtime_checkable

@@ -16,7 +16,7 @@ from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
 from ..rootfs.devices import device_parts
-from ..rootfs.layout import Bind, Layout
+from ..rootfs.layout import Bind, Entry, Layout
 from ..rootfs.skeleton import SANDBOX_ID
 from .base import WATCHDOG, DescriptorStream, Guest
 from .launcher.compartment import Blueprint, explaining_failures, launch
@@ -60,6 +60,25 @@ class Process:
         if limits.cpus and not compartment.holds("cpus"):
             guest.throttle = Meter(compartment.root, cleanup)
         return guest
+
+
+@explaining_failures()
+def try_namespaces(cleanup: ExitStack) -> None:
+    """Set up empty namespaces. Some hosts let them be made, and then refuse what is done in them."""
+    blueprint = Blueprint(
+        name="trial",
+        layout=Layout.of([Entry("/proc"), *device_parts()]),
+        kernel_mounts=(PROC, DEVPTS),
+        storage_size=1,
+        ids=IdMap.choose(with_pool=False),
+        owner_inside=SANDBOX_ID,
+        id=SANDBOX_ID,
+        memory=None,
+        processes=None,
+        cpus=None,
+    )
+    null = cleanup.enter_context(open(os.devnull, "r+b", buffering=0)).fileno()  # noqa: SIM115
+    launch(blueprint, null, null, cleanup)
 
 
 def _blueprint(plan: Plan) -> Blueprint:

@@ -28,6 +28,7 @@ def hint(plan: Plan, reason: str, complaint: str, timeout: float | None) -> str:
         return f"Out of memory: limits.memory is {_size(limits.memory)}, files held in RAM included."
     strict = policy.syscalls == "strict"
     causes = {
+        **{difference.text: difference.signs for difference in plan.differences},
         "syscalls='strict' forbids new processes and network sockets.": (
             ("Operation not permitted", "Address family not supported") if strict else ()
         ),

@@ -99,6 +99,9 @@ def _collect(
     stderr_bytes = stderr.value()
     failed = reason != "exit" or outcome.exit_code
     complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
+    advice = hint(plan, reason, complaint, timeout if call.timed_out else None) if failed else ""
+    if failed and not advice and link.connection.ending:
+        advice = str(link.error())
     was_cut_short = parts.pop("truncated", False)
     return Result(
         stdout_bytes=stdout.value(),
@@ -108,7 +111,7 @@ def _collect(
         truncated=stdout.truncated or stderr.truncated or was_cut_short,
         state_lost=outcome.state_lost,
         usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
-        hint=hint(plan, reason, complaint, timeout if call.timed_out else None) if failed else "",
+        hint=advice,
         **parts,
     )
 

@@ -25,7 +25,7 @@ Language = Literal["python", "bash", "javascript"]
 
 # For each language: its programs, the flag that takes code, and code that runs the file at {path}.
 _INTERPRETERS = {
-    "bash": (["bash", "sh"], "-c", ". {path}"),
+    "bash": (["bash", "sh"], "-c", ". '{path}'"),
     "javascript": (["node", "nodejs"], "-e", "(0, eval)(require('fs').readFileSync('{path}', 'utf8'))"),
 }
 # Linux takes 128 KiB in one argument.
@@ -170,7 +170,13 @@ class Runner(Session):
         if self.plan.preload and self.plan.needs_new_python:
             request["preload"] = self.plan.preload
         if script_argv is None:
-            return {"op": "cell", "workdir": self.plan.policy.workdir, "installs": self.installs, **request}
+            return {
+                "op": "cell",
+                "packages": self.plan.package_directory,
+                "workdir": self.plan.policy.workdir,
+                "installs": self.installs,
+                **request,
+            }
         return {"op": "script", "argv": script_argv, "wants_value": False, **request}
 
     def finish(
@@ -198,7 +204,7 @@ class Runner(Session):
         if code.startswith(("-", "+")):
             code = f" {code}"  # or it would be taken for an option
         if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
-            path = f"/tmp/.isolate-{secrets.token_hex(8)}"
+            path = f"{self.plan.tmp}/.isolate-{secrets.token_hex(8)}"
             yield from transfer.request(
                 (yield from self.link()), self.plan, "write", path, feed=Feed.of(source)
             )

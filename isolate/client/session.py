@@ -8,7 +8,7 @@ import warnings
 import weakref
 
 from ..audit.description import Description
-from ..backends.base import WATCHDOG, Backend
+from ..backends.base import WATCHDOG, Adapting, Backend
 from ..changes import Changes, Tracker
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
 from ..plan import Plan
@@ -27,9 +27,12 @@ class Session:
         self, backend: Backend, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()
     ) -> None:
         self.backend = backend
+        self.policy = policy
         self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
         self.installs = 0
         self.installing = Turns()
+        if isinstance(backend, Adapting):
+            self.plan = backend.adapt(self.plan)
         self._link: Link | None = None
         self._tracker = Tracker(self.plan)
         self._closed = False
@@ -148,10 +151,12 @@ class Session:
             self._warn_of_watchdog(watched)
 
     def _warn_of_watchdog(self, limits: list[str]) -> None:
+        remedy = "run under systemd or name a delegated cgroup in ISOLATE_CGROUP"
+        if "limits.disk" in limits:
+            remedy = "choose a deeper backend" + (f", and {remedy}" if len(limits) > 1 else "")
         warnings.warn(
-            f"No cgroup is available, so a watchdog holds {' and '.join(limits)} by polling, and "
-            "the code can briefly exceed it. For a hard limit, run under systemd or name a delegated "
-            "cgroup in ISOLATE_CGROUP.",
+            f"No cgroup or file system holds {' and '.join(limits)} here, so a watchdog does, by polling, "
+            f"and the code can briefly exceed it. For a hard limit, {remedy}.",
             WeakerIsolationWarning,
             stacklevel=1,
         )

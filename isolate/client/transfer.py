@@ -152,7 +152,8 @@ def copy_in(link: Link, plan: Plan) -> Op[None]:
                     options = {"mode": os.fstat(file.fileno()).st_mode & 0o777 | 0o200}
                     yield from request(link, plan, "write", mount.target, options, feed=feed)
         except OSError as error:
-            remedy = "Raise limits.disk and limits.memory, or" if error.errno == errno.ENOSPC else "You can"
+            is_full = error.errno in (errno.ENOSPC, errno.EFBIG)
+            remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"
             raise PolicyError(
                 f"mounts: cannot copy {source}: {error}. {remedy} leave paths out with `exclude`."
             ) from None

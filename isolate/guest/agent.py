@@ -141,6 +141,7 @@ class Agent:
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        signal.siginterrupt(signal.SIGCHLD, False)  # a call that waits for a supervisor would fail
         self._loop.watch(self._woken, READ, self._reap)
 
     def _reap(self) -> None:

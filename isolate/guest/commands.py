@@ -45,6 +45,8 @@ class Worker(Job):
     def main(self) -> int:
         # Not in the agent itself: a link planted by the workload could aim a write at /proc/self/mem.
         workload.enter(self.context.setup, {**self.channel.request, "cwd": "/"})
+        if self.context.setup.get("supervised"):
+            libc.prctl(libc.PR_SET_DUMPABLE, 1)  # the supervisor reads a call's arguments from our memory
         return files.serve(self.channel.request, files.ACTIONS)
 
     def open_stdio(self) -> list[int]:
@@ -272,7 +274,7 @@ class Command(Worker):
         try:
             os.tcgetpgrp(self._terminal)
         except OSError:
-            for process in self.members(processes.table()):
+            for process in self.members():
                 processes.send(process.pid, signal.SIGWINCH)
 
 

@@ -35,7 +35,7 @@ def apply(setup: dict[str, Any]) -> None:
     if new_root:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
-    _keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
+    keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
@@ -67,7 +67,7 @@ def install_filter(program: bytes) -> None:
     libc.prctl(libc.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header)
 
 
-def _keep_only_capabilities(kept: int) -> None:
+def keep_only_capabilities(kept: int) -> None:
     for bit in range(64):
         try:
             if not kept >> bit & 1:

@@ -91,7 +91,7 @@ class Interpreter:
         sys.path_importer_cache.pop(request["workdir"], None)
         if request["installs"] != self._installs:
             self._installs = request["installs"]
-            packages.refresh()
+            packages.refresh(request["packages"])
         threads_before = set(sys._current_frames())
         try:
             try:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .pipes import Sink, Source
 
 _SHORTEST_CPU_CHECK = 0.01
+_MOST_LISTINGS = 20
 
 
 class Context:
@@ -78,12 +79,13 @@ class Job:
         """End all that the job started. The outcome follows."""
         raise NotImplementedError
 
-    def members(self, table: dict[int, processes.Process]) -> list[processes.Process]:
+    def members(self, listings: int = 1) -> list[processes.Process]:
         """The leader, and what has appeared since the job began, under it or as an orphan.
 
         Orphans come to the agent from cells, from a command whose keeper was killed, and on a kernel that
         has no subreapers.
         """
+        table = processes.table(skipped={*self._earlier} - {str(self.leader)}, listings=listings)
         spared = {int(name) for name in self._earlier if name.isdigit()}
         orphans = [
             pid
@@ -99,7 +101,7 @@ class Job:
         """Kill all but the leader."""
 
         def select() -> list[int]:
-            members = self.members(processes.table())
+            members = self.members(_MOST_LISTINGS)
             return [process.pid for process in members if process.running and process.pid != self.leader]
 
         processes.kill_all(select, self.leader)
@@ -124,7 +126,7 @@ class Job:
         self.channel.close()
 
     def _cpu_used(self) -> float:
-        return sum(process.cpu_time for process in self.members(processes.table())) - self._cpu_before
+        return sum(process.cpu_time for process in self.members()) - self._cpu_before
 
     def _check_cpu(self) -> None:
         left = self.channel.request["cpu_time"] - self._cpu_used()

@@ -9,6 +9,10 @@ import struct
 
 from . import libc
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _VERSION = _PATH_BENEATH = 1
 
@@ -41,7 +45,11 @@ def abi() -> int:
         raise
 
 
-def restrict(grants: dict[str, str], version: int) -> None:
+def _reach(path: str) -> int:
+    return os.open(path, os.O_PATH)
+
+
+def restrict(grants: dict[str, str], version: int, reach: Callable[[str], int] = _reach) -> None:
     """Allow only `grants`: a path, and "read", "use" (write to existing files) or "write"."""
     global applied
     handled = sum(rights for since, rights in _RIGHTS_SINCE_ABI.items() if since <= version)
@@ -49,15 +57,14 @@ def restrict(grants: dict[str, str], version: int) -> None:
     ruleset = libc.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0, doing="start Landlock")
     try:
         for path, grant in grants.items():
-            _allow(ruleset, path, _GRANTS[grant] & handled)
+            _allow(ruleset, reach(path), path, _GRANTS[grant] & handled)
         libc.call("syscall", _RESTRICT_SELF, ruleset, 0, doing="apply Landlock")
         applied = version
     finally:
         os.close(ruleset)
 
 
-def _allow(ruleset: int, path: str, rights: int) -> None:
-    fd = os.open(path, os.O_PATH)
+def _allow(ruleset: int, fd: int, path: str, rights: int) -> None:
     try:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _FILE_RIGHTS

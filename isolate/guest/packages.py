@@ -8,23 +8,23 @@ import sys
 DIRECTORY = "/.isolate/packages"
 
 
-def enter() -> None:
+def enter(directory: str) -> None:
     """Do for a fork of the agent what PYTHONPATH does for a new Python."""
-    sys.path.insert(0, DIRECTORY)
-    _read_path_files()
+    sys.path.insert(0, directory)
+    _read_path_files(directory)
 
 
-def refresh() -> None:
+def refresh(directory: str) -> None:
     """After an install."""
-    sys.path_importer_cache.pop(DIRECTORY, None)
+    sys.path_importer_cache.pop(directory, None)
     if "importlib" in sys.modules:
         sys.modules["importlib"].invalidate_caches()
-    _read_path_files()
+    _read_path_files(directory)
 
 
-def _read_path_files() -> None:
+def _read_path_files(directory: str) -> None:
     # An install writes this file only for packages that have .pth files.
-    if os.access(f"{DIRECTORY}/sitecustomize.py", os.F_OK):
+    if os.access(f"{directory}/sitecustomize.py", os.F_OK):
         import site
 
-        site.addsitedir(DIRECTORY)
+        site.addsitedir(directory)

@@ -9,7 +9,7 @@ from .light import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -22,6 +22,8 @@ class Process:
         fields = stat.rpartition(b")")[2].split()
         self.pid = pid
         self.parent = int(fields[1])
+        self.group = int(fields[2])
+        self.started = int(fields[19])
         self.threads = int(fields[17])
         # A leader that has exited shows as a zombie while its other threads run on.
         self.running = fields[0] not in (b"Z", b"X") or self.threads > 1
@@ -44,14 +46,23 @@ def read(path: str, proc: int | None = None) -> bytes:
         os.close(fd)
 
 
-def table(proc: int | None = None) -> dict[int, Process]:
-    """Every process in /proc, or in the procfs that `proc` is a descriptor of."""
+def table(proc: int | None = None, skipped: Iterable[str] = (), listings: int = 1) -> dict[int, Process]:
+    """Every process in /proc, or in the procfs that `proc` is a descriptor of.
+
+    Where /proc is the host's, the wall lets the agent read only the entries of its own descendants.
+    One listing misses a process that hands over to its child while it is read. More catch up with it.
+    """
     prefix = "/proc/" if proc is None else ""
     found = {}
-    for name in os.listdir("/proc" if proc is None else proc):
-        stat = name.isdigit() and read(f"{prefix}{name}/stat", proc)
-        if stat:
-            found[int(name)] = Process(int(name), stat)
+    seen = set(skipped)
+    for _ in range(listings):
+        names = [name for name in os.listdir("/proc" if proc is None else proc) if name not in seen]
+        if not names:
+            break
+        seen.update(names)
+        for name in filter(str.isdigit, names):
+            if stat := read(f"{prefix}{name}/stat", proc):
+                found[int(name)] = Process(int(name), stat)
     return found
 
 
@@ -73,7 +84,7 @@ def family(processes: dict[int, Process], roots: list[int], spared: set[int]) ->
 def send(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
-    except ProcessLookupError:
+    except (ProcessLookupError, PermissionError):  # it has gone, and its number may now be a stranger's
         pass
 
 

@@ -121,10 +121,14 @@ def _become(user: User) -> None:
 
 
 def limit_processes(count: int) -> None:
-    ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+    lower_limit(resource.RLIMIT_NPROC, count)
+
+
+def lower_limit(kind: int, count: int) -> None:
+    ceiling = resource.getrlimit(kind)[1]
     if ceiling != resource.RLIM_INFINITY:
         count = min(count, ceiling)
-    resource.setrlimit(resource.RLIMIT_NPROC, (count, count))
+    resource.setrlimit(kind, (count, count))
 
 
 def expose(setup: dict[str, Any]) -> None:
@@ -168,5 +172,5 @@ def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callabl
     os.environ.update(environment)
     libc.prctl(libc.PR_SET_NAME, b"python")
     preload.reseed()
-    packages.enter()
+    packages.enter(setup["packages"])
     return main()

@@ -34,6 +34,12 @@ class Meter:
         files = (storage.f_blocks - storage.f_bfree) * storage.f_frsize
         return files + self.process_memory(enough=limit - files)
 
+    def table(self) -> dict[int, processes.Process]:
+        return processes.table(self.proc)
+
+    def open(self, pid: int) -> int:
+        return os.open(str(pid), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)
+
     def process_memory(self, enough: int) -> int:
         """Memory that processes hold, not counting files. The figure is rough while it is below `enough`."""
         resident = {}
@@ -60,11 +66,11 @@ class Meter:
         return 0
 
     def cpu_time(self) -> float:
-        return sum(process.cpu_time for process in processes.table(self.proc).values())
+        return sum(process.cpu_time for process in self.table().values())
 
     def pause(self) -> None:
         """Parents stop first and go on last, so that a shell does not see its job stopped."""
-        running = sorted(pid for pid, process in processes.table(self.proc).items() if not process.stopped)
+        running = sorted(pid for pid, process in self.table().items() if not process.stopped)
         self._paused += running
         self._signal(running, signal.SIGSTOP)
 
@@ -75,7 +81,7 @@ class Meter:
     def _signal(self, pids: list[int], number: int) -> None:
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                fd = os.open(str(pid), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)
+                fd = self.open(pid)
                 try:
                     signal.pidfd_send_signal(fd, number)
                 finally:

@@ -16,7 +16,7 @@ _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_BY_DESCRIPTOR = 0x04 | 0x40
-_RESOLVE_NO_SYMLINKS = 4
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 2, 4
 _ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_IDMAP = 1, 2, 4, 0x100000
 
 
@@ -24,6 +24,13 @@ def open_path(path: str) -> int:
     """A descriptor for `path`, which may have no link anywhere along it."""
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
     return libc.call("syscall", _OPENAT2, _AT_FDCWD, os.fsencode(path), how, len(how), doing=f"open {path}")
+
+
+def open_without_magic(directory: int, path: str, *, follow: bool) -> int:
+    """A descriptor for `path`, reached through none of /proc's links to what a process holds."""
+    flags = os.O_PATH | os.O_CLOEXEC | (0 if follow else os.O_NOFOLLOW)
+    how = struct.pack("QQQ", flags, 0, _RESOLVE_NO_MAGICLINKS)
+    return libc.call("syscall", _OPENAT2, directory, os.fsencode(path), how, len(how), doing=f"open {path}")
 
 
 def clone_tree(source: str, *, writable: bool = False, device: bool = False, recursive: bool = True) -> int:

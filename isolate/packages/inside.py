@@ -26,8 +26,9 @@ if spec:
 def describe(directory: str) -> None:
     """Print what decides which wheels fit, and what is installed already."""
     installed: dict[str, str] = {}
-    for place in filter(os.path.isdir, [directory, *sys.path]):
-        for entry in os.listdir(place):
+    for place in [directory, *sys.path]:
+        # It finds nothing in a directory that is absent or shut, as an editable install's source may be.
+        for entry in map(os.path.basename, glob.glob(f"{glob.escape(place)}/*-info")):
             match = re.fullmatch(r"([^-]+)-([^-]+)(-py[\d.]+)?\.(dist|egg)-info", entry)
             if match:
                 installed.setdefault(_normal(match[1]), match[2])

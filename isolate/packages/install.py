@@ -22,12 +22,10 @@ from ..client.link import Link
 from ..client.results import Streams, collect
 from ..client.steps import Notify, Op, deadline_in, offload, run_blocking
 from ..errors import InstallError, SandboxClosedError, printable
-from ..guest.packages import DIRECTORY
 from ..paths import cache_directory
 from .resolver import Resolver
 from .target import Target
 
-_STAGING = f"{DIRECTORY}/.staging"
 _LONGEST_ANSWER = 1024 * 1024
 _MOST_FILES = 500_000
 _NO_ROOM = "Raise limits.disk and limits.memory."
@@ -41,7 +39,7 @@ def install(
 ) -> Op[dict[str, str]]:
     """One at a time for each sandbox."""
     deadline = deadline_in(timeout)
-    target = Target.parse((yield from _inside(link, "describe", DIRECTORY)))
+    target = Target.parse((yield from _inside(link, "describe", link.plan.package_directory)))
     work = tempfile.TemporaryDirectory(prefix="install-", dir=cache_directory())
     try:
         resolver = Resolver(target, Path(work.name), on_progress, deadline)
@@ -62,6 +60,10 @@ def install(
         raise
     yield from offload(work.cleanup)
     return {wheel.name: wheel.version for wheel in wheels}
+
+
+def _staging(link: Link) -> str:
+    return f"{link.plan.package_directory}/.staging"
 
 
 def _owner(link: Link) -> str | None:
@@ -117,9 +119,11 @@ def _unpack(wheels: Sequence[Path], tree: str, target: Target, room: int) -> Non
 def _deliver(link: Link, tree: str) -> Op[None]:
     try:
         yield from _clear_staging(link)
-        yield from transfer.upload(link, link.plan, tree, f"{_STAGING}/new", user=_owner(link))
+        yield from transfer.upload(link, link.plan, tree, f"{_staging(link)}/new", user=_owner(link))
         # In a thread, so that cancelling the task does not stop it halfway.
-        yield from offload(lambda: run_blocking(_inside(link, "merge", DIRECTORY, _STAGING)))
+        yield from offload(
+            lambda: run_blocking(_inside(link, "merge", link.plan.package_directory, _staging(link)))
+        )
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -133,5 +137,5 @@ def _deliver(link: Link, tree: str) -> Op[None]:
 def _clear_staging(link: Link) -> Op[None]:
     with contextlib.suppress(OSError, SandboxClosedError):
         yield from transfer.request(
-            link, link.plan, "remove", _STAGING, {"recursive": True}, user=_owner(link)
+            link, link.plan, "remove", _staging(link), {"recursive": True}, user=_owner(link)
         )

@@ -9,15 +9,17 @@ from . import values
 _MIB = 1024 * 1024
 
 
-class _DefaultSize(int):
+class _Default(int):
     """Tells the default from the same number set on purpose, since only the latter earns a warning."""
 
 
-_DEFAULT_MEMORY = _DefaultSize(2048 * _MIB)
+_DEFAULT_MEMORY = _Default(2048 * _MIB)
+_DEFAULT_PROCESSES = _Default(512)
+_DEFAULT_DISK = _Default(1024 * _MIB)
 
 
 def _memory(value: int | str | None) -> int | None:
-    if isinstance(value, _DefaultSize):
+    if isinstance(value, _Default):
         return value
     return values.or_none(values.size, "limits.memory", value, least=16 * _MIB)
 
@@ -27,10 +29,14 @@ def _cpus(value: float | str | None) -> float | None:
 
 
 def _processes(value: int | str | None) -> int | None:
+    if isinstance(value, _Default):
+        return value
     return values.or_none(values.count, "limits.processes", value)
 
 
 def _disk(value: int | str) -> int:
+    if isinstance(value, _Default):
+        return value
     return values.size("limits.disk", value, least=256 * 1024)
 
 
@@ -63,12 +69,12 @@ class Limits:
 
     memory: int | None = attrs.field(default=_DEFAULT_MEMORY, converter=_memory)
     cpus: float | None = attrs.field(default=None, converter=_cpus)
-    processes: int | None = attrs.field(default=512, converter=_processes)
-    disk: int = attrs.field(default=1024 * _MIB, converter=_disk)
+    processes: int | None = attrs.field(default=_DEFAULT_PROCESSES, converter=_processes)
+    disk: int = attrs.field(default=_DEFAULT_DISK, converter=_disk)
     output: int = attrs.field(default=10 * _MIB, converter=_output)
     timeout: float | None = attrs.field(default=300, converter=_timeout)
     lifetime: float | None = attrs.field(default=None, converter=_lifetime)
 
 
 def is_default(limit: object) -> bool:
-    return isinstance(limit, _DefaultSize)
+    return isinstance(limit, _Default)

@@ -23,9 +23,11 @@ Level = Literal["default", "strict"]
 _LEVELS = ("default", "strict")
 _ARCHITECTURES = ("x86_64", "aarch64")
 _ALLOW = "allow"
+_ASK = "ask"
+_USER_NOTIF = 0x7FC0_0000
 _UNLISTED = "ENOSYS"
 # Linux's numbers: the `errno` module has the host's, and a profile may be made on another OS.
-_ERRNO = {"EPERM": 1, "ENOSYS": 38, "EAFNOSUPPORT": 97}
+_ERRNO = {"EPERM": 1, "EACCES": 13, "ENOTTY": 25, "ENOSYS": 38, "EOPNOTSUPP": 95, "EAFNOSUPPORT": 97}
 _WORD = 0xFFFF_FFFF
 _BINARY_TREE = 2
 
@@ -68,8 +70,8 @@ class _Pattern(NamedTuple):
 
 
 @functools.cache
-def _load() -> dict[str, Any]:
-    with open(os.path.join(os.path.dirname(__file__), "seccomp.toml"), "rb") as file:
+def _load(name: str = "seccomp") -> dict[str, Any]:
+    with open(os.path.join(os.path.dirname(__file__), f"{name}.toml"), "rb") as file:
         return tomllib.load(file)
 
 
@@ -78,7 +80,8 @@ def _patterns(conditions: list[dict[str, Any]], constants: dict[str, int]) -> li
     patterns = [_Pattern()]
     for condition in conditions:
         if "one_of" in condition:
-            tests = [(_WORD, constants[name]) for name in condition["one_of"]]
+            compared = constants[condition["under"]] if "under" in condition else _WORD
+            tests = [(compared, constants[name]) for name in condition["one_of"]]
         else:
             tests = [(constants[name], constants[name]) for name in condition["any_bit"]]
         choices = [_Pattern.on_argument(condition["index"], mask, value) for mask, value in tests]
@@ -91,7 +94,12 @@ def _cases(level: Level, forbid_setid: bool) -> Iterator[tuple[str, str, _Patter
     if level not in _LEVELS:
         raise PolicyError(f"syscalls: unknown level {level!r}. {suggest(level, _LEVELS)}")
     applies = {None: True, "strict": level == "strict", "forbid_setid": forbid_setid}
-    profile = _load()
+    return _cut(_load(), applies, _UNLISTED)
+
+
+def _cut(
+    profile: dict[str, Any], applies: dict[str | None, bool], unlisted: str
+) -> Iterator[tuple[str, str, _Pattern]]:
     undecided: dict[str, list[_Pattern]] = {}
     for rule in profile["rule"]:
         if not applies[rule.get("only")]:
@@ -101,7 +109,7 @@ def _cases(level: Level, forbid_setid: bool) -> Iterator[tuple[str, str, _Patter
                 parts = undecided.get(call, [_Pattern()])
                 undecided[call] = [rest for part in parts for rest in part.without(pattern)]
                 # libseccomp rejects a rule that repeats the default action.
-                if rule["action"] != _UNLISTED:
+                if rule["action"] != unlisted:
                     yield from (
                         (call, rule["action"], p.within(pattern)) for p in parts if p.overlaps(pattern)
                     )
@@ -132,7 +140,23 @@ def oci_profile(level: Level, *, forbid_setid: bool = False) -> dict[str, Any]:
 @functools.cache
 def compile_filter(level: Level, *, forbid_setid: bool = False, arch: str | None = None) -> bytes:
     """The rules as an array of `struct sock_filter`, for `arch` or else for the host."""
-    cases = list(_cases(level, forbid_setid))
+    return _program(list(_cases(level, forbid_setid)), _UNLISTED, arch)
+
+
+@functools.cache
+def compile_landlock_filter(*, open_signals: bool, open_sockets: bool) -> tuple[bytes, dict[str, int]]:
+    """The rules of `landlock.toml` for the host, and the number of each call that they pass to the warden."""
+    applies = {None: True, "open_signals": open_signals, "open_sockets": open_sockets}
+    cases = list(_cut(_load("landlock"), applies, _ALLOW))
+    program = _program(cases, _ALLOW, None)
+    import pyseccomp
+
+    asked = (call for call, action, _ in cases if action == _ASK)
+    numbers = {call: pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, call) for call in asked}
+    return program, {call: number for call, number in numbers.items() if number >= 0}
+
+
+def _program(cases: list[tuple[str, str, _Pattern]], unlisted: str, arch: str | None) -> bytes:
     arch = arch or platform.machine()
     if arch not in _ARCHITECTURES:
         raise BackendUnavailableError(
@@ -151,17 +175,20 @@ def compile_filter(level: Level, *, forbid_setid: bool = False, arch: str | None
             "Install the package libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch, Alpine).",
         ) from error
     try:
-        return _compile(pyseccomp, cases, arch)
+        return _compile(pyseccomp, cases, unlisted, arch)
     except OSError as error:
         raise BackendUnavailableError(
             f"libseccomp could not compile the seccomp filter: {error}.",
-            "Use libseccomp 2.4 or later, on Linux 4.14 or later with seccomp enabled.",
+            "Use libseccomp 2.4 or later (2.5 for landlock), on Linux 4.14 or later with seccomp enabled.",
         ) from error
 
 
-def _compile(lib: Any, cases: list[tuple[str, str, _Pattern]], arch: str) -> bytes:
+def _compile(lib: Any, cases: list[tuple[str, str, _Pattern]], unlisted: str, arch: str) -> bytes:
+    actions = {_ALLOW: lib.ALLOW, _ASK: _USER_NOTIF} | {
+        name: lib.ERRNO(code) for name, code in _ERRNO.items()
+    }
     target = getattr(lib.Arch, arch.upper())
-    program = lib.SyscallFilter(lib.ERRNO(_ERRNO[_UNLISTED]))
+    program = lib.SyscallFilter(actions[unlisted])
     program.set_attr(lib.Attr.ACT_BADARCH, lib.KILL_PROCESS)
     # Before 2.5 the library has only a linear search, which is slower but decides the same.
     with contextlib.suppress(OSError):
@@ -174,7 +201,7 @@ def _compile(lib: Any, cases: list[tuple[str, str, _Pattern]], arch: str) -> byt
         if lib.resolve_syscall(target, call) < 0:
             continue
         program.add_rule(
-            lib.ALLOW if action == _ALLOW else lib.ERRNO(_ERRNO[action]),
+            actions[action],
             call,
             *(lib.Arg(index, lib.MASKED_EQ, mask, value) for index, mask, value in pattern.comparisons()),
         )

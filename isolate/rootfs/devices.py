@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from .layout import Bind, Entry
 
-_HARMLESS = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+HARMLESS = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 _LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",
@@ -22,5 +22,5 @@ def device_parts(granted: Iterable[str] = ()) -> Iterator[Entry | Bind]:
     yield Entry("/dev/pts")
     yield from (Entry(f"/dev/{name}", "link", target) for name, target in _LINKS.items())
     yield from (
-        Bind(path, os.path.realpath(path), is_directory=False, device=True) for path in (*_HARMLESS, *granted)
+        Bind(path, os.path.realpath(path), is_directory=False, device=True) for path in (*HARMLESS, *granted)
     )

@@ -19,7 +19,7 @@ from tests.backends import require
 _NO_FILTER = "install_filter = lambda program: None"
 _FAULTS = {
     "no seccomp filter": lambda layers: layers.agent(_NO_FILTER),
-    "kept capabilities": lambda layers: layers.agent("_keep_only_capabilities = lambda kept: None"),
+    "kept capabilities": lambda layers: layers.agent("keep_only_capabilities = lambda kept: None"),
     # Without it only a capable process may take a filter, so that goes too.
     "no_new_privs": lambda layers: (
         layers.landlock(),

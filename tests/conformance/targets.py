@@ -6,15 +6,23 @@ ISOLATE_TEST_BACKENDS picks some by name, separated by commas. A name that is no
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import pytest
 
 from isolate.backends import Container, Firecracker
+from isolate.backends.landlock.places import closed_to_others
 from isolate.paths import cache_directory
 from tests.backends.copying import Copying
 from tests.support import engines
 from tests.waiting import seconds
+
+
+def landlock():
+    if os.geteuid() == 0 and any(closed_to_others(prefix) for prefix in (sys.prefix, sys.base_prefix)):
+        pytest.skip("landlock refuses a root caller whose Python is closed to other users")
+    return contextlib.nullcontext("landlock")
 
 
 @contextlib.contextmanager
@@ -34,6 +42,7 @@ def firecracker():
 
 # Each makes what `Sandbox(backend=...)` takes, and holds whatever that needs for as long as it is open.
 TARGETS = {
+    "landlock": landlock,
     "process": lambda: contextlib.nullcontext("process"),
     "podman": lambda: container("podman"),
     "docker": lambda: container("docker"),
@@ -41,7 +50,7 @@ TARGETS = {
     "firecracker": firecracker,
     "copying": lambda: contextlib.nullcontext(Copying()),
 }
-DEFAULT = ("process", "gvisor", *(engines.KINDS if os.geteuid() else ()))
+DEFAULT = ("landlock", "process", "gvisor", *(engines.KINDS if os.geteuid() else ()))
 # Unless it is picked by name, a target that is listed here runs only these files, to keep the run short.
 PARTIAL = {
     "docker": ("test_guards.py", "test_images.py", "test_lifetime.py", "test_limits.py", "test_policy.py")

@@ -12,7 +12,7 @@ from tests.conformance.sleepers import Sleeper
 from tests.waiting import seconds
 
 # It ends only if all `count` of its kind run at once.
-MEET = "touch /tmp/{place}-{n}; until set -- /tmp/{place}-*; [ $# = {count} ]; do sleep 0.05; done; echo {n}"
+MEET = "touch ~/{place}-{n}; until set -- ~/{place}-*; [ $# = {count} ]; do sleep 0.05; done; echo {n}"
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +43,14 @@ def test_cells_of_many_threads_take_turns(sb):
     assert sb.run("total").value == 40
 
 
-def test_a_cell_that_times_out_in_the_queue_never_runs_and_harms_no_other(sb):
+def test_a_cell_that_times_out_in_the_queue_never_runs_and_harms_no_other(sb, tmp):
     begun = threading.Event()
-    code = "import os, time; print()\nwhile not os.path.exists('/tmp/turn'): time.sleep(0.01)\n'done'"
+    code = f"import os, time; print()\nwhile not os.path.exists('{tmp}/turn'): time.sleep(0.01)\n'done'"
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(sb.run, code, on_stdout=lambda text: begun.set(), timeout=seconds(30))
         assert begun.wait(seconds(20))
         queued = sb.run("jumped_the_queue = 1", timeout=0.1)
-        sb.shell("touch /tmp/turn")
+        sb.shell(f"touch {tmp}/turn")
         assert first.result().value == "done"
     assert (queued.reason, queued.state_lost) == ("timeout", False)
     assert sb.run("'jumped_the_queue' in globals()").value is False

@@ -102,11 +102,11 @@ def test_cwd_and_env_belong_to_one_call(sb):
     assert f"cannot start in {sb.workdir}/absent" in missing.stderr
 
 
-def test_a_command_finds_an_ordinary_world(sb):
-    sb.files.write_text("/tmp/x", "text")
+def test_a_command_finds_an_ordinary_world(sb, tmp):
+    sb.files.write_text(f"{tmp}/x", "text")
     script = """
 set -e
-cat /tmp/x > /dev/stdout
+cat ${TMPDIR-/tmp}/x > /dev/stdout
 mkdir -p ~/.cache/tool && touch ~/.cache/tool/entry
 python -c '' && python3 -c ''
 yes | head -n 0; echo " ${PIPESTATUS[0]}"
@@ -134,11 +134,9 @@ with Sandbox(pickle.load(sys.stdin.buffer)) as sb:
 
 def test_background_children_live_on_and_may_go_on_writing(sb):
     sleeper = Sleeper()
-    script = (
-        f"(until [ -e /tmp/go-on ]; do sleep 0.05; done; head -c 2M /dev/zero && exec {sleeper}) & echo $!"
-    )
+    script = f"(until [ -e ~/go-on ]; do sleep 0.05; done; head -c 2M /dev/zero && exec {sleeper}) & echo $!"
     pid = int(sb.shell(script).check().stdout)
-    assert sb.shell("touch /tmp/go-on").stdout == ""
+    assert sb.shell("touch ~/go-on").stdout == ""
     assert sleeper.appears(sb)
     sb.shell(f"kill {pid}").check()
 

@@ -17,14 +17,14 @@ def failure(function, *arguments, **keywords):
     return type(caught.value), caught.value.errno
 
 
-def test_files_and_commands_see_the_same_content(sb, here):
+def test_files_and_commands_see_the_same_content(sb, here, tmp):
     data = bytes(range(256)) * 5000
     sb.files.write_bytes(f"{here}/new/parents/data", data)
     assert sb.files.read_bytes(f"{here}/new/parents/data") == data
     sb.files.write_bytes(f"{here}/new/parents/data", b"")
     assert sb.files.read_bytes(f"{here}/new/parents/data") == b""
 
-    relative, elsewhere = f"{posixpath.basename(here)}/é \n.txt", f"/tmp/{token()}"
+    relative, elsewhere = f"{posixpath.basename(here)}/é \n.txt", f"{tmp}/{token()}"
     sb.files.write_text(relative, "é\r\n", encoding="latin-1")
     sb.files.write_text(elsewhere, "é\r")
     assert sb.exec(["cat", relative, elsewhere]).stdout_bytes == b"\xe9\r\n\xc3\xa9\r"
@@ -164,6 +164,7 @@ def test_a_link_planted_in_an_rw_mount_is_not_followed_on_the_host(make, tmp_pat
     assert contents(private) == before
 
 
+@pytest.mark.unless_different("quotas")
 def test_caps_hold_and_leave_no_half_written_file(make, tmp_path):
     sb = make(limits=Limits(disk="2MiB"))
     too_large = (OSError, errno.EFBIG)
@@ -192,9 +193,10 @@ def test_async_files(backend, tmp_path):
             await sb.files.download("tree", tmp_path / "out")
             with pytest.raises(FileNotFoundError):
                 await sb.files.read_text("tree/a")
-            return await sb.changes()
+            return sb.workdir, await sb.changes()
 
-    assert asyncio.run(main()).added == ["/workspace/tree/b", "/workspace/tree/c"]
+    workdir, changes = asyncio.run(main())
+    assert changes.added == [f"{workdir}/tree/b", f"{workdir}/tree/c"]
     assert contents(tmp_path / "out") == {"b": "2", "c": "3"}
 
 

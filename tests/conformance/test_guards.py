@@ -138,6 +138,7 @@ with socket.socket({family:d}, {style:d}) as client:
         assert has_input(listener, seconds(10))
 
 
+@pytest.mark.unless_different("tmp", "ipc")
 def test_another_sandbox_is_out_of_reach(sb, make):
     name, other = token(), make()
     paths = [f"{place}/{name}" for place in (other.workdir, "/tmp", "/dev/shm", "/var/tmp", "~")]
@@ -180,6 +181,7 @@ open(f"/proc/{os.getppid()}/comm").read(), *reached
     assert sb.run(code).check().value == ("isolate-agent\n", [], ["mem", "fd/0", "fd/1", "fd/2"])
 
 
+@pytest.mark.unless_different("root_files")
 def test_the_callers_interpreter_cannot_be_altered(backend, tmp_path):
     python = host.own_python(tmp_path / "venv")
     before = python.stat()

@@ -17,9 +17,10 @@ def assert_none_is_left(id, earlier):
     assert eventually(lambda: host.descendants(id=id) <= earlier)
 
 
+@pytest.mark.unless_different("root_files")
 def test_nothing_outlives_an_owner_that_is_killed(backend, tmp_path):
     script = f"""
-        sb = Sandbox(backend, mounts=[Mount({str(tmp_path)!r}, "/data", "rw")])
+        sb = Sandbox(backend, mounts=[Mount({str(tmp_path)!r}, mode="rw")])
         sb.run("1")
         fork = os.fork()  # it holds every descriptor of the owner, and must not keep the sandbox alive
         if not fork:

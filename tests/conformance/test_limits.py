@@ -60,6 +60,7 @@ def test_memory_is_a_total_over_processes(make):
     assert sandbox.alive
 
 
+@pytest.mark.unless_different("quotas")
 def test_processes(make):
     sandbox = make(limits=Limits(processes=16))
     threads = """
@@ -96,6 +97,7 @@ def test_a_fraction_of_a_cpu(make):
     assert (stopped.reason, stopped.state_lost) == ("timeout", False)
 
 
+@pytest.mark.unless_different("quotas")
 def test_disk_is_a_total_over_directories(make):
     sandbox = make(limits=Limits(disk="8MiB"))
     fill = "dd if=/dev/zero bs=1M count=5 status=none of="

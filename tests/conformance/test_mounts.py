@@ -145,6 +145,7 @@ def test_a_copy_that_does_not_fit_names_the_remedy(make, tmp_path):
         make(mounts=[Mount(tmp_path, "/data", "copy")], limits=Limits(disk="1MiB"))
 
 
+@pytest.mark.unless_different("paths", "holes")
 def test_a_project_that_holds_the_callers_environment(backend, tmp_path):
     project = plant(tmp_path / "project", {"main.py": "import installed; print(installed.ANSWER)"})
     python = own_python(project / ".venv")

@@ -88,6 +88,7 @@ for server in (web, talk):
 """
 
 
+@pytest.mark.unless_different("loopback")
 def test_http_and_websockets_through_a_forward_until_it_is_closed(make):
     sb, data = make(), os.urandom(2 << 20)
     sb.files.write_bytes("data", data)

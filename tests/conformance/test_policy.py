@@ -148,6 +148,7 @@ def test_each_field_is_honoured_or_refused_by_name(make, tmp_path, field):
     assert [str(error).startswith(field) for error in refusals] == [True]
 
 
+@pytest.mark.unless_different("paths", "identity", "loopback")
 def test_the_defaults(sb):
     assert sb.shell("id -un; pwd; hostname").stdout.split() == ["sandbox", "/workspace", "sandbox"]
     assert sb.run(_SYSCALLS).value == [True] * 4
@@ -155,9 +156,10 @@ def test_the_defaults(sb):
         sb.exec(["true"], user="root")
 
 
-def test_only_the_promised_directories_can_be_written(sb):
+def test_only_the_promised_directories_can_be_written(sb, tmp, differences):
     name = token()
-    allowed = [f"touch {path}/{name}" for path in (".", "~", "/tmp", "/var/tmp", "/dev/shm")]
+    shared = [tmp] if "tmp" in differences else ["/tmp", "/var/tmp"]
+    allowed = [f"touch {path}/{name}" for path in (".", "~", *shared, "/dev/shm")]
     allowed += [f"mkdir -p ~/.cache/{name}"]
     places = ("", "/etc", "/usr", "/home", "/var", "/dev", "/dev/net", '"$(dirname "$(command -v python)")"')
     assert succeeding(sb, allowed + [f"touch {path}/{name}" for path in places]) == allowed

@@ -145,19 +145,19 @@ def test_a_module_written_to_the_workdir_can_be_imported(sb):
     assert sb.run("import just_written; just_written.answer").value == 42
 
 
-def test_a_fresh_script_is_a_process_of_its_own(sb):
+def test_a_fresh_script_is_a_process_of_its_own(sb, tmp):
     sb.run("kept = 1")
     script = """
 import atexit, sys, threading, time
 atexit.register(print, "at exit")
 threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
-unclosed = open("/tmp/unclosed", "w")
+unclosed = open(path, "w")
 unclosed.write(f"{__name__} {'kept' in globals()} {given} {open(0).read()}")
 sys.exit(7)
 """
-    result = sb.run(script, fresh=True, input="in", variables={"given": [1]})
+    result = sb.run(script, fresh=True, input="in", variables={"given": [1], "path": f"{tmp}/unclosed"})
     assert (result.exit_code, result.stdout, result.stderr) == (7, "thread\nat exit\n", "")
-    assert sb.files.read_text("/tmp/unclosed") == "__main__ False [1] in"
+    assert sb.files.read_text(f"{tmp}/unclosed") == "__main__ False [1] in"
     assert sb.run("'unclosed' in globals(), kept").value == (False, 1)
 
 
@@ -193,29 +193,29 @@ def test_javascript(sb):
     ],
     ids=["cell", "script", "bash", "javascript"],
 )
-def test_large_code(sb, code, arguments):
-    before = [entry.name for entry in sb.files.list("/tmp")]
+def test_large_code(sb, tmp, code, arguments):
+    before = [entry.name for entry in sb.files.list(tmp)]
     result = sb.run(code.format("x" * 2**20), input="in", **arguments)
     assert result.stdout == f"{2**20} in\n", result.stderr
-    assert [entry.name for entry in sb.files.list("/tmp")] == before
+    assert [entry.name for entry in sb.files.list(tmp)] == before
 
 
-def test_large_code_leaves_no_file_when_the_caller_raises(sb):
-    before = [entry.name for entry in sb.files.list("/tmp")]
+def test_large_code_leaves_no_file_when_the_caller_raises(sb, tmp):
+    before = [entry.name for entry in sb.files.list(tmp)]
     with pytest.raises(ZeroDivisionError):
         sb.shell("echo hi #" + "x" * 2**18, on_stdout=lambda text: 1 / 0)
-    assert [entry.name for entry in sb.files.list("/tmp")] == before
+    assert [entry.name for entry in sb.files.list(tmp)] == before
 
 
-def test_reset_keeps_files_and_processes(sb):
+def test_reset_keeps_files_and_processes(sb, tmp):
     sleeper = Sleeper()
-    code = "import subprocess; open('/tmp/reset', 'w').close(); kept = subprocess.Popen(argv).pid; kept"
+    code = f"import subprocess; open('{tmp}/reset', 'w').close(); kept = subprocess.Popen(argv).pid; kept"
     pid = sb.run(code, variables={"argv": sleeper.argv}).value
     sb.reset()
     sb.reset()
     result = sb.run("'kept' in globals()")
     assert (result.value, result.state_lost) == (False, False)
-    assert sb.files.exists("/tmp/reset")
+    assert sb.files.exists(f"{tmp}/reset")
     assert sleeper.count(sb) == 1
     sb.shell(f"kill {pid}").check()
 
@@ -259,13 +259,13 @@ def test_python_variables_in_the_policy_take_effect(make):
         env={
             "PYTHONHASHSEED": "0",
             "PYTHONOPTIMIZE": "1",
-            "PYTHONPATH": "/tmp",
+            "PYTHONPATH": "library",
             "PYTHONSAFEPATH": "1",
             "PYTHONIOENCODING": "latin-1",
             "PYTHONWARNINGS": "error",
         }
     )
-    sandbox.files.write_text("/tmp/on_the_path.py", "")
+    sandbox.files.write_text("library/on_the_path.py", "")
     code = """
 import on_the_path, sys
 assert False

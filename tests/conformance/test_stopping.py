@@ -81,22 +81,22 @@ def test_an_uninterruptible_cell_is_replaced(warm, soon):
     assert sleeper.count(warm) == 0
 
 
-def test_a_timeout_ends_processes_that_keep_replacing_themselves(sb, soon):
+def test_a_timeout_ends_processes_that_keep_replacing_themselves(sb, tmp, soon):
     """Eight chains, each a few processes at a time, which end by themselves once the file has gone."""
     code = """
 import os, time
 for _ in range(3): os.fork()
-while os.path.exists("/tmp/chains"):
-    os.utime("/tmp/chains")
+while os.path.exists(__file__):
+    os.utime(__file__)
     if os.fork(): os._exit(0)
     time.sleep(0.01)
 """
-    sb.files.write_text("/tmp/chains", code)
+    sb.files.write_text(f"{tmp}/chains", code)
     try:
-        assert sb.shell("python /tmp/chains; sleep 300", timeout=soon).reason == "timeout"
-        assert sb.shell("touch -d @0 /tmp/chains; sleep 0.2; stat -c %Y /tmp/chains").stdout == "0\n"
+        assert sb.shell(f"python {tmp}/chains; sleep 300", timeout=soon).reason == "timeout"
+        assert sb.shell("touch -d @0 chains; sleep 0.2; stat -c %Y chains", cwd=tmp).stdout == "0\n"
     finally:
-        sb.files.remove("/tmp/chains")
+        sb.files.remove(f"{tmp}/chains")
 
 
 def test_a_timeout_spares_what_other_calls_started(warm):
@@ -185,20 +185,22 @@ def test_ctrl_c_during_a_flood_leaves_the_sandbox_usable(warm):
     assert warm.run("kept").value == 1
 
 
-def test_callbacks_get_output_while_the_code_runs(sb):
+def test_callbacks_get_output_while_the_code_runs(sb, tmp):
     code = r"""
 import os, time
 os.write(1, b"first \xc3"); os.write(2, b"error")
-while not os.path.exists("/tmp/heard"): time.sleep(0.01)
+while not os.path.exists(heard): time.sleep(0.01)
 os.write(1, b"\xa9 \xc3")
 """
-    out, errors = [], []
+    out, errors, heard = [], [], f"{tmp}/heard"
 
     def on_stdout(text):
         out.append(text)
-        sb.files.write_text("/tmp/heard", "")
+        sb.files.write_text(heard, "")
 
-    result = sb.run(code, on_stdout=on_stdout, on_stderr=errors.append, timeout=seconds(20))
+    result = sb.run(
+        code, variables={"heard": heard}, on_stdout=on_stdout, on_stderr=errors.append, timeout=seconds(20)
+    )
     assert "".join(out) == result.stdout == "first é \ufffd"
     assert errors == ["error"]
 

@@ -3,11 +3,14 @@
 import json
 import tempfile
 
+import pytest
+
 from isolate import Limits, UnsupportedError
 from tests import host
 from tests.waiting import eventually
 
 
+@pytest.mark.unless_different("root_files")
 def test_every_check_passes_and_leaves_nothing(make, tmp_path_factory, monkeypatch):
     try:
         sb = make(allow_root=True, syscalls="strict", limits=Limits(output=100))

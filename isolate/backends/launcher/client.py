@@ -28,22 +28,28 @@ _MODULES = (
     "linux.mounts",
     "linux.namespaces",
     *(f"backends.launcher.{name}" for name in ("wire", "child", "server")),
+    "linux.family",
+    *(
+        f"backends.landlock.warden.{name}"
+        for name in ("attributes", "life", "notify", "opening", "patrol", "peers", "supervisor")
+    ),
 )
 _SECONDS_TO_DIE = 30
 
 
 @attrs.frozen
 class Child:
-    """A process in new namespaces, waiting for its orders on `setup`."""
+    """A process that waits for its orders on `setup`. The signal `ending` ends all of its sandbox."""
 
     pid: int
     pidfd: int
     setup: socket.socket
+    ending: int
 
     def kill(self) -> None:
-        """Return once it has gone. A PID namespace's first process goes last."""
+        """Return once it has gone. A PID namespace's first process goes last, and so does a warden."""
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            signal.pidfd_send_signal(self.pidfd, self.ending)
         poll = select.poll()
         poll.register(self.pidfd, select.POLLIN)
         poll.poll(_SECONDS_TO_DIE * 1000)
@@ -101,6 +107,7 @@ class ForkServer:
         return self._control.fileno() >= 0 and self._process.poll() is None
 
     def spawn(self, flags: int, cleanup: ExitStack) -> Child:
+        """A child in the new namespaces that `flags` name. With none, it is a warden."""
         setup, theirs = socket.socketpair()
         cleanup.enter_context(setup).settimeout(SECONDS_TO_ANSWER)
         with theirs, self._lock:
@@ -115,7 +122,7 @@ class ForkServer:
                     os.close(fd)
         if "errno" in answer:
             raise OSError(answer["errno"], answer["message"])
-        child = Child(answer["pid"], fds[0], setup)
+        child = Child(answer["pid"], fds[0], setup, answer["ending"])
         cleanup.callback(os.close, child.pidfd)
         cleanup.callback(child.kill)
         return child
@@ -167,10 +174,15 @@ def _forget_servers() -> None:
 os.register_at_fork(after_in_child=_forget_servers)
 
 
-def no_namespaces(cause: str) -> BackendUnavailableError:
-    return BackendUnavailableError(
+class NamespacesForbidden(BackendUnavailableError):
+    """The host's settings are the cause, rather than a passing fault."""
+
+
+def no_namespaces(cause: str, *, forbidden: bool = False) -> BackendUnavailableError:
+    return (NamespacesForbidden if forbidden else BackendUnavailableError)(
         f"This host did not let the sandbox set up its user namespace: {cause}.",
         "It takes Linux 5.14 or later with unprivileged user namespaces. Check the sysctls "
         "user.max_user_namespaces and kernel.unprivileged_userns_clone. On Ubuntu 24.04, AppArmor must grant "
-        "`userns`. Inside Docker, the default seccomp profile and masked /proc forbid it.",
+        "`userns`. Inside Docker, the default seccomp profile and masked /proc forbid it. "
+        "backend='landlock' needs no namespace.",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,6 +21,9 @@ from ..base import Wall
 from . import wire
 from .client import ForkServer, fork_server, no_namespaces
 from .orders import mount_step, root_orders
+
+# A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
+_FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
 
 
 @attrs.frozen(kw_only=True)
@@ -92,7 +95,7 @@ def launch(blueprint: Blueprint, stdin: int, stdout: int, cleanup: ExitStack) ->
 
 
 @contextmanager
-def explaining_failures() -> Iterator[None]:
+def explaining_failures(explain: Callable[[OSError], SandboxError] | None = None) -> Iterator[None]:
     """Around the whole of a backend's launch: turn what the host refused into a cause and a remedy."""
     try:
         yield
@@ -102,7 +105,7 @@ def explaining_failures() -> Iterator[None]:
             "Check that the host has memory to spare and that limits.memory is not tiny, then try again.",
         ) from None
     except OSError as error:
-        raise _explain(error) from None
+        raise (explain or _explain)(error) from None
 
 
 def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_over: ExitStack) -> Compartment:
@@ -193,9 +196,13 @@ def _explain(error: OSError) -> SandboxError:
             f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "
             "another mount has to exist there already, as the same kind of file."
         )
+    return shortage(error, cause) or no_namespaces(cause, forbidden=error.errno in _FORBIDDEN)
+
+
+def shortage(error: OSError, cause: str) -> SandboxError | None:
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
         return BackendUnavailableError(
             f"The host ran short while starting the sandbox: {cause}.",
             "Close other sandboxes, or raise the limits on open files and processes (ulimit -n, -u).",
         )
-    return no_namespaces(cause)
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import select
@@ -11,6 +12,7 @@ import time
 from ...guest import evaluate, libc, preload, workload
 from ...guest.light import signal, socket
 from ...linux import mounts, namespaces
+from ..landlock.warden import life
 from . import child, wire
 
 _CONTROL_FD = 101
@@ -20,11 +22,12 @@ _SECONDS_TO_EMPTY = 10
 
 def main() -> int:
     _reset_signals()
+    obstacle = None  # to namespaces alone: a warden keeps its sandbox from the interpreter by other means
     if _guest_could_alter_interpreter():
         try:
             _restart_through_read_only_view()
         except OSError as error:
-            sys.exit(error.strerror)
+            obstacle = error
     owner = os.pidfd_open(os.getppid())
     control = socket.socket(fileno=os.dup2(1, _CONTROL_FD, inheritable=False))
     wire.send(control, {})
@@ -39,15 +42,15 @@ def main() -> int:
         return 1
     # What is here now is shared with every child. Collecting it would copy its pages into each.
     gc.freeze()
-    children: dict[int, int] = {}
+    children: dict[int, tuple[int, int]] = {}  # by pidfd: the pid, and the signal that ends it
     try:
-        _serve(control, owner, children)
+        _serve(control, owner, children, obstacle)
     except (EOFError, ConnectionError):
         pass
     finally:
-        for pid in children.values():
-            os.kill(pid, signal.SIGKILL)
-        for pid in children.values():
+        for pid, ending in children.values():
+            os.kill(pid, ending)
+        for pid, _ in children.values():
             os.waitpid(pid, 0)
         _remove_cgroups(orders["parents"], orders["prefix"])
     return 0
@@ -74,7 +77,9 @@ def _reset_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _serve(control: socket.socket, owner: int, children: dict[int, int]) -> None:
+def _serve(
+    control: socket.socket, owner: int, children: dict[int, tuple[int, int]], obstacle: OSError | None
+) -> None:
     """Return when the owner has died. Its socket alone would not do: a fork of the owner may hold that."""
     poll = select.epoll()
     poll.register(owner, select.EPOLLIN)
@@ -84,28 +89,34 @@ def _serve(control: socket.socket, owner: int, children: dict[int, int]) -> None
             if fd == owner:
                 return
             if fd == _CONTROL_FD:
-                _spawn(control, poll, children)
+                _spawn(control, poll, children, obstacle)
             else:
                 poll.unregister(fd)
-                os.waitpid(children.pop(fd), 0)
+                os.waitpid(children.pop(fd)[0], 0)
                 os.close(fd)
 
 
-def _spawn(control: socket.socket, poll: select.epoll, children: dict[int, int]) -> None:
+def _spawn(
+    control: socket.socket, poll: select.epoll, children: dict[int, tuple[int, int]], obstacle: OSError | None
+) -> None:
     request, (setup,) = wire.receive(control)
+    flags = request["flags"]
+    become, ending = (child.main, signal.SIGKILL) if flags else (life.main, signal.SIGTERM)
     try:
-        pid = namespaces.clone(request["flags"])
+        if flags and obstacle:
+            raise OSError(obstacle.errno, obstacle.strerror)
+        pid = namespaces.clone(flags) if flags else os.fork()
     except OSError as error:
         os.close(setup)
         wire.send(control, {**request, "errno": error.errno, "message": error.strerror})
         return
     if pid == 0:
-        workload.finish(lambda: child.main(setup))
+        workload.finish(lambda: become(setup))
     os.close(setup)
     pidfd = os.pidfd_open(pid)
-    children[pidfd] = pid
+    children[pidfd] = pid, ending
     poll.register(pidfd, select.EPOLLIN)
-    wire.send(control, {**request, "pid": pid}, [pidfd])
+    wire.send(control, {**request, "pid": pid, "ending": ending}, [pidfd])
 
 
 def _remove_cgroups(parents: list[str], prefix: str) -> None:
@@ -139,6 +150,6 @@ def _restart_through_read_only_view() -> None:
     if pid == 0:
         workload.finish(lambda: os.dup2(mounts.clone_tree("/"), _READ_ONLY_VIEW_FD) and 0)
     if os.waitpid(pid, 0)[1]:
-        sys.exit("cannot make a read-only view of the interpreter")
+        raise OSError(errno.EPERM, "cannot make a read-only view of the interpreter")
     os.lseek(0, 0, os.SEEK_SET)
     os.execv(f"/proc/self/fd/{_READ_ONLY_VIEW_FD}{os.readlink('/proc/self/exe')}", sys.orig_argv)

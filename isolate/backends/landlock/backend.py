@@ -1,0 +1,221 @@
+"""Checking the host, and giving a warden its orders."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import socket
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+
+from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable
+from ...guest import landlock, processes
+from ...guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
+from ...linux import procfs
+from ...linux.cgroups import Cgroup
+from ...linux.family import Family
+from ...linux.idmap import IdMap, is_privileged
+from ...linux.meter import Meter
+from ...plan import Plan
+from ...profiles.seccomp import compile_landlock_filter
+from ...rootfs.host import host_userland
+from ..base import WATCHDOG, DescriptorStream, Guest, Wall
+from ..launcher import wire
+from ..launcher.client import ForkServer, fork_server
+from ..launcher.compartment import Compartment, explaining_failures, shortage
+from . import places
+from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
+
+# Room for the user's other programs to grow, under a limit that counts all of the user's threads.
+_OTHER_TASKS = 4096
+# The agent hands code to a new interpreter in a file.
+_LEAST_FILE_SIZE = 1024 * 1024
+
+
+@attrs.frozen
+class Landlock:
+    """The wall for hosts that forbid user namespaces. It shares the host's kernel, and its paths."""
+
+    name = "landlock"
+
+    def adapt(self, plan: Plan) -> Plan:
+        self.check_host()
+        return places.relocated(plan)
+
+    def check_host(self) -> None:
+        if not landlock.abi():
+            raise BackendUnavailableError(
+                "This kernel has no Landlock, or a container's seccomp profile hides it.",
+                "It takes Linux 5.14 or later, with `landlock` in the boot parameter lsm=. In a container, "
+                "use a current engine, whose default profile allows the landlock_* calls.",
+            )
+        if procfs.hides_processes():
+            raise BackendUnavailableError(
+                "/proc is mounted with hidepid, so the sandbox's processes cannot be told from the host's.",
+                "Mount it without that option. In a systemd unit, leave out ProtectProc=.",
+            )
+        if is_privileged():
+            _check_root()
+
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        with explaining_failures(_explain):
+            return _launch(plan, cleanup)
+
+
+def _check_root() -> None:
+    with ExitStack() as cleanup:
+        capabilities = procfs.HostProcess(os.getpid(), cleanup).status().capabilities
+    if any(not capabilities >> ROOT_CAPABILITIES[name] & 1 for name in ("SETUID", "SETGID", "KILL")):
+        raise BackendUnavailableError(
+            "Root's code runs under an unprivileged id, and this root may not start and end such processes.",
+            "Grant it CAP_SETUID, CAP_SETGID and CAP_KILL, or run as an ordinary user.",
+        )
+    for path in filter(os.path.exists, host_userland().interpreter):
+        if closed := places.closed_to_others(path):
+            raise BackendUnavailableError(
+                f"Root's code runs under an unprivileged id, which cannot reach this Python: {closed} is "
+                "closed to other users.",
+                "Use a Python and a virtual environment that everyone can read, such as the system's, or "
+                "run as an ordinary user.",
+            )
+
+
+def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
+    limits, server = plan.policy.limits, fork_server(plan.shared_preload)
+    ceilings: dict[str, Any] = {
+        "memory": limits.memory,
+        "processes": limits.processes and limits.processes + SPARE_PROCESSES,
+        "cpus": limits.cpus,
+    }
+    cgroup = server.cgroups.create(plan.id, **ceilings) if server.cgroups else None
+    if cgroup:
+        cleanup.callback(cgroup.remove)
+    held = {limit: ceilings[limit] for limit in (cgroup.holds if cgroup else ())}
+    counts_processes = bool(limits.processes) and "processes" not in held
+    orders = _orders(plan, counts_processes=counts_processes)
+    ours, theirs = socket.socketpair()
+    cleanup.enter_context(ours)
+    with theirs:
+        warden, agent = _start_warden(server, orders, cgroup, theirs.fileno(), cleanup)
+    guest = Guest(
+        stream=DescriptorStream(ours.fileno(), ours.fileno()),
+        # Without a user namespace, the agent's own limit would count all of the user's processes.
+        setup={"processes": None, "supervised": True},
+        wall=Wall(
+            pid=agent,
+            cgroup=held,
+            grants=orders["grants"],
+            not_covered=not_covered(
+                orders["abi"], reaches_host=plan.reaches_host, counts_processes=counts_processes
+            ),
+        ),
+        preloaded=bool(plan.shared_preload),
+        mechanisms={**{limit: warden.mechanism(limit, WATCHDOG) for limit in ceilings}, "disk": WATCHDOG},
+        last_words=warden.last_words,
+        has_loopback=False,
+    )
+    if cgroup and "memory" in held:
+        guest.oom_kills = cgroup.oom_kills
+    elif limits.memory:
+        meter, memory = _FamilyMeter(warden, cleanup), limits.memory
+        guest.memory_in_use = lambda: meter.process_memory(memory)
+    if limits.cpus and "cpus" not in held:
+        guest.throttle = _FamilyMeter(warden, cleanup)
+    return guest
+
+
+def _start_warden(
+    server: ForkServer, orders: dict[str, Any], cgroup: Cgroup | None, stream: int, cleanup: ExitStack
+) -> tuple[Compartment, int]:
+    """Return the warden, and the agent's pid."""
+    root = os.open("/", os.O_PATH)
+    cleanup.callback(os.close, root)
+    stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    cleanup.callback(os.close, stderr)
+    with ExitStack() as handed_over:
+        handed_over.callback(os.close, theirs)
+        entrances = cgroup.open_entrances() if cgroup else []
+        for fd in entrances:
+            handed_over.callback(os.close, fd)
+        warden = server.spawn(0, cleanup)
+        wire.send(warden.setup, orders, [stream, stream, theirs, *entrances])
+    answer = wire.receive(warden.setup)[0]
+    warden.setup.close()
+    if "errno" in answer:
+        raise OSError(answer["errno"], answer["message"])
+    return Compartment(warden.pid, root, cgroup, stderr), answer["agent"]
+
+
+def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
+    limits, abi, where = plan.policy.limits, landlock.abi(), places.Places.of(plan)
+    ids = IdMap.choose(with_pool=False)
+    grants = places.grants(plan)
+    writable = [path for path, grant in grants.items() if grant == "write"]
+    live = [path for path in writable if path not in where.own]
+    program, calls = compile_landlock_filter(
+        open_signals=abi < SCOPES_SIGNALS, open_sockets=abi < SCOPES_SOCKETS
+    )
+    watched = limits.processes if counts_processes else None
+    return {
+        "abi": abi,
+        "ids": (ids.users.own, ids.groups.own) if is_privileged() else None,
+        "top": where.top,
+        "entries": places.entries(plan),
+        "grants": grants,
+        "wardens_grants": {
+            **{"/": "read", "/proc": "use", "/dev": "use"},
+            **dict.fromkeys([posixpath.dirname(where.top), *live], "write"),
+        },
+        "filter": program,
+        "calls": dict(calls),
+        "writable": [*writable, where.shared_memory],
+        "shared_memory": where.shared_memory,
+        "made_up": places.made_up_files(plan, ids.users.own, ids.groups.own),
+        "watched": {"disk": limits.disk, "processes": watched, "spare": SPARE_PROCESSES},
+        # These two bound what can happen between two looks. Files in an "rw" mount may have any size.
+        "most_tasks": watched and _tasks_on_host() + _OTHER_TASKS + watched,
+        "largest_file": None if plan.reaches_host else max(limits.disk, _LEAST_FILE_SIZE),
+    }
+
+
+def _tasks_on_host() -> int:
+    return int(processes.read("/proc/loadavg").split()[3].partition(b"/")[2])
+
+
+class _FamilyMeter(Meter):
+    """The host's /proc, cut down to the warden's descendants."""
+
+    def __init__(self, compartment: Compartment, cleanup: ExitStack) -> None:
+        super().__init__(compartment.root, cleanup)
+        self._family = Family(self.proc, compartment.pid)
+
+    def pids(self) -> list[int]:
+        return list(self.table())
+
+    def table(self) -> dict[int, processes.Process]:
+        return self._family.table()
+
+    def open(self, pid: int) -> int:
+        return self._family.open(pid)
+
+
+def _explain(error: OSError) -> SandboxError:
+    cause = printable(str(error.strerror)) + (f": {error.filename}" if error.filename else "")
+    if short := shortage(error, cause):
+        return short
+    if cause.startswith("open ") and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        return PolicyError(f"mounts: cannot {cause}. No link is followed in a source.")
+    remedies = {
+        "seccomp listener": "A process can have only one, so run outside the sandbox or runtime that has it.",
+        "/mem": "The sandbox's parent has to read its memory. Set kernel.yama.ptrace_scope to 0 or 1.",
+    }
+    return BackendUnavailableError(
+        f"The landlock backend could not start: {cause}.",
+        next(
+            (remedy for sign, remedy in remedies.items() if sign in cause),
+            "It needs /proc, and TMPDIR has to be a directory in which the sandbox's user may write.",
+        ),
+    )

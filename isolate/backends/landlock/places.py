@@ -1,0 +1,199 @@
+"""A plan moved onto the host's own paths, and the Landlock grants that go with it."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import attrs
+
+from ...errors import UnsupportedError
+from ...linux.idmap import is_privileged
+from ...plan import Difference, Plan
+from ...policy import Policy
+from ...rootfs.devices import HARMLESS
+from ...rootfs.grants import Grant
+from ...rootfs.host import host_userland
+from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
+from ...rootfs.skeleton import PRIVATE, skeleton
+from .differences import HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
+
+WORKSPACE = Policy().workdir
+
+# Elsewhere these are absent. Here they exist, and programs complain or stop if they cannot be read.
+_SETTINGS = (
+    "/etc/bash.bashrc",
+    "/etc/debian_version",
+    "/etc/inputrc",
+    "/etc/localtime",
+    "/etc/profile",
+    "/etc/python3*",
+    "/etc/ssl/openssl.cnf",
+    "/etc/pki/tls/openssl.cnf",
+    "/etc/crypto-policies",
+    "/etc/terminfo",
+    "/sys/devices/system/cpu",
+)
+
+
+@attrs.frozen
+class Places:
+    """One sandbox's directories. It has no right to `top` itself."""
+
+    top: str
+
+    @classmethod
+    def of(cls, plan: Plan) -> Places:
+        return cls(posixpath.dirname(plan.tmp))
+
+    @property
+    def own(self) -> tuple[str, str, str, str]:
+        """Where it may write: the workspace, the home directory, TMPDIR, and installed packages."""
+        return f"{self.top}{WORKSPACE}", f"{self.top}/home", f"{self.top}/tmp", f"{self.top}/packages"
+
+    @property
+    def programs(self) -> str:
+        return f"{self.top}/bin"
+
+    @property
+    def shared_memory(self) -> str:
+        return f"{self.top}/shm"
+
+
+def relocated(plan: Plan) -> Plan:
+    """Raise `UnsupportedError` for what takes a namespace."""
+    policy = plan.policy
+    for field, given in (
+        ("image", plan.image),
+        ("allow_root", policy.allow_root),
+        ("devices", policy.devices),
+    ):
+        if given:
+            raise _refusal(field, USERLAND)
+    if policy.network.allow:
+        raise _refusal("secrets and network" if policy.secrets else "network", LOOPBACK)
+    places = Places(f"{os.path.realpath(tempfile.gettempdir())}/isolate-{plan.id}")
+    workspace, home, tmp, packages = places.own
+    grants = tuple(_relocate(grant, plan, places) for grant in plan.grants)
+    mounts = [grant.mount for grant in grants]
+    workdir = policy.workdir
+    if is_within(workdir, WORKSPACE):
+        workdir = places.top + workdir
+    elif not any(is_within(workdir, mount.target) for mount in mounts):
+        raise _refusal(f"workdir: {workdir} is not in a mount", PATHS)
+    parts: list[Entry | AnyMount] = [Scratch(path) for path in places.own]
+    parts += [part for grant in grants for part in grant.parts()]
+    if is_within(workdir, workspace) and not any(is_within(workdir, mount.target) for mount in mounts):
+        parts.append(Scratch(workdir))
+    parts += (Entry(f"{places.programs}/{name}", "link", sys.executable) for name in ("python", "python3"))
+    parts.append(Entry(places.shared_memory))
+    # Both lead to what is beneath PRIVATE elsewhere, under the same names as here.
+    searched = {
+        name: plan.environment[name].replace(f"{PRIVATE}/", f"{places.top}/")
+        for name in ("PATH", "PYTHONPATH")
+    }
+    return attrs.evolve(
+        plan,
+        policy=attrs.evolve(policy, workdir=workdir, mounts=mounts),
+        layout=Layout.of(parts),
+        grants=grants,
+        environment={**plan.environment, "HOME": home, "TMPDIR": tmp, **policy.env, **searched},
+        tmp=tmp,
+        package_directory=packages,
+        differences=differences(is_root=is_privileged()),
+    )
+
+
+def _refusal(what: str, difference: Difference) -> UnsupportedError:
+    return UnsupportedError(f"{what}{'.' if ':' in what else ':'} {difference.text}")
+
+
+def _relocate(grant: Grant, plan: Plan, places: Places) -> Grant:
+    mount, source = grant.mount, str(grant.mount.source)
+    if mount.mode == "copy":
+        if not is_within(mount.target, WORKSPACE):
+            raise _refusal(f"mounts: a copy of {source} cannot go at {mount.target}", PATHS)
+        if grant.protected:
+            raise _refusal(f"mounts: {mount.target}/{grant.protected[0]} would be writable", HOLES)
+        return attrs.evolve(grant, mount=attrs.evolve(mount, target=places.top + mount.target))
+    if os.path.realpath(mount.target) != source or is_within(mount.target, WORKSPACE):
+        raise _refusal(f"mounts: {source} cannot appear at {mount.target}", PATHS)
+    if is_within(places.top, source):
+        raise UnsupportedError(
+            f"mounts: {source} holds the private directories of every landlock sandbox. Mount a directory "
+            "beneath it, or set TMPDIR to another place."
+        )
+    # No socket in a mount can be reached, so none needs hiding unless it could be moved out.
+    hidden = [path for path in grant.hidden if mount.mode == "rw" or not (mount.source / path).is_socket()]
+    for path in (*hidden, *grant.protected):
+        raise _refusal(f"mounts: {source}/{path} would be open like the rest of {source}", HOLES)
+    for other in plan.policy.mounts:
+        if mount.mode == "ro" and other.mode == "rw" and is_within(source, str(other.source)):
+            raise _refusal(f"mounts: {source} would be writable like the rest of {other.source}", HOLES)
+    if is_privileged() and (mount.mode == "rw" or closed_to_others(source)):
+        raise _refusal(f"mounts: {source} cannot be granted in mode {mount.mode!r}", ROOTS_FILES)
+    return attrs.evolve(grant, hidden=())
+
+
+def closed_to_others(path: str) -> str | None:
+    """The outermost step on the way to `path` that stops a user who owns none of them."""
+    for step in (*reversed(list(ancestors(path))), path):
+        mode = os.stat(step).st_mode
+        needed = (stat.S_IXOTH if stat.S_ISDIR(mode) else 0) | (stat.S_IROTH if step == path else 0)
+        if ~mode & needed:
+            return step
+    return None
+
+
+def entries(plan: Plan) -> list[dict[str, object]]:
+    """What the warden has to make, relative to the top."""
+    top = Places.of(plan).top
+    inside = (entry for entry in plan.layout.entries if entry.path.startswith(f"{top}/"))
+    return [attrs.evolve(entry, path=entry.path[len(top) :]).to_plain() for entry in inside]
+
+
+def grants(plan: Plan) -> dict[str, str]:
+    """Each path that the sandbox may reach, with no link in it, and how."""
+    places, userland = Places.of(plan), host_userland()
+    masks = [part.path for part in userland.parts if isinstance(part, Mask)]
+    system = [part.source for part in userland.parts if isinstance(part, Bind)]
+    system += (os.path.realpath(path) for pattern in _SETTINGS for path in glob.glob(pattern))
+    readable = [part for path in filter(os.path.exists, system) for part in _without(path, masks)]
+    live = {
+        str(mount.source): "write" if mount.mode == "rw" else "read"
+        for mount in sorted(plan.policy.mounts, key=lambda mount: mount.mode == "rw")
+        if mount.mode != "copy"
+    }
+    return {
+        **dict.fromkeys([*readable, places.programs], "read"),
+        **dict.fromkeys(filter(os.path.exists, HARMLESS), "use"),
+        **live,
+        **dict.fromkeys(places.own, "write"),
+    }
+
+
+def _without(path: str, masks: list[str]) -> Iterator[str]:
+    """A grant covers all that lies beneath it, so a directory with a mask in it is granted piece by piece."""
+    if not any(is_within(mask, path) for mask in masks):
+        yield path
+    elif path not in masks:
+        with os.scandir(path) as found:
+            for child in [entry.path for entry in found if not entry.is_symlink()]:
+                yield from _without(child, masks)
+
+
+def made_up_files(plan: Plan, uid: int, gid: int) -> dict[str, str]:
+    """The /etc that other backends have, with the ids and the home directory that the sandbox has here."""
+    files = {
+        part.path: part.content for part in skeleton(False) if isinstance(part, Entry) and part.kind == "file"
+    }
+    account = f"sandbox:x:{uid}:{gid}:sandbox:{Places.of(plan).own[1]}:/bin/bash\n"
+    for path, first in (("/etc/passwd", account), ("/etc/group", f"sandbox:x:{gid}:\n")):
+        others = (line for line in files[path].splitlines(True) if not line.startswith("sandbox:"))
+        files[path] = first + "".join(others)
+    return files
