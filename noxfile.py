@@ -46,7 +46,15 @@ def tests(session: nox.Session) -> None:
     """Run pytest. Root runs it as an ordinary user too, side by side."""
     session.install("-e", ".", *group("test"))
     cores = len(os.sched_getaffinity(0)) // (2 if ROOT else 1)
-    args = ["-m", "pytest", "-m", "not lab", "-n", str(cores if cores > 1 else 0), *session.posargs]
+    args = [
+        "-m",
+        "pytest",
+        "-m",
+        "not lab and not lab_full",
+        "-n",
+        str(cores if cores > 1 else 0),
+        *session.posargs,
+    ]
     if not ROOT:
         session.run("python", *args, env=pytest_env())
         return
@@ -83,6 +91,13 @@ def lab(session: nox.Session) -> None:
     """Run the tests that boot a kernel under QEMU."""
     session.install("-e", ".", *group("test"))
     session.run("python", "-m", "pytest", "-m", "lab", *session.posargs, env=pytest_env())
+
+
+@nox.session(name="lab-full", default=False)
+def lab_full(session: nox.Session) -> None:
+    """Run those, and the ones that are too long for CI."""
+    session.install("-e", ".", *group("test"))
+    session.run("python", "-m", "pytest", "-m", "lab or lab_full", *session.posargs, env=pytest_env())
 
 
 def as_ordinary_user(session: nox.Session, needs: str, args: list[str], env: dict[str, str]) -> None:

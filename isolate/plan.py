@@ -184,6 +184,7 @@ class Plan:
             "workdir": policy.workdir,
             "packages": self.package_directory,
             "allow_root": policy.allow_root,
+            "label": {"apparmor": policy.apparmor, "selinux": policy.selinux},
             "processes": policy.limits.processes,
             "python": self.pythons if self.needs_new_python else None,
             **({} if "seccomp" in own else self._filters()),

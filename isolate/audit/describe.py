@@ -9,13 +9,14 @@ from typing import Any
 
 from ..guest.allowances import ROOT_CAPABILITIES
 from ..linux import procfs
+from ..linux.lsm import is_confining
 from ..network.rules import Rules
 from ..policy.policy import LAYERS
 from ..profiles.seccomp import oci_profile
 from ..rootfs.layout import AnyMount, Bind, Mask
 from .description import Description
 from .gaps import gaps
-from .posture import Posture, is_confining
+from .posture import Posture
 
 _CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items()}
 _READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")

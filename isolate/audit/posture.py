@@ -6,7 +6,6 @@ agent, which no code has had a chance to subvert at that point.
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -18,11 +17,13 @@ from ..guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..linux import procfs
 from ..linux.cgroups.ceilings import Ceiling, ceilings
 from ..linux.idmap import is_privileged
+from ..linux.lsm import is_confining
 from ..linux.procfs import HostProcess, MountTable, Status
 from ..plan import Plan
 from ..protocol import Violation
 from ..protocol.plain import field
 from ..rootfs.layout import Bind, Mask, Scratch
+from . import labels
 
 Source = Literal["host", "guest", "policy"]
 
@@ -36,7 +37,7 @@ _HOW_TO_GET = {
     "landlock": "It takes a kernel with `landlock` in its lsm= list, and a backend that shares that kernel.",
     "seccomp": "It takes a kernel with seccomp filters.",
     "namespaces": "Use another backend, on a host that allows unprivileged user namespaces.",
-    "mac": "It takes an AppArmor profile or an SELinux label that is enforced.",
+    "mac": "Set apparmor= or selinux= to a label that the host enforces.",
     "own_kernel": "Use backend='gvisor' or backend='firecracker'.",
     "vm": "Use backend='firecracker'.",
 }
@@ -89,7 +90,15 @@ class Posture:
     def enforce(self, messages: list[dict[str, Any]]) -> None:
         """Raise unless all that was claimed, and all that the policy requires, is in place."""
         try:
-            names = ("capabilities", "no_new_privs", "seccomp", "landlock", "processes", "disk")
+            names = (
+                "capabilities",
+                "no_new_privs",
+                "seccomp",
+                "landlock",
+                "processes",
+                "disk",
+                "label_refusal",
+            )
             self.report = {name: field(messages[0] if messages else {}, name, int) for name in names}
         except Violation as violation:
             raise ProtocolError(f"The agent's report of its confinement is malformed: {violation}.") from None
@@ -98,6 +107,9 @@ class Posture:
                 raise self._failure
             if self.wall.runtime:
                 self.runtime = HostProcess(self.wall.runtime(), self._cleanup)
+            if self.plan.policy.apparmor or self.plan.policy.selinux:
+                label = self.label() if self.sees_agent else None
+                labels.check_applied(self.plan.policy, label, self.report["label_refusal"])
             # The table of mounts is the dearest part. Without grants, no policy has had a say in it.
             faults = list(self.faults(with_mounts=bool(self.plan.grants)))
             missing = sorted(layer for layer in self.plan.policy.require if not self.has(layer))
@@ -227,17 +239,6 @@ class Posture:
             is_closed = isinstance(mount, Mask) or (isinstance(mount, Bind) and not mount.writable)
             if is_closed and not mounts.is_read_only(mount.path):
                 yield mount.path
-
-
-def is_confining(label: str | None) -> bool:
-    """AppArmor appends a profile's mode. An SELinux context confines only while the policy is enforced."""
-    if not label or "unconfined" in label or ":spc_t:" in label:
-        return False
-    if label.endswith(")"):
-        return label.endswith(("(enforce)", "(kill)"))
-    with contextlib.suppress(OSError), open("/sys/fs/selinux/enforce", "rb") as file:
-        return file.read(1) == b"1"
-    return False
 
 
 def _has_real_root() -> bool:

@@ -139,6 +139,8 @@ class Adapting(Protocol):
 
 @runtime_checkable
 class Backend(Protocol):
+    """One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`."""
+
     @property
     def name(self) -> str: ...
 

@@ -51,18 +51,22 @@ def command(python: Sequence[str], entry: str, fd: int = 0) -> list[str]:
 
 @functools.cache
 def pack(*more: str) -> bytes:
+    # Version 2 of the format can be read by every Python 3.
+    body = marshal.dumps((LOADER, sys.hexversion, modules(*more)), 2)
+    return len(body).to_bytes(4, "big") + body
+
+
+def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
     """The protocol, the guest, and the modules named in `more`. Their parent packages are left empty."""
     names = [*_members("protocol"), *_members("guest"), *more]
-    modules: dict[str, tuple[bool, str, bytes]] = {}
+    found: dict[str, tuple[bool, str, bytes]] = {}
     for name in names:
         parts = name.split(".")
         for depth in range(len(parts)):
             parent = ".".join(["_isolate", *parts[:depth]])
-            modules.setdefault(parent, (True, "", marshal.dumps(compile("", parent, "exec"))))
-        modules[f"_isolate.{name}"] = _load(f"{_ROOT}.{name}")
-    # Version 2 of the format can be read by every Python 3.
-    body = marshal.dumps((LOADER, sys.hexversion, modules), 2)
-    return len(body).to_bytes(4, "big") + body
+            found.setdefault(parent, (True, "", marshal.dumps(compile("", parent, "exec"))))
+        found[f"_isolate.{name}"] = _load(f"{_ROOT}.{name}")
+    return found
 
 
 def _members(package: str) -> list[str]:

@@ -16,9 +16,12 @@ from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
 from ..rootfs.devices import device_parts
-from ..rootfs.layout import Bind, Entry, Layout
+from ..rootfs.host import python_environment
+from ..rootfs.layout import Bind, Entry, Layout, is_within
 from ..rootfs.skeleton import SANDBOX_ID
+from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest
+from .launcher import installation
 from .launcher.compartment import Blueprint, explaining_failures, launch
 from .launcher.orders import DEVPTS, PROC
 
@@ -28,11 +31,14 @@ class Process:
     """The quickest wall. It needs no outside program, and shares the host's kernel."""
 
     name = "process"
+    takes_label = True
 
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         plan, limits = plan.unpacked(cleanup), plan.policy.limits
         blueprint = _blueprint(plan)
+        if installation.find():
+            blueprint = _with_new_python(blueprint, plan)
         ours, theirs = socket.socketpair()
         cleanup.enter_context(ours)
         with theirs:
@@ -41,7 +47,8 @@ class Process:
         guest = Guest(
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
             plan=plan,
-            preloaded=bool(plan.shared_preload),
+            preamble=bundle.pack() if blueprint.argv else b"",
+            preloaded=bool(blueprint.preload),
             setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
             wall=compartment.wall(blueprint, root=""),
             mechanisms={
@@ -107,6 +114,21 @@ def _blueprint(plan: Plan) -> Blueprint:
         memory=limits.memory,
         processes=limits.processes and limits.processes + SPARE_PROCESSES,
         cpus=limits.cpus,
+    )
+
+
+def _with_new_python(blueprint: Blueprint, plan: Plan) -> Blueprint:
+    """The installed launcher never becomes the agent, so a Python starts in the root, before seccomp."""
+    because = "sandboxes start through the installed launcher here, so it could run code before seccomp"
+    if plan.python is None:
+        raise UnsupportedError(f"image: {because}. Use backend='gvisor' or backend='container'.")
+    for mount in plan.policy.mounts:
+        if mount.mode != "copy" and is_within(mount.target, "/etc"):
+            raise UnsupportedError(f"mounts: {mount.target} is in /etc, and {because}. Use mode='copy'.")
+    argv = bundle.command([plan.python], "guest.agent:main")
+    # Without a home, Python loads nothing from a mount over the guest's.
+    return attrs.evolve(
+        blueprint, argv=argv, environment={**python_environment(), "HOME": os.devnull}, preload=()
     )
 
 

@@ -10,6 +10,7 @@ import click
 from ..errors import PolicyError, SandboxError
 from .audit import audit_command
 from .images import images
+from .mac import mac
 from .run import exec_command, run_command
 from .setup import setup
 from .show import describe_command, doctor_command, verify_command
@@ -46,3 +47,4 @@ main.add_command(verify_command)
 main.add_command(doctor_command)
 main.add_command(setup)
 main.add_command(images)
+main.add_command(mac)

@@ -53,6 +53,8 @@ _OPTIONS = (
     click.option("--syscalls", metavar="default|strict", help="strict forbids new processes and sockets."),
     click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
+    click.option("--apparmor", metavar="PROFILE", help="Run under this AppArmor profile."),
+    click.option("--selinux", metavar="LABEL", help="Run under this SELinux type or context."),
     click.option("--require", multiple=True, metavar="LAYER", help="Fail without it, as with cgroup."),
 )
 
@@ -83,7 +85,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         devices=[*base.devices, *flags["devices"]],
         require=[*base.require, *flags["require"]],
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
-        **given("workdir", "syscalls", "allow_root"),
+        **given("workdir", "syscalls", "allow_root", "apparmor", "selinux"),
     )
     return {"backend": flags["backend"], "policy": policy, "image": flags["image"]}
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..audit import labels
 from ..audit.posture import Posture
 from ..backends.base import Backend
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
@@ -42,6 +43,7 @@ class Link:
         self._destroying = False
         self._last_words = ""
         self._watchdog: Watchdog | None = None
+        labels.check_possible(plan.policy, backend)
         self._backend_name = backend.name
         self.proxy = _proxy_for(plan)
         self.listeners: set[Listener] = set()

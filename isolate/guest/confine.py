@@ -8,7 +8,7 @@ import os
 import resource
 import struct
 
-from . import landlock, libc, storage
+from . import label, landlock, libc, storage
 from .allowances import ROOT_CAPABILITIES
 
 TYPE_CHECKING = False
@@ -35,6 +35,7 @@ def apply(setup: dict[str, Any]) -> None:
     if new_root:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
+    label.enter(**setup["label"])
     keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
@@ -56,6 +57,7 @@ def report(setup: dict[str, Any]) -> dict[str, int]:
         "no_new_privs": libc.prctl(libc.PR_GET_NO_NEW_PRIVS),
         "seccomp": libc.prctl(libc.PR_GET_SECCOMP),
         "landlock": landlock.applied,
+        "label_refusal": label.refusal,
         "processes": resource.getrlimit(resource.RLIMIT_NPROC)[1],
         "disk": disk.f_blocks * disk.f_frsize if disk else 0,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -71,6 +72,24 @@ def _require(given: Iterable[str]) -> frozenset[str]:
     return frozenset(values.choice("require", layer, LAYERS) for layer in values.items("require", given))
 
 
+def _label(name: str, value: str | None, pattern: str, example: str) -> str | None:
+    if value is not None and not (isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)):
+        raise PolicyError(f"{name}: cannot read {value!r}. Write it like {example}.")
+    if value == "unconfined":
+        raise PolicyError(f"{name}: 'unconfined' confines nothing. Leave the setting out.")
+    return value
+
+
+def _apparmor(value: str | None) -> str | None:
+    # `&` and a leading `:` would ask the kernel for a stack or a namespace of profiles.
+    return _label("apparmor", value, r"[\w/][\w/.+@*{},-]{0,1000}", "'isolate', a loaded profile's name")
+
+
+def _selinux(value: str | None) -> str | None:
+    pattern = r"[\w.-]{1,255}|[\w.-]{1,255}(:[\w.-]{1,255}){2}(:[\w.,:-]{1,2000})?"
+    return _label("selinux", value, pattern, "'isolate_t', or 'system_u:system_r:isolate_t:s0'")
+
+
 @values.names_unknown_keywords
 @attrs.frozen(kw_only=True)
 class Policy:
@@ -86,6 +105,8 @@ class Policy:
         syscalls: "strict" also forbids new processes and network sockets.
         allow_root: Whether commands may name another `user`, root included.
         devices: Host devices to pass in.
+        apparmor: A loaded AppArmor profile to run under.
+        selinux: An SELinux type, or a whole context, to run under.
         require: Layers without which the start fails, such as {"cgroup", "landlock"}.
     """
 
@@ -98,10 +119,14 @@ class Policy:
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
     allow_root: bool = attrs.field(default=False, converter=_allow_root)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
+    apparmor: str | None = attrs.field(default=None, converter=_apparmor)
+    selinux: str | None = attrs.field(default=None, converter=_selinux)
     require: frozenset[str] = attrs.field(default=(), converter=_require)
 
     def __attrs_post_init__(self) -> None:
         check_secrets(self.secrets, self.network, self.env)
+        if self.apparmor and self.selinux:
+            raise PolicyError("apparmor, selinux: a kernel runs only one of the two. Set the host's.")
 
     @classmethod
     def from_file(cls, path: StrPath) -> Policy:
@@ -128,4 +153,6 @@ class PolicyFields(TypedDict, total=False):
     syscalls: Syscalls
     allow_root: bool
     devices: Iterable[StrPath]
+    apparmor: str | None
+    selinux: str | None
     require: Iterable[str]

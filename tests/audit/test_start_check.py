@@ -8,10 +8,10 @@ import attrs
 import pytest
 
 from isolate import BackendUnavailableError, Limits, Mount, Policy, PolicyError, Sandbox, UnsupportedError
-from isolate.audit.posture import is_confining
 from isolate.backends import Gvisor, Process
 from isolate.linux import idmap, namespaces
 from isolate.linux.cgroups import CgroupParent
+from isolate.linux.lsm import is_confining
 from tests import host
 from tests.audit.layers import removing
 from tests.backends import require

@@ -130,6 +130,16 @@ def check_require(make, tmp_path):
             make(require={"seccomp", layer})
 
 
+def check_apparmor(make, tmp_path):
+    make(apparmor=f"absent-{token()}")
+    pytest.fail("It ran under a profile that is not loaded. tests/mac has the loaded ones, in the lab.")
+
+
+def check_selinux(make, tmp_path):
+    make(selinux=f"absent_{token()}_t")
+    pytest.fail("It ran under a type that no policy has. tests/mac has the real one, in the lab.")
+
+
 @pytest.mark.parametrize("field", attrs.fields_dict(Policy))
 def test_each_field_is_honoured_or_refused_by_name(make, tmp_path, field):
     """A new field of `Policy` fails here until it has a `check_` function."""

@@ -16,7 +16,7 @@ _GUEST = Path(__file__).with_name("guest")
 _FROM_ETC = (
     *("alternatives", "apparmor", "apparmor.d", "debian_version", "ld.so.cache", "ld.so.conf"),
     *("ld.so.conf.d", "login.defs", "mime.types", "os-release", "protocols", "python3*", "services"),
-    "ssl/certs/ca-certificates.crt",
+    *("containers/policy.json", "ssl/certs/ca-certificates.crt"),
 )
 
 

@@ -47,6 +47,7 @@ class Container:
     """
 
     name = "container"
+    takes_label = True
 
     engine: str | None = None
     allow_rootful: bool = False

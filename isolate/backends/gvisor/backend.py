@@ -17,6 +17,7 @@ from ...plan import Plan
 from ...rootfs.layout import Bind
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
+from ..launcher import installation
 from ..launcher.compartment import Blueprint, explaining_failures, launch
 from . import spec
 from .runsc import Runsc
@@ -81,6 +82,7 @@ class Gvisor:
     def _blueprint(self, plan: Plan) -> Blueprint:
         limits = plan.policy.limits
         runsc = Runsc.find(None if self.runsc is None else os.fspath(self.runsc))
+        installation.check_runsc(runsc.path)
         run = ["run", f"--bundle={spec.BUNDLE}", plan.id]
         return Blueprint(
             name=plan.id,
@@ -92,6 +94,7 @@ class Gvisor:
             id=0,
             image=Bind(spec.ROOTFS, plan.image_root, as_sandbox=True) if plan.image_root else None,
             argv=[spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform), *run],
+            is_runsc=True,
             memory=limits.memory and limits.memory + _HEADROOM,
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,
             cpus=limits.cpus,

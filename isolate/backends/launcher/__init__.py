@@ -9,5 +9,7 @@ The server is handed descriptors only, since whatever passed through its heap co
 sandboxes. Each child reads its own orders from the setup socket. The server is also the lifeline: when
 the caller dies, it kills every child and removes their cgroups.
 
-`server`, `child` and `wire` run in the server; the other modules run in the caller.
+Where AppArmor restricts user namespaces, the server is `trusted`, a copy that root has installed.
+
+`server`, `trusted`, `child` and `wire` run in the server; the other modules run in the caller.
 """

@@ -12,6 +12,7 @@ from . import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
@@ -20,14 +21,24 @@ _STAGE = f"{_STORAGE}/root"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 
 
-def main(setup_fd: int) -> int:
+def _agent_or_runtime(orders: dict[str, Any]) -> Callable[[], int]:
+    argv = orders["argv"]
+    return (lambda: os.execve(argv[0], argv, orders["environment"])) if argv else agent.main
+
+
+def main(
+    setup_fd: int,
+    receive: Callable[[socket.socket], tuple[dict[str, Any], list[int]]] = wire.receive_orders,
+    choose: Callable[[dict[str, Any]], Callable[[], int]] = _agent_or_runtime,
+) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
     try:
-        orders, fds = wire.receive_orders(setup)
+        orders, fds = receive(setup)
     except EOFError:
         return 0  # only the namespace was wanted
     try:
+        become = choose(orders)
         _prepare(orders, fds)
         root = os.open("/", os.O_PATH)
     except OSError as error:
@@ -38,9 +49,7 @@ def main(setup_fd: int) -> int:
     libc.close_all_but(0, 1, 2)
     if orders["warden"] and os.fork():
         return _outlast_runtime(orders["warden"])
-    if orders["argv"]:
-        os.execve(orders["argv"][0], orders["argv"], {})
-    return agent.main()
+    return become()
 
 
 def _outlast_runtime(id: int) -> int:

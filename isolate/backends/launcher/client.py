@@ -24,7 +24,7 @@ from . import wire
 # Generous, since a loaded or emulated machine is slow rather than broken.
 SECONDS_TO_ANSWER = 120
 
-_MODULES = (
+MODULES = (
     "linux.mounts",
     "linux.namespaces",
     *(f"backends.launcher.{name}" for name in ("wire", "child", "server")),
@@ -56,16 +56,16 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self, preload: tuple[str, ...]) -> None:
+    def __init__(self, preload: tuple[str, ...], launcher: str | None = None) -> None:
         self._lock = threading.Lock()
         self._exchanges = 0
         self._control, theirs = socket.socketpair()
         with ExitStack() as on_failure, theirs, open(os.memfd_create("bundle"), "w+b") as code:
             on_failure.callback(self._control.close)
-            code.write(bundle.pack(*_MODULES))
+            code.write(bundle.pack(*MODULES))
             code.seek(0)
             self._process = subprocess.Popen(
-                bundle.command([sys.executable], "backends.launcher.server:main"),
+                [launcher] if launcher else bundle.command([sys.executable], "backends.launcher.server:main"),
                 stdin=code,
                 stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,
@@ -75,10 +75,10 @@ class ForkServer:
             )
             on_failure.callback(self.stop)
             theirs.close()
-            self._greet(preload)
+            self._greet(preload, launcher or sys.executable)
             on_failure.pop_all()
 
-    def _greet(self, preload: tuple[str, ...]) -> None:
+    def _greet(self, preload: tuple[str, ...], program: str) -> None:
         assert self._process.stderr
         self._control.settimeout(SECONDS_TO_ANSWER)
         try:
@@ -86,7 +86,7 @@ class ForkServer:
         except (EOFError, OSError):
             self._process.kill()
             words = printable(self._process.stderr.read().decode(errors="replace").strip()[-1000:])
-            raise no_namespaces(f"the fork server ({sys.executable}) did not start: {words}") from None
+            raise no_namespaces(f"the fork server ({program}) did not start: {words}") from None
         finally:
             self._process.stderr.close()
         self.cgroups = CgroupParent.find(self._process.pid)
@@ -145,17 +145,18 @@ _servers: dict[tuple[str, ...], ForkServer] = {}
 _servers_lock = threading.Lock()
 
 
-def fork_server(preload: tuple[str, ...] = ()) -> ForkServer:
+def fork_server(preload: tuple[str, ...] = (), launcher: str | None = None) -> ForkServer:
     """The caller's server with these modules: started on first use, and again if it has died."""
-    server = _servers.get(preload)
+    key = (launcher,) if launcher else preload
+    server = _servers.get(key)
     if server and server.usable:
         return server
     with _servers_lock:
-        if preload in _servers and not _servers[preload].usable:
-            _servers.pop(preload).stop()
-        if preload not in _servers:
-            _servers[preload] = ForkServer(preload)
-        return _servers[preload]
+        if key in _servers and not _servers[key].usable:
+            _servers.pop(key).stop()
+        if key not in _servers:
+            _servers[key] = ForkServer(preload, launcher)
+        return _servers[key]
 
 
 @atexit.register
@@ -182,7 +183,7 @@ def no_namespaces(cause: str, *, forbidden: bool = False) -> BackendUnavailableE
     return (NamespacesForbidden if forbidden else BackendUnavailableError)(
         f"This host did not let the sandbox set up its user namespace: {cause}.",
         "It takes Linux 5.14 or later with unprivileged user namespaces. Check the sysctls "
-        "user.max_user_namespaces and kernel.unprivileged_userns_clone. On Ubuntu 24.04, AppArmor must grant "
-        "`userns`. Inside Docker, the default seccomp profile and masked /proc forbid it. "
-        "backend='landlock' needs no namespace.",
+        "user.max_user_namespaces and kernel.unprivileged_userns_clone. On Ubuntu 24.04, have root run "
+        "`isolate mac install launcher`, again after an upgrade. Inside Docker, "
+        "the default seccomp profile and masked /proc forbid it. backend='landlock' needs no namespace.",
     )

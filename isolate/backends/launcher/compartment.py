@@ -18,7 +18,7 @@ from ...linux.idmap import IdMap
 from ...linux.procfs import NAMESPACES
 from ...rootfs.layout import Bind, Layout
 from ..base import Wall
-from . import wire
+from . import installation, wire
 from .client import ForkServer, fork_server, no_namespaces
 from .orders import mount_step, root_orders
 
@@ -39,6 +39,8 @@ class Blueprint:
         preload: Modules that the process is to start with, imported once in a fork server of their own.
         argv: A runtime to execute. Without one, the process becomes the agent.
         keeps_root: Whether `argv` starts as the host's root: a jailer does, and gives that up itself.
+        environment: The variables for `argv`.
+        is_runsc: Whether the installed launcher is to leave `argv` its capabilities.
     """
 
     name: str
@@ -53,6 +55,8 @@ class Blueprint:
     preload: tuple[str, ...] = ()
     argv: Sequence[str] = ()
     keeps_root: bool = False
+    environment: Mapping[str, str] = attrs.field(factory=dict)
+    is_runsc: bool = False
     memory: int | None
     processes: int | None
     cpus: float | None
@@ -114,7 +118,8 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         fds.append(fd)
         return len(fds) - 1
 
-    server = fork_server(blueprint.preload)
+    installed = installation.find()
+    server = fork_server(blueprint.preload, installed)
     # The pipe is never drained, which bounds what a runtime can log.
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, stderr)
@@ -146,6 +151,8 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
         "first_is_image": bool(image),
         "writable_root": bool(blueprint.image and blueprint.image.writable),
         "argv": list(blueprint.argv),
+        "environment": dict(blueprint.environment),
+        "is_runsc": blueprint.is_runsc,
         "warden": blueprint.ids.users.own + 1 if blueprint.keeps_root else None,
     }
     if blueprint.keeps_root:
@@ -153,7 +160,7 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     else:
         child = server.spawn(namespaces.SANDBOX, cleanup)
         blueprint.ids.apply(child.pid, blueprint.owner_inside)
-    wire.send_orders(child.setup, orders, fds)
+    (wire.send if installed else wire.send_orders)(child.setup, orders, fds)
     answer, received = wire.receive(child.setup)
     child.setup.close()
     if "errno" in answer:

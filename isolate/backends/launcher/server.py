@@ -15,12 +15,19 @@ from ...linux import mounts, namespaces
 from ..landlock.warden import life
 from . import child, wire
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Only = Callable[[int], int] | None
+
 _CONTROL_FD = 101
 _READ_ONLY_VIEW_FD = 100
 _SECONDS_TO_EMPTY = 10
 
 
-def main() -> int:
+def main(only: Only = None) -> int:
+    """With `only`, every child is that, in a sandbox's namespaces, whatever the caller asks for."""
     _reset_signals()
     obstacle = None  # to namespaces alone: a warden keeps its sandbox from the interpreter by other means
     if _guest_could_alter_interpreter():
@@ -36,7 +43,7 @@ def main() -> int:
     for fd in (0, 1, 2):
         os.dup2(silence, fd)
     os.close(silence)
-    failure = _preload(orders["preload"]) if orders["preload"] else None
+    failure = _preload(orders["preload"]) if orders["preload"] and not only else None
     wire.send(control, {"failure": failure})
     if failure:
         return 1
@@ -44,7 +51,7 @@ def main() -> int:
     gc.freeze()
     children: dict[int, tuple[int, int]] = {}  # by pidfd: the pid, and the signal that ends it
     try:
-        _serve(control, owner, children, obstacle)
+        _serve(control, owner, children, obstacle, only)
     except (EOFError, ConnectionError):
         pass
     finally:
@@ -78,7 +85,11 @@ def _reset_signals() -> None:
 
 
 def _serve(
-    control: socket.socket, owner: int, children: dict[int, tuple[int, int]], obstacle: OSError | None
+    control: socket.socket,
+    owner: int,
+    children: dict[int, tuple[int, int]],
+    obstacle: OSError | None,
+    only: Only,
 ) -> None:
     """Return when the owner has died. Its socket alone would not do: a fork of the owner may hold that."""
     poll = select.epoll()
@@ -89,7 +100,7 @@ def _serve(
             if fd == owner:
                 return
             if fd == _CONTROL_FD:
-                _spawn(control, poll, children, obstacle)
+                _spawn(control, poll, children, obstacle, only)
             else:
                 poll.unregister(fd)
                 os.waitpid(children.pop(fd)[0], 0)
@@ -97,11 +108,15 @@ def _serve(
 
 
 def _spawn(
-    control: socket.socket, poll: select.epoll, children: dict[int, tuple[int, int]], obstacle: OSError | None
+    control: socket.socket,
+    poll: select.epoll,
+    children: dict[int, tuple[int, int]],
+    obstacle: OSError | None,
+    only: Only,
 ) -> None:
     request, (setup,) = wire.receive(control)
-    flags = request["flags"]
-    become, ending = (child.main, signal.SIGKILL) if flags else (life.main, signal.SIGTERM)
+    flags = namespaces.SANDBOX if only else request["flags"]
+    become, ending = (only or child.main, signal.SIGKILL) if flags else (life.main, signal.SIGTERM)
     try:
         if flags and obstacle:
             raise OSError(obstacle.errno, obstacle.strerror)

@@ -1,0 +1,54 @@
+"""Putting a profile where the host loads it at every boot, and loading it now. This takes root."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ...errors import UnsupportedError, printable
+from ...linux import lsm
+from . import APPARMOR_DIRECTORY
+
+_PACKAGES = {"apparmor_parser": "apparmor", "semodule": "policycoreutils"}
+
+
+def check_apparmor() -> None:
+    if not lsm.has_apparmor():
+        raise UnsupportedError("This kernel does not run AppArmor, so nothing was installed.")
+    _find("apparmor_parser")
+
+
+def apparmor(name: str, text: str) -> Path:
+    """A profile that does not load leaves the earlier one in place."""
+    check_apparmor()
+    _run("apparmor_parser", "--replace", "--skip-cache", input=text)
+    path = Path(APPARMOR_DIRECTORY, name)
+    path.write_text(text)
+    return path
+
+
+def selinux(text: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        module = Path(folder, "isolate.cil")  # the file's name becomes the module's
+        module.write_text(text)
+        _run("semodule", "--install", str(module))
+
+
+def _find(program: str) -> str:
+    if os.geteuid():
+        raise UnsupportedError(
+            'Installing takes root. Run it as sudo "$(command -v isolate)" mac install ...'
+        )
+    path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+    if not path:
+        raise UnsupportedError(f"There is no {program} here. Install the package {_PACKAGES[program]}.")
+    return path
+
+
+def _run(program: str, *arguments: str, input: str = "") -> None:
+    done = subprocess.run([_find(program), *arguments], input=input, capture_output=True, text=True)
+    if done.returncode:
+        raise UnsupportedError(f"{program} refused the profile: {printable(done.stderr.strip())}")
