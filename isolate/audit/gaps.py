@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Iterator
 
 from ..backends.base import WATCHDOG
 from ..rootfs.hazards import LANDLOCK_STOPS_SOCKETS
-from ..rootfs.layout import Bind
+from ..rootfs.layout import Bind, is_within
 from .posture import Posture
 
 _KERNEL = {
@@ -59,6 +61,9 @@ def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
     plan, abi = posture.plan, posture.report["landlock"]
     if plan.reaches_host:
         yield "rw_mounts", 'In an "rw" mount, the code can plant files that you later run, and fill the disk.'
+    temporary = os.path.realpath(tempfile.gettempdir())
+    if any(is_within(temporary, str(grant.mount.source)) for grant in plan.grants):
+        yield "temporary_files", f"A mount shows {temporary}, where other sandboxes may keep their files."
     if posture.wall.kernel == "dedicated":
         return  # its mounts are copies
     if any(grant.mount.mode != "copy" and (grant.hidden or grant.protected) for grant in plan.grants):

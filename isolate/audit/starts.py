@@ -19,6 +19,7 @@ from typing import IO, Any
 
 import attrs
 
+from ..backends.base import Impatient
 from ..errors import BackendUnavailableError, SandboxError, printable
 
 DEADLINE = 15.0
@@ -100,9 +101,8 @@ def _start(name: str, deadline: float) -> dict[str, Any]:
     from ..sandbox import Sandbox
 
     backend = backends.resolve(name)
-    # A backend that gives up by itself can say why.
-    if hurried := getattr(backend, "giving_up_within", None):
-        backend = hurried(deadline)
+    if isinstance(backend, Impatient):
+        backend = backend.giving_up_within(deadline)
     with Sandbox(backend) as sandbox:
         sandbox.run("pass").check()
         description = sandbox.describe()

@@ -138,6 +138,13 @@ class Adapting(Protocol):
 
 
 @runtime_checkable
+class Impatient(Protocol):
+    """A backend whose start can hang. If it gives up before `doctor` kills it, it can say why."""
+
+    def giving_up_within(self, seconds: float) -> Backend: ...
+
+
+@runtime_checkable
 class Backend(Protocol):
     """One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`."""
 

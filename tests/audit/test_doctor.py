@@ -84,6 +84,18 @@ def test_a_backend_that_hangs_is_ended_at_the_deadline(plugin):
     assert {"hanging", "crashing"} <= set(backends.names()) - set(backends.names_by_depth())
 
 
+def test_a_backend_that_can_give_up_in_time_says_why(monkeypatch, capsys):
+    """This stands in for a KVM that never boots. The real wait is in test_firecracker_failures.py."""
+
+    def launch(self, plan, cleanup):
+        raise BackendUnavailableError(f"Silent after {self.boot_timeout} s.", "Use another host.")
+
+    monkeypatch.setattr(backends.Firecracker, "launch", launch)
+    starts.main("firecracker", str(starts.DEADLINE))
+    start = Start(**json.loads(capsys.readouterr().out))
+    assert (start.works, start.cause, start.remedy) == (False, "Silent after 7.5 s.", "Use another host.")
+
+
 def test_strongest_is_the_deepest_that_starts(monkeypatch):
     require("gvisor")
     monkeypatch.setattr(starts, "DEADLINE", seconds(60))

@@ -113,7 +113,7 @@ _REACH = {
     "closing of descriptors": (closing_of_descriptors, {"descriptors"}),
     "closed agent": (closed_agent, {"agent"}),
     "dropped capabilities": (
-        lambda layers: layers.agent("_keep_only_capabilities = lambda kept: None"),
+        lambda layers: layers.agent("keep_only_capabilities = lambda kept: None"),
         {"privileges"},
     ),
     "seccomp": (lambda layers: layers.agent("install_filter = lambda program: None"), {"system calls"}),
@@ -145,7 +145,7 @@ def test_without_the_pid_namespace_its_checks_fail(layers):
 
 
 def test_each_of_the_calls_is_answered_otherwise_without_the_filter(layers):
-    layers.agent("install_filter = lambda program: None; _keep_only_capabilities = lambda kept: None")
+    layers.agent("install_filter = lambda program: None; keep_only_capabilities = lambda kept: None")
     with Sandbox("process") as sb:
         (check,) = (check for check in sb.verify().checks if check.name == "system calls")
     # A kernel that was built without one of these answers as the filter does.

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 
 from isolate.audit.tables import as_html, as_text
 from isolate.profiles.seccomp import oci_profile
@@ -9,11 +10,13 @@ from tests.cli.command import isolate
 
 def test_describe_prints_a_table_json_and_the_profile(tmp_path):
     flags = ["--backend", require("process"), "--syscalls", "strict", "--mount", f"{tmp_path}:/out:rw"]
-    report = json.loads(isolate("describe", *flags, "--json").stdout)
+    report = json.loads(
+        isolate("describe", *flags, "--json", env=os.environ | {"TMPDIR": str(tmp_path)}).stdout
+    )
     exported = isolate("describe", *flags, "--seccomp").stdout
     assert json.loads(exported) == oci_profile("strict", forbid_setid=True) == report["seccomp"]["profile"]
     assert hashlib.sha256(exported).hexdigest() == report["seccomp"]["sha256"]
-    assert "rw_mounts" in report["not_covered"]
+    assert {"rw_mounts", "temporary_files"} <= report["not_covered"].keys()
     assert b"/out: rw from" in isolate("describe", *flags).stdout
 
 

@@ -18,4 +18,4 @@ def test_every_wall_holds_and_is_described():
     assert (memory["mechanism"], memory["ceiling"]) == ("cgroup v2", memory["value"])
     assert description["mac"] == {"label": "unconfined", "enforced": False}
     assert "Landlock ABI 2" in description["not_covered"]["landlock"]
-    assert {"process", "gvisor"} <= comparison["backends"].keys()
+    assert {"landlock", "process", "gvisor"} <= comparison["backends"].keys()

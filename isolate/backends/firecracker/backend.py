@@ -67,6 +67,10 @@ class Firecracker:
     include: tuple[str, ...] = attrs.field(default=(), converter=_names)
     boot_timeout: float = attrs.field(default=30, converter=_seconds)
 
+    def giving_up_within(self, seconds: float) -> Firecracker:
+        """Half of the time is left for what comes before the boot."""
+        return attrs.evolve(self, boot_timeout=min(self.boot_timeout, seconds / 2))
+
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         limits = plan.policy.limits
