@@ -196,4 +196,5 @@ def made_up_files(plan: Plan, uid: int, gid: int) -> dict[str, str]:
     for path, first in (("/etc/passwd", account), ("/etc/group", f"sandbox:x:{gid}:\n")):
         others = (line for line in files[path].splitlines(True) if not line.startswith("sandbox:"))
         files[path] = first + "".join(others)
-    return files
+    mounted = [mount.target for mount in plan.policy.mounts]
+    return {path: text for path, text in files.items() if not any(is_within(path, top) for top in mounted)}

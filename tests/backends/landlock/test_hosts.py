@@ -169,9 +169,46 @@ def test_its_guards_hold_under_dockers_default_profile(in_docker):
     assert (status, "skipped" in output) == (0, False), output
 
 
+# Without pytest, whose start alone takes too long there. These are what ABI 2 leaves to the second filter.
+ON_AN_OLD_KERNEL = """
+import os, select, socket, subprocess, tempfile
+from isolate import Mount, Sandbox
+os.chdir(tempfile.mkdtemp())
+with open("file", "w") as file:
+    file.write("text")
+canary = subprocess.Popen(["sleep", "300"])
+with Sandbox("landlock", mounts=[Mount(".")]) as sb:
+    print(sb.describe().landlock["abi"])
+    listener = socket.create_server("socket", family=socket.AF_UNIX)
+    probe = f'''
+import contextlib, os, _socket as s
+for attempt in (
+    lambda: os.truncate("{os.getcwd()}/file", 0),
+    lambda: os.kill({canary.pid}, 9),
+    lambda: s.socket(s.AF_UNIX).connect("{os.getcwd()}/socket"),
+):
+    with contextlib.suppress(OSError):
+        attempt()
+'''
+    sb.run(probe).check()
+    print(os.path.getsize("file"), canary.poll(), len(select.select([listener], [], [], 0)[0]))
+exec(probe)
+print(os.path.getsize("file"), canary.wait(), len(select.select([listener], [], [], 0)[0]))
+"""
+
+
 @pytest.mark.lab
 @pytest.mark.timeout(900)
 def test_it_holds_on_a_kernel_with_an_old_landlock():
-    chosen = "mode_owner or signalled or (host_socket and stream)"
-    done = lab("--user", "--no-cgroup", *SLOWLY, "--", "python", *GUARDS, "-k", chosen)
-    assert (done.returncode, b"3 passed" in done.stdout) == (0, True), done.stdout.decode()
+    done = lab("--user", "--no-cgroup", "--", "python", "-c", ON_AN_OLD_KERNEL)
+    assert done.stdout.decode().splitlines() == ["2", "4 None 0", "0 -9 1"], done.stderr.decode()
+
+
+@pytest.mark.lab_full
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("options", [[], ["--no-cgroup"]], ids=["cgroup", "watchdog"])
+def test_the_whole_suite_passes_on_a_kernel_with_an_old_landlock(options):
+    tests = ["tests/backends/landlock/test_life.py", "tests/conformance", "--timeout=900"]
+    options = ["--user", "--timeout", "3400", "--env", "ISOLATE_TEST_BACKENDS=landlock", *SLOWLY, *options]
+    done = lab(*options, "--", "python", *GUARDS, *tests)
+    assert done.returncode == 0, done.stdout.decode()

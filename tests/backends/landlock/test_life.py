@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -88,6 +89,12 @@ def test_a_difference_is_explained_when_code_meets_it(sb):
         sb.forward(8000)
     assert "inotify" in str(sb.run("import os; os.listxattr('.')"))
     assert sb.run("import tempfile; tempfile.mkdtemp()").value.startswith(os.path.dirname(sb.workdir))
+
+
+def test_a_mount_comes_before_what_the_warden_would_hand_over(make):
+    sb = make(mounts=[Mount("/etc/group")])
+    assert sb.files.read_text("/etc/group") == Path("/etc/group").read_text()
+    assert sb.files.read_text("/etc/passwd").startswith("sandbox:")
 
 
 def test_a_source_swapped_for_a_link_is_refused(public):
