@@ -12,6 +12,7 @@ from isolate.backends.launcher import installation, installer
 from isolate.guest.allowances import ROOT_CAPABILITIES
 from isolate.linux import lsm
 from isolate.profiles import mac
+from isolate.profiles.mac import install
 from tests.cli.command import isolate
 
 
@@ -109,3 +110,16 @@ def test_the_launchers_first_line_fits_the_kernels_buffer():
 def test_nothing_is_installed_without_apparmor(kind):
     done = isolate("mac", "install", kind)
     assert (done.returncode, b"nothing was installed" in done.stderr) == (125, True)
+
+
+def test_somebody_elses_profile_is_not_replaced(tmp_path, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(install, "APPARMOR_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(install, "check_apparmor", lambda: None)
+    monkeypatch.setattr(install, "_run", lambda *argv, input: loaded.append(input))
+    (tmp_path / "theirs").write_text("profile theirs {}")
+    with pytest.raises(PolicyError, match="another name"):
+        install.apparmor("theirs", mac.apparmor("theirs"))
+    assert (loaded, (tmp_path / "theirs").read_text()) == ([], "profile theirs {}")
+    for text in installer.profile(None), mac.apparmor(), mac.apparmor(read=["/srv"]):
+        assert install.apparmor("ours", text).read_text() == loaded.pop() == text

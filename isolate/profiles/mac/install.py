@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ...errors import UnsupportedError, printable
+from ...errors import PolicyError, UnsupportedError, printable
 from ...linux import lsm
 from . import APPARMOR_DIRECTORY
 
@@ -24,8 +24,10 @@ def check_apparmor() -> None:
 def apparmor(name: str, text: str) -> Path:
     """A profile that does not load leaves the earlier one in place."""
     check_apparmor()
-    _run("apparmor_parser", "--replace", "--skip-cache", input=text)
     path = Path(APPARMOR_DIRECTORY, name)
+    if path.is_dir() or (path.exists() and b"isolate's" not in path.read_bytes().partition(b"\n")[0]):
+        raise PolicyError(f"--name: {path} is not one of isolate's profiles. Choose another name.")
+    _run("apparmor_parser", "--replace", "--skip-cache", input=text)
     path.write_text(text)
     return path
 

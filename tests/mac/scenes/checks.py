@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from isolate import Mount, Network, Sandbox, UnsupportedError
+from isolate.guest import packages
 
 TOOLS = Path(os.environ["MAC_TOOLS"])
 
@@ -60,6 +61,7 @@ def works(sb):
     )
     assert sb.shell("sleep 100", timeout=1).reason == "timeout"
     assert sb.files.read_text("/home/sandbox/x")
+    sb.shell(f"cd {packages.DIRECTORY} && mkdir new && cp /bin/true new && new/true").check()
 
 
 def protects_canary(backend, allowed, label, **setting):
@@ -90,9 +92,13 @@ def reaches_the_proxy(backend, **setting):
 
 
 def as_user(*scenes):
-    ids = ["--reuid=lab", "--regid=lab", "--init-groups"]
-    argv = ["setpriv", *ids, "env", "HOME=/home/lab", sys.executable, "-m", __package__, *scenes]
-    subprocess.run(argv, check=True)
+    """In a delegated cgroup, as a login's is. Rootless Podman starts no container without one."""
+    start = """
+        own=/sys/fs/cgroup/$$; mkdir -p $own/session; echo +memory +pids +cpu > $own/cgroup.subtree_control
+        chown -R lab $own; echo 0 > $own/session/cgroup.procs
+        HOME=/home/lab ISOLATE_CGROUP=$own exec setpriv --reuid=lab --regid=lab --init-groups "$@"
+    """
+    subprocess.run(["sh", "-ec", start, "sh", sys.executable, "-m", __package__, *scenes], check=True)
 
 
 @contextlib.contextmanager
