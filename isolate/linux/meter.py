@@ -42,20 +42,19 @@ class Meter:
 
     def process_memory(self, enough: int) -> int:
         """Memory that processes hold, not counting files. The figure is rough while it is below `enough`."""
-        resident = {}
-        for pid in self.pids():
-            status = processes.read(f"{pid}/status", self.proc)
-            resident[pid] = kilobyte_fields(
-                status, b"RssAnon:", b"RssShmem:", b"VmSwap:"
-            ) or self._of_threads(pid)
-        if sum(resident.values()) < enough:
-            return sum(resident.values())
+        pids = self.pids()
+        rough = sum(map(self._resident, pids))
         # Forks share pages, which the quick figure counts once for each.
-        total = 0
-        for pid, rough in resident.items():
-            rollup = processes.read(f"{pid}/smaps_rollup", self.proc)
-            total += kilobyte_fields(rollup, b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:") or rough
-        return total
+        return rough if rough < enough else sum(map(self._share, pids))
+
+    def _resident(self, pid: int) -> int:
+        status = processes.read(f"{pid}/status", self.proc)
+        return kilobyte_fields(status, b"RssAnon:", b"RssShmem:", b"VmSwap:") or self._of_threads(pid)
+
+    def _share(self, pid: int) -> int:
+        """If it cannot be read, the process is looked at afresh: it may have exited since the quick look."""
+        rollup = processes.read(f"{pid}/smaps_rollup", self.proc)
+        return kilobyte_fields(rollup, b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:") or self._resident(pid)
 
     def _of_threads(self, pid: int) -> int:
         """A process whose first thread has exited shows its memory only through the others."""

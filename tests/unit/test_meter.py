@@ -1,0 +1,25 @@
+import contextlib
+import os
+
+from isolate.linux.meter import Meter
+
+
+def test_a_process_that_exits_between_two_looks_no_longer_counts(tmp_path, monkeypatch):
+    """A made-up /proc, since a real exit cannot be timed to fall in between."""
+    process = tmp_path / "proc/7"
+    process.mkdir(parents=True)
+    (process / "status").write_text("RssAnon: 4096 kB\n")
+    resident = Meter._resident
+
+    def then_exit(meter, pid):
+        found = resident(meter, pid)
+        (process / "status").write_text("State: Z\n")
+        return found
+
+    with contextlib.ExitStack() as cleanup:
+        root = os.open(tmp_path, os.O_RDONLY)
+        cleanup.callback(os.close, root)
+        meter = Meter(root, cleanup)
+        assert meter.process_memory(enough=1) == 4096 * 1024
+        monkeypatch.setattr(Meter, "_resident", then_exit)
+        assert meter.process_memory(enough=1) == 0
