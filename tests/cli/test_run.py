@@ -76,7 +76,7 @@ def test_a_bad_flag_is_explained_and_nothing_runs(arguments, advice):
 def test_a_missing_runtime_exits_with_125_and_the_remedy():
     done = isolate("run", "--backend", "gvisor", "-c", "print('ran')", env={**os.environ, "PATH": "/nowhere"})
     assert (done.returncode, done.stdout) == (125, b"")
-    assert b"Remedy: Install" in done.stderr
+    assert b"Remedy: Run `isolate setup gvisor`" in done.stderr
 
 
 def test_exec_passes_on_the_exit_code_of_a_missing_program():
