@@ -86,18 +86,24 @@ def integrations(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "tests/integrations", *session.posargs, env=pytest_env())
 
 
+def in_the_lab(session: nox.Session, markers: str) -> None:
+    session.install("-e", ".[firecracker]", *group("test"))
+    # The lab sees the checkout read-only, and compiling there is slow.
+    env = {**pytest_env(), "PYTHONDONTWRITEBYTECODE": None}
+    session.run("python", "-m", "compileall", "-q", "isolate", env=env)
+    session.run("python", "-m", "pytest", "-m", markers, *session.posargs, env=env)
+
+
 @nox.session
 def lab(session: nox.Session) -> None:
-    """Run the tests that boot a kernel under QEMU."""
-    session.install("-e", ".", *group("test"))
-    session.run("python", "-m", "pytest", "-m", "lab", *session.posargs, env=pytest_env())
+    """Run the tests that boot a kernel under QEMU, as far as CI has time for them."""
+    in_the_lab(session, "lab")
 
 
 @nox.session(name="lab-full", default=False)
 def lab_full(session: nox.Session) -> None:
-    """Run those, and the ones that are too long for CI."""
-    session.install("-e", ".", *group("test"))
-    session.run("python", "-m", "pytest", "-m", "lab or lab_full", *session.posargs, env=pytest_env())
+    """Run all of them, with the whole conformance suite on Firecracker. It takes hours."""
+    in_the_lab(session, "lab or lab_full")
 
 
 def as_ordinary_user(session: nox.Session, needs: str, args: list[str], env: dict[str, str]) -> None:

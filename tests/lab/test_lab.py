@@ -39,7 +39,7 @@ sys.exit(42)
     assert done.returncode == 42
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 def test_an_ordinary_user_has_what_the_backends_need():
     script = """
 test "$(id -u)" != 0
@@ -67,7 +67,7 @@ socket.create_connection(server.getsockname())
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 def test_the_scratch_disk_takes_idmapped_mounts():
     code = """
 import ctypes, os, struct, subprocess
@@ -86,7 +86,7 @@ print(os.stat("owned", dir_fd=tree).st_uid)
     assert done.stdout == b"0\n", done.stderr.decode()
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 def test_even_root_cannot_change_a_share_or_see_beside_it(tmp_path):
     shared = tmp_path / "a b,c"
     shared.mkdir()
@@ -99,7 +99,7 @@ def test_even_root_cannot_change_a_share_or_see_beside_it(tmp_path):
     assert (shared / "canary").read_text() == "kept"
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -119,7 +119,7 @@ def test_cgroups(options, expected):
         assert b"skipped" not in done.stdout
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 def test_qemu_dies_with_the_runner():
     with subprocess.Popen([*RUN, "--", "sh", "-c", "echo up; sleep 300"], stdout=subprocess.PIPE) as runner:
         try:
@@ -140,7 +140,7 @@ def test_the_deadline_ends_the_run():
     assert b"--timeout" in done.stderr
 
 
-@pytest.mark.lab
+@pytest.mark.lab_full
 def test_a_failed_boot_shows_the_console():
     done = lab("--kernel-arg", "rdinit=/absent", "--", "true")
     assert done.returncode == 125

@@ -1,0 +1,63 @@
+"""The backends on what only the lab has: a KVM that works, cgroup v2, and Landlock ABI 2."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.runner import CACHE
+from tests.support import images
+
+from .test_lab import CHECKOUT, RUN
+
+HOURS = 4 * 3600
+MACHINE = "tests/backends/test_firecracker.py"
+WALLS = ["tests/conformance/test_limits.py", "tests/conformance/test_guards.py"]
+
+pytestmark = pytest.mark.timeout(HOURS)
+
+
+def pytest_in_lab(options, backend, *arguments):
+    settings = {
+        "ISOLATE_TEST_BACKENDS": backend,
+        "ISOLATE_TEST_REQUIRE_ALL": 1,
+        "ISOLATE_TEST_SLOWDOWN": 30,
+    }
+    options = [*options, "--firecracker", "--memory=6144", f"--timeout={HOURS}"]
+    options += (f"--env={name}={value}" for name, value in settings.items())
+    command = ["python", "-m", "pytest", "-q", "--timeout=1800", "--durations=5", *arguments]
+    done = subprocess.run([*RUN, *options, "--", *command], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
+    sys.stdout.write(done.stdout)
+    assert done.returncode == 0
+    return done.stdout
+
+
+@pytest.mark.lab_full
+def test_every_method_on_a_jailed_firecracker():
+    assert "skipped" not in pytest_in_lab([], "firecracker", MACHINE)
+
+
+@pytest.mark.lab_full
+def test_every_method_on_a_rootless_firecracker_and_the_limits_and_guards_of_process():
+    """In one boot, since starting pytest there takes a while."""
+    tests = [MACHINE, *WALLS, "-k", "not [firecracker"]
+    assert "skipped" not in pytest_in_lab(["--user"], "process,firecracker", *tests)
+
+
+@pytest.mark.lab_full
+def test_the_limits_and_guards_of_process_for_root():
+    assert "skipped" not in pytest_in_lab([], "process", *WALLS)
+
+
+@pytest.mark.lab_full
+@pytest.mark.parametrize("user", [[], ["--user"]], ids=["jailed", "rootless"])
+def test_the_conformance_suite_on_firecracker(user):
+    for name in images.PACKAGES:
+        archives = images.archive(name).parent
+    assert archives.is_relative_to(CACHE), "the lab finds only the images that `tests/run` builds as root"
+    pytest_in_lab(
+        [*user, f"--share={CACHE}"],
+        "firecracker",
+        "tests/backends/test_firecracker_failures.py",
+        "tests/conformance",
+    )
