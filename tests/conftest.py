@@ -112,8 +112,8 @@ def serve(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
-def index(serve, monkeypatch, tmp_path_factory):
+def index(serve, monkeypatch):
     """An empty package index, which is the only one that `install` uses."""
     index = Index(serve("index.test"))
-    index.use(monkeypatch, tmp_path_factory.mktemp("cache"))
+    index.use(monkeypatch)
     return index

@@ -5,6 +5,7 @@ import os
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from websockets.sync.client import connect
@@ -101,7 +102,10 @@ def test_http_and_websockets_through_a_forward_until_it_is_closed(make):
 
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(fetch, range(3))) == {hashlib.sha256(data).digest()}
-    with socket.create_connection((talk.host, talk.port)) as raw, connect("ws://guest", sock=raw) as peer:
+    with (
+        socket.create_connection((talk.host, talk.port)) as raw,
+        connect("ws://guest", sock=raw, open_timeout=seconds(10)) as peer,
+    ):
         peer.send("abc")
         assert peer.recv(seconds(10)) == "cba"
 
@@ -114,27 +118,36 @@ def test_http_and_websockets_through_a_forward_until_it_is_closed(make):
             probe.bind((forward.host, forward.port))
 
 
-def test_an_install_needs_no_network_and_shows_everywhere_at_once(make, index):
+@pytest.fixture
+def install(tmp_path):
+    """Wheels go to a cache of the test's own. A sandbox starts from the usual one, which has its disks."""
+
+    def install(sandbox, requirement):
+        with mock.patch.dict(os.environ, ISOLATE_CACHE=str(tmp_path)):
+            return sandbox.install(requirement)
+
+    return install
+
+
+def test_an_install_needs_no_network_and_shows_everywhere_at_once(make, index, install):
     index.add("base", "1.0")
     index.add("tool", "2.0", requires=["base"], scripts="tool = tool:main")
     sb = make()
     assert sb.run("kept = 1; import tool").error.name == "ModuleNotFoundError"
-    assert sb.install("tool>=2") == {"base": "1.0", "tool": "2.0"}
+    assert install(sb, "tool>=2") == {"base": "1.0", "tool": "2.0"}
     assert sb.run("import base, tool; kept, tool.VERSION").value == (1, "2.0")
     assert sb.run("import tool; tool.main()", fresh=True).stdout == "tool 2.0\n"
     assert sb.shell("tool; python -c 'import base; base.main()'").stdout == "tool 2.0\nbase 1.0\n"
     assert sb.changes().added == []
 
 
-def test_an_image_gets_packages_and_secrets_and_only_its_root_can_change_the_packages(make, index, serve):
+def test_an_image_gets_secrets_and_packages_that_only_its_root_can_change(make, index, install, serve):
     api, key = serve("api.test", tls=True), token()
     index.add("tool", "2.0", scripts="tool = tool:main")
     secrets = [Secret("KEY", key, hosts=[api.entry])]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("ISOLATE_CACHE")  # the image is in the usual one
-        sb = make(image=images.archive("python"), allow_root=True, network=reaching(api), secrets=secrets)
+    sb = make(image=images.archive("python"), allow_root=True, network=reaching(api), secrets=secrets)
     sb.run("import os, urllib.request as r")
-    sb.install("tool")
+    install(sb, "tool")
     sb.run(f"import tool; r.urlopen(r.Request({api.url!r}, headers={{'Key': os.environ['KEY']}}))").check()
     assert api.seen[0].headers["Key"] == key
     result = sb.shell("tool; echo > /.isolate/packages/bin/id")

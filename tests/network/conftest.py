@@ -15,6 +15,12 @@ def backend():
     return require("process")
 
 
+@pytest.fixture
+def index(index, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    return index
+
+
 class Internet:
     """Stands in for the resolver and the dialer, so that only the test's own servers are reached."""
 

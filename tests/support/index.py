@@ -33,7 +33,7 @@ class Index:
         self._links = {}
         server.fallback = lambda request: request.reply(status=404)
 
-    def use(self, monkeypatch, cache):
+    def use(self, monkeypatch):
         """Make it the only index of the caller's pip."""
         for name in [
             name for name in os.environ if name.startswith("PIP_") or name.lower().endswith("_proxy")
@@ -42,7 +42,6 @@ class Index:
         monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
         monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
         monkeypatch.setenv("PIP_INDEX_URL", f"{self.url}/simple")
-        monkeypatch.setenv("ISOLATE_CACHE", str(cache))
 
     def add(self, name, *arguments, **options):
         self.publish(name, *wheel(name, *arguments, **options))
