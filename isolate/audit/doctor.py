@@ -58,7 +58,7 @@ class Diagnosis:
             [
                 as_text([("backend", "starts", _host()), *states]),
                 as_text([("against", "use"), *advice]),
-                f'backend="strongest" is {self.strongest}.' if self.strongest else "No backend starts here.",
+                f'backend="strongest" is {self.strongest}.' if self.strongest else "No backend started.",
             ]
         )
 

@@ -211,10 +211,9 @@ def fill_processes(count: int, seconds: float) -> None:
 
 
 def spin(seconds: float) -> None:
-    began, end = time.monotonic(), time.process_time() + seconds
-    while time.process_time() < end:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
         sum(range(10_000))
-    tell("share", seconds / (time.monotonic() - began))
 
 
 def flood(size: int) -> None:

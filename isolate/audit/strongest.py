@@ -48,6 +48,7 @@ def strongest() -> str:
                 _warn_of(passed_over, name)
                 return name
             passed_over.append(_known[host][name])
+        del _known[host]
     raise BackendUnavailableError(
         "No backend starts on this host.\n" + "\n".join(f"{s.backend}: {s.cause}" for s in passed_over),
         "Run `isolate doctor`, which gives the remedy for each.",
@@ -107,6 +108,8 @@ def _store(host: str, found: Iterable[Start]) -> None:
         _known.setdefault(host, {})[start.backend] = start
         rows[start.backend] = time.time(), start
     kept = [(when, start) for when, start in rows.values() if start.works or start.seconds >= _SLOW_SECONDS]
+    if not any(start.works for _, start in kept):
+        kept = [(when, start) for when, start in kept if not start.timed_out]  # the host may just be busy
     listed = [{"time": when, "start": attrs.asdict(start)} for when, start in kept]
     with (
         contextlib.suppress(OSError, BackendUnavailableError),

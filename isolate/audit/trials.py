@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from ..client.runner import Runner
 from ..client.steps import run_blocking
 from ..errors import SandboxClosedError, UnsupportedError
+from ..guest import processes
 from ..policy import Mount
 from .canaries import Folder, Listener
 from .prober import Answer, probe, twin
@@ -24,13 +26,13 @@ ROOTS_LIMITS = ("processes", "disk", "memory")
 
 _MIB = 1024 * 1024
 _MEMORY, _DISK, _PROCESSES, _OUTPUT = 128 * _MIB, 4 * _MIB, 24, 4096
-_CPUS, _CPU_SECONDS = 0.25, 0.2
+_CPUS, _SPIN = 0.25, 0.8
 # A share is held on average, and each period's is there at once.
 _CPU_SLACK = 1.8
 _BRIEF = 0.2
 # Seconds for which an excess is kept up, so that a watchdog can notice.
 _DWELL = 3
-_TOLD_BY_GUEST = ("processes", "disk", "cpus")
+_TOLD_BY_GUEST = ("processes", "disk")
 
 
 class Trials:
@@ -92,11 +94,14 @@ class Trials:
         detail = f"{'held against' if held else 'DID NOT HOLD against'} {what}{mechanism}"
         yield Check(f"limits.{name}", held, detail, "guest" if name in _TOLD_BY_GUEST else "host")
 
-    def _probe(self, user: str | None, name: str, *arguments: float, **options: Any) -> Answer:
+    def _living_twin(self) -> Runner:
         if not self.twin.alive:  # to destroy it is one way of holding a limit
             self.twin = self._start()
         self._mechanisms = run_blocking(self.twin.link()).guest.mechanisms
-        return probe(self.twin, user, name, *arguments, **options)
+        return self.twin
+
+    def _probe(self, user: str | None, name: str, *arguments: float, **options: Any) -> Answer:
+        return probe(self._living_twin(), user, name, *arguments, **options)
 
     def _exceed_processes(self, user: str | None) -> tuple[bool, str]:
         answer = self._probe(user, "fill_processes", 3 * _PROCESSES, _DWELL)
@@ -120,10 +125,10 @@ class Trials:
         return answer.result.reason == "memory", f"{size_text(2 * _MEMORY)}, at {size_text(_MEMORY)}"
 
     def _exceed_cpus(self, user: str | None) -> tuple[bool, str]:
-        unlimited = _share(self._probe(user, "spin", _CPU_SECONDS))
+        unlimited = _share(self._living_twin(), user, _SPIN / 2)
         with twin(self._original, cpus=_CPUS) as slow:
             self._mechanisms = run_blocking(slow.link()).guest.mechanisms
-            share = _share(probe(slow, user, "spin", _CPU_SECONDS))
+            share = _share(slow, user, _SPIN)
         if max(share, unlimited) <= _CPUS * _CPU_SLACK:
             raise UnsupportedError(
                 f"The host is too busy to tell: with no limit, a loop got {unlimited:.2f} cores."
@@ -139,11 +144,18 @@ class Trials:
         return held, f"{_DWELL} s, at {_BRIEF} s"
 
 
-def _share(answer: Answer) -> float:
-    try:
-        return float(answer.told["share"][0])
-    except (IndexError, ValueError):
-        return math.inf
+def _share(sandbox: Runner, user: str | None, seconds: float) -> float:
+    """The cores that a busy loop gets, by the host's count. gVisor's own counts time spent paused too."""
+    pid = run_blocking(sandbox.link()).guest.wall.pid
+    if pid is None:
+        raise UnsupportedError("The host cannot see the sandbox's processes, to count their CPU time.")
+
+    def used() -> float:
+        return sum(process.cpu_time for process in processes.family(processes.table(), [pid], set()))
+
+    before, began = used(), time.monotonic()
+    has_spun = probe(sandbox, user, "spin", seconds).result.ok
+    return (used() - before) / (time.monotonic() - began) if has_spun else math.inf
 
 
 def _was_stopped(answer: Answer) -> bool:

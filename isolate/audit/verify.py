@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
@@ -13,7 +12,6 @@ import attrs
 from ..client.link import Link
 from ..client.runner import Runner
 from ..client.steps import run_blocking
-from ..errors import UnsupportedError
 from ..linux.idmap import is_privileged
 from ..rootfs.skeleton import SANDBOX_ID
 from .canaries import private_directory
@@ -24,8 +22,6 @@ from .verification import Check, Verification
 
 def verify(sandbox: Runner) -> Verification:
     """It blocks."""
-    if sys.platform != "linux":
-        raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's own host.")
     link = run_blocking(sandbox.link())
     faults = link.while_open(lambda: list(link.posture.faults()))
     checks = [Check("read-back", not faults, "; ".join(faults) or "the wall is still as its backend claims")]

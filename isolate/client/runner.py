@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..audit.verification import Verification
-from ..errors import ExecutionError, SandboxClosedError
+from ..errors import ExecutionError, SandboxClosedError, UnsupportedError
 from ..policy import values
 from ..policy.mount import StrPath
 from ..result import Result
@@ -159,6 +160,8 @@ class Runner(Session):
 
         The sandbox's files and variables are left as they are. Limits are tried on twins with small ones.
         """
+        if sys.platform != "linux":
+            raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's host.")
         from ..audit.verify import verify
 
         return (yield from offload(lambda: verify(self)))

@@ -153,6 +153,15 @@ def test_passing_over_a_backend_that_was_merely_late_gives_a_warning(trials):
         assert Sandbox("strongest").backend == "process"
 
 
+def test_a_busy_moment_is_not_remembered(trials):
+    works = trials.outcomes["process"]
+    trials.outcomes["process"] = Start("process", False, 15, timed_out=True)
+    with pytest.raises(BackendUnavailableError):
+        Sandbox("strongest")
+    trials.outcomes["process"] = works
+    assert Sandbox("strongest").backend == "process"
+
+
 def test_where_nothing_starts_nothing_runs(trials):
     del trials.outcomes["process"]
     with pytest.raises(BackendUnavailableError, match=r"process: absent\nRemedy: Run `isolate doctor`"):

@@ -161,7 +161,6 @@ def no_watchdog(layers, check):
 def no_cpu_limit(layers):
     no_watchdog(layers, "_check_cpu")
     layers.patch.setattr(trials, "_CPUS", 0.01)  # far less than even a busy host gives
-    layers.patch.setattr(trials, "_CPU_SECONDS", 0.05)
 
 
 def no_lifetime(layers):
@@ -201,7 +200,7 @@ def test_without_its_mechanism_a_limits_check_fails(layers, limit):
 def test_a_host_too_busy_to_tell_does_not_pass_the_cpu_check(layers):
     layers.patch.setattr(verify, "LIMITS", ["cpus"])
     layers.patch.setattr(trials, "_CPUS", 1)  # which one loop cannot exceed
-    layers.patch.setattr(trials, "_CPU_SECONDS", 0.02)
+    layers.patch.setattr(trials, "_SPIN", 0.2)
     with Sandbox("process") as sb:
         assert "too busy" in sb.verify().skipped["limits.cpus"]
 
