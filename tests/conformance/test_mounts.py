@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -47,6 +48,8 @@ def test_the_three_modes_for_trees_and_single_files(make, tmp_path):
 def test_nested_mounts_keep_their_own_modes(make, tmp_path):
     outer = plant(tmp_path / "outer", {"a/locked/covered": "", "a/scratch/covered": "", "open/covered": ""})
     locked, scratch, opened, tmp = (plant(tmp_path / name, {"file": name}) for name in ("l", "s", "o", "t"))
+    # No mount may cover the caller's Python, and a checkout's venv may lie in either of these.
+    shared = "/var/tmp" if os.path.realpath(sys.prefix).startswith("/tmp/") else "/tmp"
     sb = make(
         mounts=[
             Mount(locked, "/rw/a/locked"),
@@ -56,11 +59,11 @@ def test_nested_mounts_keep_their_own_modes(make, tmp_path):
             Mount(opened, "/ro/open", "rw"),
             Mount(outer, "/copy", "copy"),
             Mount(locked, "/copy/new/locked"),
-            Mount(tmp, "/tmp", "rw"),
+            Mount(tmp, shared, "rw"),
         ]
     )
-    assert sb.shell("cat /rw/a/*/* /ro/open/* /copy/new/locked/* /tmp/*").stdout == "lsolt"
-    allowed = [f"touch {path}/new" for path in ("/rw/a", "/rw/a/scratch", "/ro/open", "/copy/new", "/tmp")]
+    assert sb.shell(f"cat /rw/a/*/* /ro/open/* /copy/new/locked/* {shared}/*").stdout == "lsolt"
+    allowed = [f"touch {path}/new" for path in ("/rw/a", "/rw/a/scratch", "/ro/open", "/copy/new", shared)]
     denied = ["touch /rw/a/locked/new", "touch /ro/new", "touch /copy/new/locked/new", "mv /rw/a /rw/b"]
     assert succeeding(sb, allowed + denied) == allowed
     assert [(path / "new").exists() for path in (locked, scratch, opened, tmp)] == [False, False, True, True]
