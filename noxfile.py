@@ -82,7 +82,7 @@ def integrations(session: nox.Session) -> None:
     """Check the adapters against the real frameworks: strict mypy, then the tests and the outside suites."""
     extras = ",".join(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"})
     session.install("-e", f".[{extras}]", *group("integrations"))
-    session.run("mypy", *sorted(Path("isolate/integrations").rglob("*.py")))
+    session.run("mypy", *Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py"))
     session.run("python", "-m", "pytest", "tests/integrations", *session.posargs, env=pytest_env())
 
 
@@ -92,6 +92,14 @@ def in_the_lab(session: nox.Session, markers: str) -> None:
     env = {**pytest_env(), "PYTHONDONTWRITEBYTECODE": None}
     session.run("python", "-m", "compileall", "-q", "isolate", env=env)
     session.run("python", "-m", "pytest", "-m", markers, *session.posargs, env=env)
+
+
+@nox.session(default=False, venv_backend="uv|venv")
+def jupyterlab(session: nox.Session) -> None:
+    """Check in JupyterLab, under the Chromium on PATH, that sandboxed code runs no script in the page."""
+    session.install("-e", ".[jupyter]", *group("jupyterlab"))
+    check = "tests/integrations/check_jupyterlab.py"
+    session.run("python", "-m", "pytest", "-s", check, *session.posargs, env=pytest_env())
 
 
 @nox.session

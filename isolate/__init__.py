@@ -1,5 +1,7 @@
 """Run untrusted code behind one interface, at the depth of isolation that you choose."""
 
+from typing import Any as _Any
+
 from .audit.description import Description
 from .audit.verification import Check, Verification
 from .changes import Changes
@@ -55,3 +57,17 @@ __all__ = [
     "Verification",
     "WeakerIsolationWarning",
 ]
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    """What `%load_ext isolate` calls."""
+    from .notebook import magic
+
+    magic.load(shell)
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    """What `%unload_ext isolate` calls. It closes the sandboxes of `%%isolate`."""
+    from .notebook import magic
+
+    magic.unload(shell)

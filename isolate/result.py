@@ -153,6 +153,21 @@ class Result:
     def __str__(self) -> str:
         return self.to_text()
 
+    def _repr_html_(self) -> str:
+        """How a notebook shows it. Nothing of the code's can run in the page."""
+        from .rendering import page
+
+        is_told = self.error is not None and self.error.traceback in self.stderr
+        ending = [self.error.traceback] if self.error and not is_told else []
+        ending += (f"[{note}]\n" for note in self._notes())
+        return page(self.stdout, self.stderr, self.outputs, "".join(ending))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How IPython shows it as text."""
+        from .rendering import safe_text
+
+        printer.text(safe_text(self.to_text()))
+
     def _notes(self) -> list[str]:
         notes = []
         if self.truncated:

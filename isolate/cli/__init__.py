@@ -10,6 +10,7 @@ import click
 from ..errors import PolicyError, SandboxError
 from .audit import audit_command
 from .images import images
+from .integrations import kernel_commands, mcp_command
 from .mac import mac
 from .run import exec_command, run_command
 from .setup import setup
@@ -48,3 +49,5 @@ main.add_command(doctor_command)
 main.add_command(setup)
 main.add_command(images)
 main.add_command(mac)
+main.add_command(kernel_commands)
+main.add_command(mcp_command)

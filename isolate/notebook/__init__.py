@@ -1,0 +1,1 @@
+"""The `%%isolate` magic, and the Jupyter kernel."""

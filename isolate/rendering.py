@@ -1,0 +1,118 @@
+"""The guest's output, made fit to show: it runs no script, loads nothing, and drives no terminal."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import html
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .protocol.outputs import IMAGE_SIGNATURES
+
+if TYPE_CHECKING:
+    import nh3
+
+_TAGS = {
+    *("div", "span", "p", "br", "hr", "pre", "samp", "kbd", "sub", "sup", "mark", "del", "ins", "blockquote"),
+    *("h1", "h2", "h3", "h4", "h5", "h6", "ul", "ol", "li", "dl", "dt", "dd", "details", "summary", "img"),
+    *("table", "caption", "thead", "tbody", "tfoot", "tr", "th", "td"),
+}
+# No class, id or data-*: JupyterLab runs commands for some. No link: its address could carry data out.
+_ATTRIBUTES = {
+    "*": {"style"},
+    "th": {"colspan", "rowspan"},
+    "td": {"colspan", "rowspan"},
+    "img": {"src", "alt", "width", "height"},
+}
+_STYLES = {"color", "background-color", "font-weight", "font-style", "text-align"}
+_EMBEDDED_IMAGE = re.compile(r"data:image/(png|jpeg|gif|svg\+xml);base64,[A-Za-z0-9+/=\s]*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\n]+")
+
+# An HTML parser takes quadratic time over deep nesting, and over many attributes.
+_LONGEST_HTML, _MOST_TAGS = 256 * 1024, 20_000
+# It also copies each unclosed one of these into every later block, which takes quadratic memory.
+_FORMATTING = re.compile(r"<(/?)(a|b|big|code|em|font|i|nobr|s|small|strike|strong|tt|u)(?=[\s/>])", re.I)
+_BOLD, _ITALIC = 'span style="font-weight:bold"', 'span style="font-style:italic"'
+_PLAINER = {"b": _BOLD, "strong": _BOLD, "i": _ITALIC, "em": _ITALIC, "code": "samp", "tt": "samp"}
+
+_LONGEST_TEXT = 100_000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def safe_text(text: str) -> str:
+    """Escape the control characters, but for colours and what a progress bar needs."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def safe_bundles(outputs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """For each output, its text and at most one richer form: an image, or inert HTML."""
+    bundles = []
+    characters, tags = _LONGEST_HTML, _MOST_TAGS
+    for output in outputs:
+        forms = {mime_type: data for mime_type, data in output.items() if isinstance(data, str)}
+        source = forms.get("text/markdown") or forms.get("text/latex") or forms.get("text/plain", "")
+        bundle = {"text/plain": safe_text(source)}
+        markup = forms.get("text/html", "")
+        image = next((kind for kind in IMAGE_SIGNATURES if _BASE64.fullmatch(forms.get(kind, ""))), None)
+        if image:
+            bundle[image] = forms[image]
+        elif "image/svg+xml" in forms:
+            # As an image, an SVG can run and load nothing.
+            encoded = base64.b64encode(forms["image/svg+xml"].encode(errors="replace")).decode()
+            bundle["text/html"] = _image("image/svg+xml", encoded)
+        elif markup and len(markup) <= characters and markup.count("<") <= tags:
+            characters, tags = characters - len(markup), tags - markup.count("<")
+            bundle["text/html"] = _sanitised(markup)
+        bundles.append(bundle)
+    return bundles
+
+
+def page(stdout: str, stderr: str, outputs: Iterable[Mapping[str, Any]], ending: str) -> str:
+    """One call's result as HTML."""
+    parts = [_block(stdout), _block(stderr, "255, 165, 0")]
+    for bundle in safe_bundles(outputs):
+        images = (_image(kind, bundle[kind]) for kind in IMAGE_SIGNATURES if kind in bundle)
+        parts.append(next(images, None) or bundle.get("text/html") or _block(bundle["text/plain"]))
+    return "".join([*parts, _block(ending, "255, 0, 0")])
+
+
+def _block(text: str, tint: str | None = None) -> str:
+    if not text:
+        return ""
+    if len(text) > _LONGEST_TEXT:
+        half = _LONGEST_TEXT // 2
+        text = f"{text[:half]}\n[... cut from {len(text)} characters ...]\n{text[-half:]}"
+    style = f' style="background-color: rgba({tint}, 0.15)"' if tint else ""
+    return f"<pre{style}>{html.escape(_COLOUR.sub('', safe_text(text)))}</pre>"
+
+
+def _image(mime_type: str, encoded: str) -> str:
+    return f'<div><img src="data:{mime_type};base64,{encoded}"></div>'
+
+
+def _sanitised(markup: str) -> str:
+    def plainer(match: re.Match[str]) -> str:
+        return f"<{match[1]}{_PLAINER.get(match[2].lower(), 'span')}"
+
+    clean = _cleaner().clean(_FORMATTING.sub(plainer, markup.encode(errors="replace").decode()))
+    # MathJax would make markup, links included, of the text between two dollar signs.
+    return f'<div class="mathjax_ignore tex2jax_ignore">{clean}</div>'
+
+
+@functools.cache
+def _cleaner() -> nh3.Cleaner:
+    import nh3
+
+    def only_embedded(tag: str, attribute: str, value: str) -> str | None:
+        return value if attribute != "src" or _EMBEDDED_IMAGE.fullmatch(value) else None
+
+    return nh3.Cleaner(
+        tags=_TAGS,
+        attributes=_ATTRIBUTES,
+        attribute_filter=only_embedded,
+        url_schemes={"data"},
+        filter_style_properties=_STYLES,
+    )
