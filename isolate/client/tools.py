@@ -29,6 +29,9 @@ _LONGEST_MESSAGE = 10_000
 # The guest could not make one of these from a message alone.
 _NEED_MORE_THAN_TEXT = (SyntaxError, BaseExceptionGroup)
 
+# A tool that parses its arguments as a command line may exit over them. That must not end the caller.
+_FAILURES = (Exception, SystemExit)
+
 # The calls that are waiting for the code that runs in this context.
 _awaited_by: contextvars.ContextVar[tuple[Desk, ...]] = contextvars.ContextVar("awaited_by", default=())
 
@@ -72,7 +75,7 @@ class Desk:
         self._toolbox = toolbox
         self._call = call
         self._decoder = frames.Decoder(toolbox.max_size)
-        self._running: set[Future[object]] = set()
+        self._running: set[Future[dict[str, object]]] = set()
 
     def __enter__(self) -> Desk:
         return self
@@ -113,22 +116,21 @@ class Desk:
                 self._start(ticket, name, value)
             else:
                 self._answer(ticket, name, {"value": value})
-        except Exception as error:
+        except _FAILURES as error:
             self._answer(ticket, name, _failure(error))
         finally:
             _awaited_by.reset(token)
 
     def _start(self, ticket: int, name: str, work: Awaitable[object]) -> None:
-        def finish(future: Future[object]) -> None:
+        def finish(future: Future[dict[str, object]]) -> None:
             self._running.discard(future)
             try:
-                answer = {"value": future.result()}
-            except BaseException as error:
+                answer = future.result()
+            except BaseException as error:  # it was cancelled, most likely
                 answer = _failure(error)
             self._answer(ticket, name, answer)
 
-        coroutine = work if inspect.iscoroutine(work) else _awaited(work)
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._toolbox.loop())
+        future = asyncio.run_coroutine_threadsafe(_awaited(work), self._toolbox.loop())
         self._running.add(future)
         future.add_done_callback(finish)
 
@@ -145,8 +147,11 @@ class Desk:
         connection.send_soon()
 
 
-async def _awaited(work: Awaitable[object]) -> object:
-    return await work
+async def _awaited(work: Awaitable[object]) -> dict[str, object]:
+    try:
+        return {"value": await work}
+    except _FAILURES as error:
+        return _failure(error)
 
 
 def _failure(error: BaseException) -> dict[str, object]:

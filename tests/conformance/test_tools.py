@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import sys
 import threading
 import time
 
@@ -198,6 +199,16 @@ def test_a_tool_cannot_wait_for_its_own_cell(tooled, on_host):
     on_host.append(lambda fresh: tooled.run("print(double(1))", fresh=fresh).stdout)
     assert tooled.run("host(True)").value == "2\n"
     assert "Use fresh=True" in tooled.run("host(False)", timeout=20).error.message
+
+
+def test_a_tool_that_exits_does_not_end_the_caller(tooled, on_host):
+    async def exit_later():
+        sys.exit(2)
+
+    for tool in (sys.exit, exit_later):
+        on_host.append(tool)
+        assert tooled.run("host()", timeout=20).error.name == "SystemExit"
+    assert tooled.run("double(1)").value == 2
 
 
 def test_ctrl_c_in_a_tool_reaches_the_caller(tooled, on_host):
