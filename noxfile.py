@@ -17,6 +17,8 @@ nox.options.reuse_venv = "yes"
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = os.geteuid() == 0
+# Two plugins that come with langchain-tests stay out: anyio's runs the async tests, and nothing traces.
+INTEGRATION_TESTS = ["-m", "pytest", "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -30,6 +32,10 @@ def pytest_env() -> dict[str, str]:
     if os.environ.get("CI"):
         env["ISOLATE_TEST_REQUIRE_ALL"] = "1"
     return env
+
+
+def backends(default: str) -> dict[str, str]:
+    return {"ISOLATE_TEST_BACKENDS": os.environ.get("ISOLATE_TEST_BACKENDS") or default}
 
 
 @nox.session
@@ -83,7 +89,8 @@ def integrations(session: nox.Session) -> None:
     extras = ",".join(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"})
     session.install("-e", f".[{extras}]", *group("integrations"))
     session.run("mypy", *Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py"))
-    session.run("python", "-m", "pytest", "tests/integrations", *session.posargs, env=pytest_env())
+    env = {**pytest_env(), **backends("process,gvisor")}
+    session.run("python", *INTEGRATION_TESTS, *session.posargs, env=env)
 
 
 def in_the_lab(session: nox.Session, markers: str) -> None:
@@ -129,6 +136,13 @@ def engines(session: nox.Session) -> None:
     """Run the whole conformance suite on rootless Podman and rootless Docker."""
     env = {**pytest_env(), "ISOLATE_TEST_BACKENDS": "podman,docker"}
     as_ordinary_user(session, "test", ["-m", "pytest", "tests/conformance", *session.posargs], env)
+
+
+@nox.session(default=False)
+def suites(session: nox.Session) -> None:
+    """Run the frameworks' own suites on rootless Podman and rootless Docker."""
+    args = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py", *session.posargs]
+    as_ordinary_user(session, "integrations", args, {**pytest_env(), **backends("podman,docker")})
 
 
 @nox.session(default=False)

@@ -108,6 +108,11 @@ class Result:
         """Whether the code ran to its end and exited with 0."""
         return self.reason == "exit" and self.exit_code == 0
 
+    @property
+    def hint(self) -> str:
+        """The policy's part in a failure: the denials, and the setting that was the likely cause."""
+        return " ".join(self._advice())
+
     def check(self) -> Result:
         """Return this result if it is `ok`, and raise `ExecutionError` if not."""
         if not self.ok:

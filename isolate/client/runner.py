@@ -80,6 +80,7 @@ class Runner(Session):
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
+        max_output: int | str | None = None,
         timeout: Timeout = FROM_POLICY,
         cpu_time: float | None = None,
         on_stdout: OutputCallback | None = None,
@@ -87,13 +88,12 @@ class Runner(Session):
     ) -> Op[Result]:
         """Run one command, and return when it exits. Children that it left in the background live on.
 
-        `cwd` is relative to the workdir, `env` adds to the policy's, and `user` needs `allow_root`. The other
-        arguments are those of `run`.
+        `cwd` is relative to the workdir, `env` adds to the policy's, and `user` needs `allow_root`.
+        `max_output` takes the place of `limits.output`. The other arguments are those of `run`.
         """
         request = arguments.command(self.plan.policy, argv, cwd, env, user)
-        return (
-            yield from self.finish(request, self._streams(input, on_stdout, on_stderr), timeout, cpu_time)
-        )
+        streams = self._streams(input, on_stdout, on_stderr, max_output)
+        return (yield from self.finish(request, streams, timeout, cpu_time))
 
     def shell(
         self,
@@ -103,6 +103,7 @@ class Runner(Session):
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
+        max_output: int | str | None = None,
         timeout: Timeout = FROM_POLICY,
         cpu_time: float | None = None,
         on_stdout: OutputCallback | None = None,
@@ -111,7 +112,7 @@ class Runner(Session):
         """Run a script with bash, or with sh where there is no bash. The arguments are those of `exec`."""
         arguments.source_text("script", script)
         request = arguments.command(self.plan.policy, ["sh"], cwd, env, user)
-        streams = self._streams(input, on_stdout, on_stderr)
+        streams = self._streams(input, on_stdout, on_stderr, max_output)
         return (yield from self.interpret("bash", script, request, streams, timeout, cpu_time))
 
     def reset(self) -> Op[None]:
@@ -232,10 +233,14 @@ class Runner(Session):
                 )
 
     def _streams(
-        self, input: Input | None, on_stdout: OutputCallback | None, on_stderr: OutputCallback | None
+        self,
+        input: Input | None,
+        on_stdout: OutputCallback | None,
+        on_stderr: OutputCallback | None,
+        max_output: int | str | None = None,
     ) -> Streams:
         for name, callback in (("on_stdout", on_stdout), ("on_stderr", on_stderr)):
             if callback is not None and not callable(callback):
                 raise TypeError(f"{name} must be a function that takes text, such as sys.stdout.write")
-        limit = self.plan.policy.limits.output
+        limit = values.or_none(values.size, "max_output", max_output) or self.plan.policy.limits.output
         return Streams(input, Capture(limit, on_stdout), Capture(limit, on_stderr))

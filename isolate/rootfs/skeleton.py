@@ -26,6 +26,14 @@ _ETC = {
     # Without a name, git refuses to commit. A repository's own settings still come first.
     "gitconfig": f"[user]\n\tname = sandbox\n\temail = sandbox@{HOSTNAME}.invalid\n",
 }
+# What `adduser`, `chfn`, `su` and their like need. Root is let in, and nobody else.
+_ROOTS_ETC = {
+    "adduser.conf": "",
+    "pam.d/other": (
+        "auth sufficient pam_rootok.so\nauth required pam_deny.so\n"
+        "account required pam_permit.so\nsession required pam_permit.so\n"
+    ),
+}
 _SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm")
 _ROOTS_DIRECTORIES = ("/etc", "/home", "/opt", "/run", "/var")
 
@@ -37,13 +45,14 @@ def skeleton(allow_root: bool) -> tuple[Entry | AnyMount, ...]:
 
 def _parts(allow_root: bool) -> Iterator[Entry | AnyMount]:
     yield Entry("/proc", mode=0o555)
-    for name, content in _ETC.items():
+    for name, content in (_ETC | _ROOTS_ETC if allow_root else _ETC).items():
         yield Entry(f"/etc/{name}", "file", content, mode=0o644)
     yield Entry("/etc/mtab", "link", "/proc/self/mounts")
     yield Scratch(HOME)
     for path in _SHARED_DIRECTORIES:
         yield Scratch(path, mode=0o1777, owner="root")
     if allow_root:
+        yield Entry("/etc/skel")
         yield Scratch("/root", owner="root")
         for path in _ROOTS_DIRECTORIES:
             yield Scratch(path, owner="root")

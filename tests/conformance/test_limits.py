@@ -120,6 +120,8 @@ def test_output_and_the_default_timeout(make, sb):
     assert (result.truncated, result.ok, "".join(heard)) == (True, True, everything)
     assert "limits.output" in str(result)
     assert not sandbox.shell("printf %1000s", timeout=None).truncated
+    assert sandbox.exec(["seq", "20000"], max_output="1MiB", timeout=None).stdout == everything
+    assert sandbox.shell("echo abcdefgh", max_output=4, timeout=None).stdout == "abh\n"
 
     value = sandbox.run("'x' * 100_000", timeout=None)
     assert (value.value, value.truncated, value.ok) == (None, True, True)

@@ -98,6 +98,10 @@ def check_allow_root(make, tmp_path):
     with pytest.raises(PermissionError):
         sb.files.read_text("/home/ann/note")
 
+    added = sb.shell("adduser --comment Bo --disabled-password bo && su bo -c 'cd && pwd'", user="root")
+    assert (added.stdout.splitlines()[-1], added.stderr) == ("/home/bo", "")
+    assert not sb.shell("su bo -c true").ok
+
     sb.shell("touch /shared/roots; chmod 4755 /shared/roots", user="root")
     assert (shared / "own").stat().st_uid == os.geteuid()
     assert not (shared / "roots").stat().st_mode & 0o6000

@@ -1,11 +1,23 @@
+import subprocess
+import sys
+from importlib.metadata import metadata
+
 import pytest
 
-from isolate.integrations import _needs_extra
+# Each adapter's extra, and the package that it imports.
+EXTRAS = {
+    "deepagents": "deepagents",
+    "inspect-ai": "inspect_ai",
+    "openai-agents": "agents",
+    "pydantic-ai": "pydantic_ai",
+}
 
 
-def test_a_missing_framework_gives_the_install_command():
-    with (
-        pytest.raises(ImportError, match=r"'absent'.*pip install 'isolate-sandbox\[some\]'"),
-        _needs_extra("some"),
-    ):
-        import absent  # noqa: F401
+@pytest.mark.parametrize(("extra", "package"), EXTRAS.items())
+def test_a_missing_framework_gives_the_install_command(extra, package):
+    code = (
+        f"import sys; sys.modules[{package!r}] = None; import isolate.integrations.{extra.replace('-', '_')}"
+    )
+    complaint = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert complaint.endswith(f"pip install 'isolate-sandbox[{extra}]'\n")
+    assert extra in metadata("isolate-sandbox").get_all("Provides-Extra")

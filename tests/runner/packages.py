@@ -16,6 +16,7 @@ from . import CACHE, DAEMON_PATH, DAEMON_ROOT, SYSTEM_PATH, say
 
 # Each package, with the program that makes it unnecessary when that came from somewhere else.
 PACKAGES: dict[str, str | None] = {
+    "adduser": None,
     "bubblewrap": "bwrap",
     "curl": "curl",
     "e2fsprogs": "mke2fs",
