@@ -29,7 +29,7 @@ running = 0
 while last < began + duration:
     sum(range(1000))
     now = time.monotonic()
-    running += now - last if now - last < 0.005 else 0
+    running += now - last if now - last < gap else 0
     last = now
 running / (last - began)
 """
@@ -92,7 +92,9 @@ for _ in range(100): children.append(subprocess.Popen(["sleep", "300"]))
 
 def test_a_fraction_of_a_cpu(make):
     sandbox = make(limits=Limits(cpus=0.25))
-    assert 0.01 < sandbox.run(BURN, variables={"duration": seconds(1.5)}).check().value < 0.4
+    # A longer gap is time off the CPU. It has to be shorter than another process's time slice.
+    timing = {"duration": seconds(1.5), "gap": min(seconds(0.0003), 0.005)}
+    assert 0.01 < sandbox.run(BURN, variables=timing).check().value < 0.4
     stopped = sandbox.run("while True: pass", timeout=0.3)
     assert (stopped.reason, stopped.state_lost) == ("timeout", False)
 
