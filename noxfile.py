@@ -89,7 +89,8 @@ def integrations(session: nox.Session) -> None:
     extras = ",".join(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"})
     session.install("-e", f".[{extras}]", *group("integrations"))
     session.run("mypy", *Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py"))
-    env = {**pytest_env(), **backends("process,gvisor")}
+    # uv does not compile what it installs, and each process would compile the frameworks anew.
+    env = {**pytest_env(), **backends("process,gvisor"), "PYTHONDONTWRITEBYTECODE": None}
     session.run("python", *INTEGRATION_TESTS, *session.posargs, env=env)
 
 

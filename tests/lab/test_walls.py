@@ -6,16 +6,25 @@ import pytest
 
 from .test_lab import lab
 
-pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(1800)
 
 
-def test_every_wall_holds_and_is_described():
-    script = "python -m isolate describe --json --require cgroup; python -m isolate verify --all --json"
-    done = lab("--env", "ISOLATE_ENGINE=none", "--", "sh", "-ec", script)
+@pytest.mark.lab
+def test_the_process_wall_holds_and_is_described():
+    script = "python -m isolate describe --json --require cgroup; python -m isolate verify --json"
+    done = lab("--", "sh", "-ec", script)
     assert done.returncode == 0, done.stdout + done.stderr
-    description, comparison = map(json.loads, done.stdout.splitlines())
+    description, verification = map(json.loads, done.stdout.splitlines())
     memory = description["limits"]["memory"]
     assert (memory["mechanism"], memory["ceiling"]) == ("cgroup v2", memory["value"])
     assert description["mac"] == {"label": "unconfined", "enforced": False}
     assert "Landlock ABI 2" in description["not_covered"]["landlock"]
-    assert {"landlock", "process", "gvisor"} <= comparison["backends"].keys()
+    assert (verification["backend"], verification["ok"]) == ("process", True)
+
+
+@pytest.mark.lab_full
+def test_every_wall_holds():
+    """gVisor takes many minutes over this under emulation."""
+    done = lab("--env", "ISOLATE_ENGINE=none", "--", "python", "-m", "isolate", "verify", "--all", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {"landlock", "process", "gvisor"} <= json.loads(done.stdout)["backends"].keys()
