@@ -25,6 +25,7 @@ def test_the_process_wall_holds_and_is_described():
 @pytest.mark.lab_full
 def test_every_wall_holds():
     """gVisor takes many minutes over this under emulation."""
-    done = lab("--env", "ISOLATE_ENGINE=none", "--", "python", "-m", "isolate", "verify", "--all", "--json")
+    command = "python", "-m", "isolate", "verify", "--all", "--json"
+    done = lab("--timeout", "1700", "--env", "ISOLATE_ENGINE=none", "--", *command)
     assert done.returncode == 0, done.stdout + done.stderr
     assert {"landlock", "process", "gvisor"} <= json.loads(done.stdout)["backends"].keys()
