@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 # The kind of a directory that cannot be listed, so that its files are not taken for deleted.
 CLOSED = "closed"
 
-_DIRECTORY = os.O_DIRECTORY | os.O_NOFOLLOW
 _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 20_000_000
 
@@ -70,7 +69,7 @@ class Replica:
             for step in filter(None, directory.split("/")):
                 parent = fd
                 try:
-                    fd = os.open(step, os.O_PATH | _DIRECTORY, dir_fd=parent)
+                    fd = os.open(step, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
                 finally:
                     os.close(parent)
             self.__exit__()
@@ -175,7 +174,7 @@ def _survey(parent: int, name: str, path: str, skipped: Container[str], found: d
     try:
         if path.count("/") + 1 >= trees.MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, "Nested too deep")
-        fd = os.open(name, os.O_RDONLY | _DIRECTORY, dir_fd=parent)
+        fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         for child in sorted(os.listdir(fd)):
             inner = f"{path}/{child}" if path else child
             try:
@@ -283,7 +282,7 @@ class Receiver:
         if kind == "directory":
             if not before:
                 os.mkdir(name, 0o700, dir_fd=parent)
-            self._file = os.open(name, os.O_RDONLY | _DIRECTORY, dir_fd=parent)
+            self._file = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         elif kind == "link":
             os.symlink(self._entry["target"], self._draft, dir_fd=parent)
             self._has_draft = True
