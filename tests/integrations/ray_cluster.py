@@ -120,9 +120,10 @@ def scenario():
             assert eventually(Path(marks, "stalled").exists, within=60)
             cluster.remove_node(second, allow_graceful=False)
             assert list(results) == [(value, cluster.head_node.node_id) for value in (6, 3, 2, 1)]
+            # Only the node's raylet was killed. Its workers exit when they notice.
+            assert eventually(lambda: not sb.alive, within=60)
             with pytest.raises(SandboxClosedError):
                 sb.run("1")
-            assert not sb.alive
             with pytest.raises(BackendUnavailableError, match="runsc is not on PATH"):
                 list(deep.map(where, [1]))
 
