@@ -24,7 +24,7 @@ _FILE_METHODS = (
     "remove",
 )
 # These stream, or name a path or a port of the caller's machine.
-_LOCAL_ONLY = ("spawn", "forward", "snapshot", "fork", "upload", "download", "on_stdout", "on_stderr")
+_LOCAL_ONLY = ("spawn", "forward", "upload", "download", "on_stdout", "on_stderr")
 
 
 def _refuse(name: str) -> UnsupportedError:
