@@ -16,15 +16,16 @@ from .errors import (
     UnsupportedError,
     WeakerIsolationWarning,
 )
-from .files import FileInfo
+from .files import AsyncFiles, FileInfo, Files
 from .forward import AsyncForward, Forward
-from .policy import Limits, Mount, Network, Policy, Secret
+from .policy import Limits, Mount, Network, Policy, PolicyFields, Secret
 from .pool import AsyncPool, Pool
 from .result import Denial, ErrorInfo, Result, Usage
-from .sandbox import AsyncSandbox, Sandbox
+from .sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from .spawned import AsyncSpawned, Spawned
 
 __all__ = [
+    "AsyncFiles",
     "AsyncForward",
     "AsyncPool",
     "AsyncSandbox",
@@ -37,6 +38,7 @@ __all__ = [
     "ErrorInfo",
     "ExecutionError",
     "FileInfo",
+    "Files",
     "Forward",
     "InstallError",
     "Limits",
@@ -44,10 +46,12 @@ __all__ = [
     "Network",
     "Policy",
     "PolicyError",
+    "PolicyFields",
     "Pool",
     "ProtocolError",
     "Result",
     "Sandbox",
+    "SandboxArguments",
     "SandboxClosedError",
     "SandboxError",
     "Secret",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Changes:
-    """Sorted, absolute paths in the sandbox. It is false if there are none."""
+    """What `changes()` found, as sorted, absolute paths in the sandbox. It is false if there are none."""
 
     added: list[str]
     changed: list[str]

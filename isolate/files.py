@@ -28,7 +28,7 @@ _WRITING = ("write", "mkdir", "remove")
 
 @attrs.frozen
 class FileInfo:
-    """`mode` holds the permission bits, and `modified` is in seconds since the epoch."""
+    """One entry of a directory. `mode` is the permission bits, and `modified` seconds since the epoch."""
 
     name: str
     kind: Literal["file", "directory", "link", "other"]
@@ -38,10 +38,12 @@ class FileInfo:
 
     @property
     def is_file(self) -> bool:
+        """Whether it is a regular file."""
         return self.kind == "file"
 
     @property
     def is_dir(self) -> bool:
+        """Whether it is a directory."""
         return self.kind == "directory"
 
 

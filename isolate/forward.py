@@ -34,6 +34,7 @@ class _Base:
 
     @property
     def host(self) -> str:
+        """The address on the host."""
         return self._core.address[0]
 
     @property
@@ -43,6 +44,7 @@ class _Base:
 
     @property
     def url(self) -> str:
+        """Both together, for an HTTP server."""
         return f"http://{self.host}:{self.port}"
 
     def __repr__(self) -> str:

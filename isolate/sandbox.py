@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import attrs
 
-from . import backends
+from . import backends, checking
 from .client import outside
 from .client.call import Call
 from .client.reactor import tool_loop
@@ -64,7 +64,7 @@ def _module_names(preload: Sequence[str]) -> tuple[str, ...]:
 
 
 class SandboxArguments(PolicyFields, total=False):
-    """The keywords of `Sandbox`, for what passes them on."""
+    """The keywords of `Sandbox`, to type a function that passes them on."""
 
     policy: Policy | None
     image: StrPath | None
@@ -97,6 +97,7 @@ class _Base:
 
     @property
     def id(self) -> str:
+        """A random name, which its cgroup, container and log records carry too."""
         return self._core.plan.id
 
     @property
@@ -106,10 +107,12 @@ class _Base:
 
     @property
     def policy(self) -> Policy:
+        """The policy that it was made with."""
         return self._core.policy
 
     @property
     def workdir(self) -> str:
+        """Where code starts, as a path in the sandbox."""
         return self._core.plan.policy.workdir
 
     @property
@@ -145,7 +148,7 @@ class Sandbox(_Base):
     changes = blocking(Runner.changes)
     sync = blocking(Runner.sync)
     describe = blocking(Runner.describe)
-    verify = blocking(Runner.verify)
+    verify = blocking(checking.verify)
     restrict = blocking(outside.restrict)
     install = blocking(outside.install)
     forward = blocking(_wrapped(outside.forward, Forward))
@@ -153,6 +156,7 @@ class Sandbox(_Base):
 
     @property
     def files(self) -> Files:
+        """The operations on its files."""
         return Files(FileOperations(self._core))
 
     def __enter__(self) -> Self:
@@ -176,7 +180,7 @@ class AsyncSandbox(_Base):
     changes = awaitable(Runner.changes)
     sync = awaitable(Runner.sync)
     describe = awaitable(Runner.describe)
-    verify = awaitable(Runner.verify)
+    verify = awaitable(checking.verify)
     restrict = awaitable(outside.restrict)
     install = awaitable(outside.install)
     forward = awaitable(_wrapped(outside.forward, AsyncForward))
@@ -184,6 +188,7 @@ class AsyncSandbox(_Base):
 
     @property
     def files(self) -> AsyncFiles:
+        """The operations on its files."""
         return AsyncFiles(FileOperations(self._core))
 
     async def __aenter__(self) -> Self:

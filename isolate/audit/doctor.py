@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from .. import backends
-from . import strongest
-from .starts import Start, try_starting
+from ..backends import strongest
+from ..backends.starts import Start, try_starting
 from .tables import as_text
 
 VERSION = 1

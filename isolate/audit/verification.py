@@ -14,7 +14,7 @@ VERSION = 1
 
 @attrs.frozen
 class Check:
-    """`judged_by` is "host" if the host saw the outcome itself, and "guest" if a probe had to tell it."""
+    """One check of `verify()`. `judged_by` is "guest" if only a probe could tell the outcome."""
 
     name: str
     passed: bool
@@ -24,7 +24,7 @@ class Check:
 
 @attrs.frozen(repr=False)
 class Verification(Tabular):
-    """It prints as a table. `skipped` has the checks that could not be made, each with why."""
+    """What `verify()` found. It prints as a table. `skipped` has what could not be checked, with why."""
 
     backend: str
     checks: tuple[Check, ...]
@@ -32,6 +32,7 @@ class Verification(Tabular):
 
     @property
     def ok(self) -> bool:
+        """Whether every check that was made passed."""
         return all(check.passed for check in self.checks)
 
     def __bool__(self) -> bool:

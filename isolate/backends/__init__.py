@@ -5,11 +5,19 @@ from __future__ import annotations
 import os
 import pkgutil
 import sys
+from typing import TYPE_CHECKING
 
 from ..errors import BackendUnavailableError, PolicyError, suggest
 from .base import Backend
 
-__all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Landlock", "Process", "resolve"]
+if TYPE_CHECKING:  # each is imported on first use, since most need Linux or an extra
+    from .container import Container
+    from .firecracker import Firecracker
+    from .gvisor import Gvisor
+    from .landlock import Landlock
+    from .process import Process
+
+__all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Landlock", "Process"]
 
 ENTRY_POINT_GROUP = "isolate.backends"
 
@@ -45,19 +53,32 @@ def resolve(backend: str | Backend | None) -> Backend:
     if not isinstance(name, str):
         raise PolicyError(f"backend: {name!r} is neither a name nor a backend object.")
     if name == _STRONGEST:
-        from ..audit.strongest import strongest
+        from .strongest import strongest
 
-        name = strongest()
+        name = strongest(names_by_depth())
     if name in _BUILT_IN and name != "container" and sys.platform != "linux":
         raise BackendUnavailableError(
             f"The {name} backend needs Linux, and this is {sys.platform}.",
             "Run in a Linux VM or under WSL 2, or use backend='container' with an image.",
         )
-    references = _BUILT_IN if name in _BUILT_IN else _registered() | _BUILT_IN
-    if name not in references:
-        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*references, _STRONGEST])}")
-    chosen: Backend = pkgutil.resolve_name(references[name])()
-    return chosen
+    if name in _BUILT_IN:
+        built_in: Backend = pkgutil.resolve_name(_BUILT_IN[name])()
+        return built_in
+    if name not in _registered():
+        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*names(), _STRONGEST])}")
+    return _load(name, _registered()[name])
+
+
+def _load(name: str, reference: str) -> Backend:
+    remedy = f"Reinstall the package that registers {reference}, or choose another backend."
+    try:
+        kind = pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BackendUnavailableError(f"The {name} backend cannot be loaded: {error}.", remedy) from error
+    backend = kind() if callable(kind) else None
+    if not isinstance(backend, Backend):
+        raise BackendUnavailableError(f"{reference} is not a class with a `name` and a `launch`.", remedy)
+    return backend
 
 
 def names_by_depth() -> list[str]:

@@ -146,10 +146,15 @@ class Impatient(Protocol):
 
 @runtime_checkable
 class Backend(Protocol):
-    """One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`."""
+    """What builds a wall.
+
+    One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`.
+    """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What `Sandbox.backend` and errors call it."""
+        ...
 
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         """Start the agent behind the wall.

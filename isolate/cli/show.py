@@ -69,7 +69,7 @@ def doctor_command(as_json: bool, deadline: str | None) -> None:
     It exits with 1 if none works.
     """
     from ..audit.doctor import diagnose
-    from ..audit.starts import DEADLINE
+    from ..backends.starts import DEADLINE
 
     diagnosis = diagnose(DEADLINE if deadline is None else values.seconds("--deadline", deadline))
     _print(diagnosis, as_json)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from ..audit.verification import Verification
-from ..errors import ExecutionError, SandboxClosedError, UnsupportedError
+from ..errors import ExecutionError, SandboxClosedError
 from ..policy import values
 from ..policy.mount import StrPath
 from ..result import Result
@@ -19,7 +17,7 @@ from .call import Call
 from .exchange import Capture, Feed
 from .results import Input, OutputCallback, Streams, collect
 from .session import Session
-from .steps import Op, deadline_in, offload
+from .steps import Op, deadline_in
 from .tools import Toolbox
 
 Language = Literal["python", "bash", "javascript"]
@@ -155,17 +153,6 @@ class Runner(Session):
         if call.link.connection.ending:
             raise call.link.error()
         return call
-
-    def verify(self) -> Op[Verification]:
-        """Check that the walls hold, with harmless probes that aim only at canaries made for the purpose.
-
-        The sandbox's files and variables are left as they are. Limits are tried on twins with small ones.
-        """
-        if sys.platform != "linux":
-            raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's host.")
-        from ..audit.verify import verify
-
-        return (yield from offload(lambda: verify(self)))
 
     def python_request(
         self, code: str, variables: Mapping[str, object] | None, script_argv: list[str] | None

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
-from ..policy import PolicyFields
-
-if TYPE_CHECKING:
-    from .. import Policy
+from .. import Policy, PolicyFields
 
 
 class Settings(PolicyFields, total=False):

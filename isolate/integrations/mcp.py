@@ -6,9 +6,8 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Literal, Unpack
 
-from .. import AsyncSandbox, Result, SandboxError
+from .. import AsyncSandbox, Result, SandboxArguments, SandboxError
 from ..backends import Backend
-from ..sandbox import SandboxArguments
 from . import _needs_extra
 
 with _needs_extra("mcp"):

@@ -5,9 +5,8 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from .. import Result, Sandbox, SandboxError
+from .. import Result, Sandbox, SandboxArguments, SandboxError
 from ..backends import Backend
-from ..sandbox import SandboxArguments
 from . import _needs_extra
 
 with _needs_extra("smolagents"):

@@ -9,8 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from isolate import BackendUnavailableError, Sandbox, WeakerIsolationWarning, backends
-from isolate.audit import comparison, starts, strongest, verify
-from isolate.audit.starts import Start
+from isolate.audit import comparison, starter, verify
+from isolate.backends import starts, strongest
+from isolate.backends.starts import Start
 from isolate.cli import main
 from tests import host
 from tests.audit.layers import removing
@@ -91,7 +92,7 @@ def test_a_backend_that_can_give_up_in_time_says_why(monkeypatch, capsys):
         raise BackendUnavailableError(f"Silent after {self.boot_timeout} s.", "Use another host.")
 
     monkeypatch.setattr(backends.Firecracker, "launch", launch)
-    starts.main("firecracker", str(starts.DEADLINE))
+    starter.main("firecracker", str(starts.DEADLINE))
     start = Start(**json.loads(capsys.readouterr().out))
     assert (start.works, start.cause, start.remedy) == (False, "Silent after 7.5 s.", "Use another host.")
 
@@ -201,3 +202,14 @@ def test_verify_exits_with_1_when_a_check_fails(monkeypatch):
         done = CliRunner().invoke(main, ["verify", "--json"])
     failed = [check["name"] for check in json.loads(done.stdout)["checks"] if not check["passed"]]
     assert (done.exit_code, failed) == (1, ["system calls"])
+
+
+@pytest.mark.parametrize("reference", ["absent_module:Wall", "json:Absent", "json:JSONDecoder", "os:sep"])
+def test_a_registered_backend_that_is_broken_is_named(monkeypatch, tmp_path, reference):
+    files = {
+        "broken-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: broken\nVersion: 1\n",
+        "broken-1.dist-info/entry_points.txt": f"[isolate.backends]\nbroken={reference}",
+    }
+    monkeypatch.syspath_prepend(host.plant(tmp_path / "plugin", files))
+    with pytest.raises(BackendUnavailableError, match=f"Reinstall the package that registers {reference}"):
+        Sandbox("broken")

@@ -12,11 +12,10 @@ import attrs
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from ... import Policy, PolicyError, Sandbox, SandboxClosedError
+from ... import Policy, PolicyError, PolicyFields, Sandbox, SandboxArguments, SandboxClosedError
 from ...backends import Backend
-from ...policy import PolicyFields, values
+from ...policy import values
 from ...pool.pool import Mapper
-from ...sandbox import SandboxArguments
 from . import node, placement
 from .lease import RemoteSandbox, answer
 

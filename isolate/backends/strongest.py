@@ -20,7 +20,6 @@ from pathlib import Path
 
 import attrs
 
-from .. import backends
 from ..errors import BackendUnavailableError, WeakerIsolationWarning
 from ..paths import cache_directory
 from . import starts
@@ -35,13 +34,14 @@ _lock = threading.Lock()
 _known: dict[str, dict[str, Start]] = {}
 
 
-def strongest() -> str:
+def strongest(depths: Iterable[str]) -> str:
+    """The first of these names that starts."""
     with _lock:
         host = _fingerprint()
         if host not in _known:
             _known[host] = _load(host)
         passed_over: list[Start] = []
-        for name in backends.names_by_depth():
+        for name in depths:
             if name not in _known[host]:
                 _store(host, starts.try_starting([name], starts.DEADLINE))
             if _known[host][name].works:

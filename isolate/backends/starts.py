@@ -12,19 +12,19 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO
 
 import attrs
 
-from ..backends.base import Impatient
-from ..errors import BackendUnavailableError, SandboxError, printable
+from ..errors import printable
 
 DEADLINE = 15.0
 
-_ENTRY = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
+_ENTRY = (
+    "import sys; sys.path[:] = sys.argv[3:]; from isolate.audit.starter import main; main(*sys.argv[1:3])"
+)
 
 
 @attrs.frozen
@@ -81,31 +81,3 @@ def _outcome(name: str, exit_code: int | None, output: IO[bytes], deadline: floa
         )
     cause = f"Its trial exited with status {exit_code}. {printable(' '.join(lines[-1:]))}".strip()
     return Start(name, False, 0.0, cause, f"Run `isolate run -b {name} -c pass` to see the whole error.")
-
-
-def main(name: str, deadline: str) -> None:
-    began = time.monotonic()
-    warnings.simplefilter("ignore")
-    facts: dict[str, Any]
-    try:
-        facts = {"works": True, **_start(name, float(deadline))}
-    except BackendUnavailableError as error:
-        facts = {"works": False, "cause": error.cause, "remedy": error.remedy}
-    except SandboxError as error:
-        facts = {"works": False, "cause": str(error), "remedy": "Act on that, or use another backend."}
-    print(json.dumps({"backend": name, "seconds": round(time.monotonic() - began, 3), **facts}), flush=True)
-
-
-def _start(name: str, deadline: float) -> dict[str, Any]:
-    from .. import backends
-    from ..sandbox import Sandbox
-
-    backend = backends.resolve(name)
-    if isinstance(backend, Impatient):
-        backend = backend.giving_up_within(deadline)
-    with Sandbox(backend) as sandbox:
-        sandbox.run("pass").check()
-        description = sandbox.describe()
-    held = {name: description.limits[name]["mechanism"] for name in ("memory", "processes", "disk")}
-    facts = {name: getattr(description, name) for name in ("kernel", "layers", "not_covered")}
-    return {**facts, "mechanisms": held}

@@ -1,0 +1,22 @@
+"""The operation `verify`. Its probes start sandboxes of their own, so it stands above the client."""
+
+from __future__ import annotations
+
+import sys
+
+from .audit.verification import Verification
+from .client.runner import Runner
+from .client.steps import Op, offload
+from .errors import UnsupportedError
+
+
+def verify(runner: Runner) -> Op[Verification]:
+    """Check that the walls hold, with harmless probes that aim only at canaries made for the purpose.
+
+    The sandbox's files and variables are left as they are. Limits are tried on twins with small ones.
+    """
+    if sys.platform != "linux":
+        raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's host.")
+    from .audit import verify
+
+    return (yield from offload(lambda: verify.verify(runner)))
