@@ -96,7 +96,7 @@ class Connection:
                 yield
                 self._send()
             except BaseException as error:
-                # Ctrl-C can strike between a write and its bookkeeping, and then the stream is lost.
+                # A signal's handler may raise between a write and its bookkeeping. Then the stream is lost.
                 self.end(Ending(f"The sandbox was destroyed by {type(error).__name__} in mid-frame."))
                 raise
 

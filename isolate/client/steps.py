@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from . import interrupts
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -85,6 +87,10 @@ def offload(function: Callable[[], T]) -> Op[T]:
 
 
 def run_blocking(operation: Op[T]) -> T:
+    return interrupts.shielded(_drive, operation)
+
+
+def _drive(operation: Op[T]) -> T:
     resume: Callable[[Any], Step] = operation.send
     answer: Any = None
     while True:
@@ -103,9 +109,11 @@ def run_blocking(operation: Op[T]) -> T:
 
 def _do_blocking(step: Step) -> object:
     if isinstance(step, Offload):
-        return step.function()
+        outcome = step.function()
+        interrupts.deliver()
+        return outcome
     if isinstance(step, Notify):
-        outcome = step.function(step.argument)
+        outcome = interrupts.exposed(step.function, step.argument)
         if isinstance(outcome, Coroutine):
             outcome.close()
             raise TypeError(f"{step.function!r} is async: use AsyncSandbox, or pass a plain function")
@@ -120,9 +128,10 @@ def _do_blocking(step: Step) -> object:
 
     step.bell.listeners.append(wake)
     try:
+        interrupts.deliver()
         while not step.ready():
             left = -1 if step.deadline is None else max(0, step.deadline - time.monotonic())
-            if not rung.acquire(timeout=left):
+            if not interrupts.exposed(rung.acquire, True, left):
                 return bool(step.ready())
         return True
     finally:
