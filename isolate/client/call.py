@@ -66,7 +66,10 @@ class Call:
         self._started = time.monotonic()
         link.note_activity()
         with self._connection.held():  # so that no news can come before `channel` is set
-            self.channel = self._connection.open(request, self._on_change)
+            # A write that finds the sandbox dead tells of it at once, before there is a `channel`.
+            self.channel = self._connection.open(request, self.bell.ring)
+            if not self._connection.ending:
+                self.channel.on_change = self._on_change
 
     @property
     def over(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import threading
 import warnings
@@ -37,6 +38,7 @@ class Session:
         self._tracker = Tracker(self.plan)
         self._closed = False
         self._starting = threading.Lock()
+        self._owner: int | None = None
 
     @property
     def alive(self) -> bool:
@@ -45,11 +47,11 @@ class Session:
 
     def link(self) -> Op[Link]:
         """The running sandbox, started if need be."""
-        link = self._link or (yield from offload(self._start))
-        if not link.is_ours:
+        if not self._claim():
             raise SandboxClosedError(
                 "This sandbox belongs to the process that started it. Make a new one here."
             )
+        link = self._link or (yield from offload(self._start))
         if link.connection.ending:
             yield from offload(link.destroy)
             raise SandboxClosedError(str(link.error()))
@@ -107,6 +109,11 @@ class Session:
         link = yield from self.link()
         return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))
 
+    def _claim(self) -> bool:
+        """Ask before taking `_starting`: a fork of the owner may have inherited that locked."""
+        self._owner = self._owner or os.getpid()
+        return self._owner == os.getpid()
+
     def _start(self) -> Link:
         with self._starting:
             if self._closed:
@@ -130,7 +137,7 @@ class Session:
             return self._link
 
     def _destroy(self) -> None:
-        if self._link and not self._link.is_ours:
+        if not self._claim():
             return
         with self._starting:
             if self._link:
