@@ -53,7 +53,8 @@ class Watchdog:
             now = time.monotonic()
             was_idle, self._active_until = self._active_until < now, now + _LONGEST_INTERVAL
             if was_idle:
-                self._connection.loop.call_soon_threadsafe(self._after, 0, self._check_memory)
+                loop = self._connection.loop
+                loop.call_soon_threadsafe(self._after, _SHORTEST_INTERVAL, self._check_memory)
 
     def stop(self) -> None:
         def cancel() -> None:

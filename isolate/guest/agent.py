@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from ..protocol import frames
 from ..protocol.multiplexer import Channel, Multiplexer
@@ -129,6 +130,7 @@ class Agent:
         for fd in (0, 1):
             os.dup2(silence, fd)
         failure = preload.import_all(channel.request["names"])
+        sys.path_importer_cache.clear()  # or each copy would, at the cost of hundreds of page faults
         evaluate.flush()
         for fd in (0, 1):
             os.dup2(stream[fd], fd)

@@ -22,7 +22,8 @@ def create(base: str, entries: list[dict[str, Any]], owners: dict[str, int] | No
             os.symlink(entry["content"], path)
         else:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry["mode"])
-            os.write(fd, os.fsencode(entry["content"]))
+            if entry["content"]:
+                os.write(fd, os.fsencode(entry["content"]))
             os.close(fd)
         if owners:
             os.lchown(path, owners[entry["owner"]], owners[entry["owner"]])

@@ -77,6 +77,9 @@ class Meter:
         self._signal(self._paused[::-1], signal.SIGCONT)
         self._paused = []
 
+    def kill(self) -> None:
+        self._signal(self.pids(), signal.SIGKILL)
+
     def _signal(self, pids: list[int], number: int) -> None:
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):

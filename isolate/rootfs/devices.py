@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 
@@ -19,8 +20,15 @@ _LINKS = {
 
 def device_parts(granted: Iterable[str] = ()) -> Iterator[Entry | Bind]:
     """The mounts are read-only, which still lets a device be written, but not have its mode changed."""
-    yield Entry("/dev/pts")
-    yield from (Entry(f"/dev/{name}", "link", target) for name, target in _LINKS.items())
-    yield from (
-        Bind(path, os.path.realpath(path), is_directory=False, device=True) for path in (*HARMLESS, *granted)
-    )
+    yield from _common_parts()
+    yield from map(_bind, granted)
+
+
+@functools.cache
+def _common_parts() -> tuple[Entry | Bind, ...]:
+    links = (Entry(f"/dev/{name}", "link", target) for name, target in _LINKS.items())
+    return Entry("/dev/pts"), *links, *map(_bind, HARMLESS)
+
+
+def _bind(path: str) -> Bind:
+    return Bind(path, os.path.realpath(path), is_directory=False, device=True)

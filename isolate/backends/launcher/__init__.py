@@ -11,5 +11,5 @@ the caller dies, it kills every child and removes their cgroups.
 
 Where AppArmor restricts user namespaces, the server is `trusted`, a copy that root has installed.
 
-`server`, `trusted`, `child` and `wire` run in the server; the other modules run in the caller.
+`server`, `priming`, `trusted`, `child` and `wire` run in the server; the other modules run in the caller.
 """

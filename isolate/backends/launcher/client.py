@@ -27,7 +27,7 @@ SECONDS_TO_ANSWER = 120
 MODULES = (
     "linux.mounts",
     "linux.namespaces",
-    *(f"backends.launcher.{name}" for name in ("wire", "child", "server")),
+    *(f"backends.launcher.{name}" for name in ("wire", "child", "priming", "server")),
     "linux.family",
     *(
         f"backends.landlock.warden.{name}"

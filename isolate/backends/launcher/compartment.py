@@ -132,10 +132,11 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     if cgroup:
         cleanup.callback(cgroup.remove)
     steps = []
+    is_privileged = idmap.is_privileged()
     image = [attrs.evolve(blueprint.image, writable=False)] if blueprint.image else []
     for mount in (*image, *blueprint.layout.mounts):
         steps.append(mount_step(mount))
-        if isinstance(mount, Bind) and idmap.is_privileged():
+        if isinstance(mount, Bind) and is_privileged:
             # Only here can root still reach every source, and map its owner.
             steps[-1]["fd"] = hand_over(
                 mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)

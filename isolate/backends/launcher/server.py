@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import gc
 import os
 import select
 import sys
@@ -13,7 +12,7 @@ from ...guest import evaluate, libc, preload, workload
 from ...guest.light import signal, socket
 from ...linux import mounts, namespaces
 from ..landlock.warden import life
-from . import child, wire
+from . import child, priming, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,8 +46,7 @@ def main(only: Only = None) -> int:
     wire.send(control, {"failure": failure})
     if failure:
         return 1
-    # What is here now is shared with every child. Collecting it would copy its pages into each.
-    gc.freeze()
+    priming.prime()
     children: dict[int, tuple[int, int]] = {}  # by pidfd: the pid, and the signal that ends it
     try:
         _serve(control, owner, children, obstacle, only)

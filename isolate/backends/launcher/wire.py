@@ -21,10 +21,17 @@ _DESCRIPTORS_AT_ONCE = 200
 
 def send(peer: socket.socket, record: dict[str, Any], fds: Sequence[int] = ()) -> None:
     body = plain.encode(record)
-    peer.sendall(_SIZES.pack(len(body), len(fds)) + body)
-    for start in range(0, len(fds), _DESCRIPTORS_AT_ONCE):
-        batch = fds[start : start + _DESCRIPTORS_AT_ONCE]
-        peer.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(batch)}i", *batch))])
+    message = _SIZES.pack(len(body), len(fds)) + body
+    # The first descriptors go with the record, so that the peer is woken once.
+    sent = peer.sendmsg([message], _rights(fds[:_DESCRIPTORS_AT_ONCE]))
+    if sent < len(message):
+        peer.sendall(message[sent:])
+    for start in range(_DESCRIPTORS_AT_ONCE, len(fds), _DESCRIPTORS_AT_ONCE):
+        peer.sendmsg([b"."], _rights(fds[start : start + _DESCRIPTORS_AT_ONCE]))
+
+
+def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
 
 
 def send_orders(peer: socket.socket, orders: dict[str, Any], fds: Sequence[int]) -> None:
@@ -39,19 +46,30 @@ def receive_orders(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
 
 def receive(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
     """Raise `EOFError` if the peer has gone."""
-    size, count = _SIZES.unpack(_read(peer, _SIZES.size))
-    record = plain.decode_record(_read(peer, size))
     fds: list[int] = []
-    while len(fds) < count:
-        data, rights, flags, _ = peer.recvmsg(
-            1, socket.CMSG_SPACE(4 * _DESCRIPTORS_AT_ONCE), socket.MSG_CMSG_CLOEXEC
-        )
-        fds += (fd for _, _, packed in rights for (fd,) in struct.iter_unpack("i", packed))
-        if not data or flags & socket.MSG_CTRUNC:
-            for fd in fds:
-                os.close(fd)
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) if data else EOFError
+    try:
+        head, is_whole = _read_with_rights(peer, _SIZES.size, fds)
+        size, count = _SIZES.unpack(head + _read(peer, _SIZES.size - len(head)))
+        record = plain.decode_record(_read(peer, size))
+        while is_whole and len(fds) < count:
+            is_whole = _read_with_rights(peer, 1, fds)[1]
+        if not is_whole:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    except BaseException:
+        for fd in fds:
+            os.close(fd)
+        raise
     return record, fds
+
+
+def _read_with_rights(peer: socket.socket, size: int, fds: list[int]) -> tuple[bytes, bool]:
+    """Add the descriptors that come along to `fds`. Return the data, and whether there was room for all."""
+    room = socket.CMSG_SPACE(4 * _DESCRIPTORS_AT_ONCE)
+    data, rights, flags, _ = peer.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    fds += (fd for _, _, packed in rights for (fd,) in struct.iter_unpack("i", packed))
+    if not data:
+        raise EOFError
+    return data, not flags & socket.MSG_CTRUNC
 
 
 def _read(peer: socket.socket, size: int) -> bytes:

@@ -1,0 +1,39 @@
+"""Readies the fork server's memory for being copied.
+
+Page faults are a third of what a start costs. A child pays for each page that it first writes to, if only to
+count a reference, so it should have little to free, and should make its new objects side by side.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+# Of Python's allocator for small objects.
+_BLOCK_SIZES = range(48, 513, 16)
+_OPEN_SPACE = 8192
+_MOST_PLUGS = 20_000
+
+_plugs: list[bytes] = []
+
+
+def prime() -> None:
+    # Each child would otherwise drop what these caches hold, entry by entry.
+    sys.path_importer_cache.clear()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    gc.collect()
+    for size in _BLOCK_SIZES:
+        _plug_gaps(size)
+    # What is here now is shared with every child. Collecting it would copy its pages into each.
+    gc.freeze()
+
+
+def _plug_gaps(size: int) -> None:
+    """Fill the scattered holes that freed objects of this size have left, until new ones lie in a row."""
+    length, in_a_row, last = size - sys.getsizeof(b""), 0, 0
+    for _ in range(_MOST_PLUGS):
+        _plugs.append(bytes(length))
+        in_a_row = in_a_row + size if id(_plugs[-1]) == last + size else 0
+        last = id(_plugs[-1])
+        if in_a_row >= _OPEN_SPACE:
+            return
