@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import errno
+import io
 import os
 import posixpath
 from typing import Any, Literal
@@ -65,16 +66,16 @@ class FileOperations:
     def read_bytes(self, path: StrPath, *, max_bytes: int | None = None, user: User = None) -> Op[bytes]:
         """A regular file's content. One larger than `max_bytes` (default: `limits.disk`) raises EFBIG."""
         limit = self._limit(max_bytes)
-        content = bytearray()
+        content = io.BytesIO()  # it hands over its buffer at the end, where a bytearray would be copied
 
         def keep(data: bytes) -> Op[None]:
-            if len(content) + len(data) > limit:
+            if content.tell() + len(data) > limit:
                 raise OSError(errno.EFBIG, f"Larger than max_bytes={limit}", self._absolute(path))
-            content.extend(data)
+            content.write(data)
             yield from ()
 
         yield from self._request("read", path, {"max_bytes": limit}, user, reader=keep)
-        return bytes(content)
+        return content.getvalue()
 
     def read_text(
         self, path: StrPath, *, encoding: str = "utf-8", max_bytes: int | None = None, user: User = None

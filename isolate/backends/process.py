@@ -71,7 +71,7 @@ class Process:
 
 
 def _hasten_end(root: int) -> None:
-    """The kernel kills the others only once PID 1 has freed its memory. This way they do that side by side."""
+    """The kernel kills the others only once PID 1 has freed its memory. Here they all do so at once."""
     with suppress(OSError), ExitStack() as cleanup:
         Meter(root, cleanup).kill()
 

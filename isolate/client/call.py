@@ -35,7 +35,7 @@ class Outcome:
     def parse(cls, message: dict[str, Any]) -> Outcome:
         outcome = cls(
             field(message, "exit_code", int),
-            field(message, "signal", int),
+            field(message, "signal", int, type(None)) or 0,
             field(message, "cpu_time", float),
             field(message, "peak_memory", int),
             field(message, "verdict", str, type(None)),

@@ -35,7 +35,8 @@ class Capture:
 
     def take(self, data: bytes) -> Op[None]:
         """No data means that the stream is over."""
-        self.keep(data)
+        if data:
+            self.keep(data)
         if self.callback and self._decoder:
             text = self._decoder.decode(data, final=not data)
             if text:
@@ -54,6 +55,8 @@ class Capture:
                 self._tail_size -= len(self._tail.popleft())
 
     def value(self) -> bytes:
+        if not self._tail:
+            return bytes(self._head)
         return bytes(self._head) + b"".join(self._tail)[len(self._head) - self._limit :]
 
 

@@ -62,13 +62,12 @@ def _collect(
     part = max(plan.policy.limits.output, _LEAST_PART)
     reply = Capture((REPLY_PARTS + 1) * part)
     given, stdout, stderr = streams.input, streams.stdout, streams.stderr
-    if not isinstance(given, str | bytes | bytearray | memoryview | None) and not hasattr(given, "read"):
-        raise TypeError(f"input must be text, bytes or an open file, not {type(given).__name__}")
-    given = given.encode() if isinstance(given, str) else given
-    feed = Feed.of(bytes(given)) if isinstance(given, bytes | bytearray | memoryview) else None
-    sizes = {"max_output": part, "max_reply": (REPLY_PARTS + 1) * part}
+    feed = None if given is None else _feed_of(given)
     toolbox = toolbox if toolbox and toolbox.offer(request) else None
-    call = Call(link, {**request, **sizes, "stdin": given is not None})
+    request = {**request, "max_output": part}
+    if given is not None:
+        request["stdin"] = True
+    call = Call(link, request)
     failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or toolbox):
         call.time_out_in(timeout)
@@ -78,8 +77,9 @@ def _collect(
             yield from exchange(call, feed, {**readers, QUESTIONS: desk.take}, timeout)
     else:
         yield from exchange(call, feed, readers, timeout)
-    yield from stdout.take(b"")
-    yield from stderr.take(b"")
+    for capture in (stdout, stderr):
+        if capture.callback:
+            yield from capture.take(b"")
     if failures:
         raise failures[0]
     outcome, reason = yield from call.conclude()
@@ -97,11 +97,12 @@ def _collect(
     if reason == "exit" and error:
         reason = "exception"
     stderr_bytes = stderr.value()
-    failed = reason != "exit" or outcome.exit_code
-    complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
-    advice = hint(plan, reason, complaint, timeout if call.timed_out else None) if failed else ""
-    if failed and not advice and link.connection.ending:
-        advice = str(link.error())
+    advice = ""
+    if reason != "exit" or outcome.exit_code:
+        complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
+        advice = hint(plan, reason, complaint, timeout if call.timed_out else None)
+        if not advice and link.connection.ending:
+            advice = str(link.error())
     was_cut_short = parts.pop("truncated", False)
     return Result(
         stdout_bytes=stdout.value(),
@@ -114,6 +115,17 @@ def _collect(
         hint=advice,
         **parts,
     )
+
+
+def _feed_of(given: Input) -> Feed | None:
+    """None for an open file, which a thread has to read."""
+    if isinstance(given, str):
+        return Feed.of(given.encode())
+    if isinstance(given, bytes | bytearray | memoryview):
+        return Feed.of(bytes(given))
+    if not hasattr(given, "read"):
+        raise TypeError(f"input must be text, bytes or an open file, not {type(given).__name__}")
+    return None
 
 
 def _as_timeout(error: ErrorInfo, reason: str) -> ErrorInfo:

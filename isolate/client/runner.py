@@ -157,17 +157,15 @@ class Runner(Session):
     def python_request(
         self, code: str, variables: Mapping[str, object] | None, script_argv: list[str] | None
     ) -> dict[str, Any]:
-        request: dict[str, Any] = {"code": code, "variables": arguments.encoded_variables(variables)}
+        request: dict[str, Any] = {"code": code}
+        if variables is not None:
+            request["variables"] = arguments.encoded_variables(variables)
         if self.plan.preload and self.plan.needs_new_python:
             request["preload"] = self.plan.preload
         if script_argv is None:
-            return {
-                "op": "cell",
-                "packages": self.plan.package_directory,
-                "workdir": self.plan.policy.workdir,
-                "installs": self.installs,
-                **request,
-            }
+            if self.installs:
+                request.update(installs=self.installs, packages=self.plan.package_directory)
+            return {"op": "cell", "workdir": self.plan.policy.workdir, **request}
         return {"op": "script", "argv": script_argv, "wants_value": False, **request}
 
     def finish(

@@ -6,9 +6,10 @@ import marshal
 import os
 import struct
 
-from ..protocol import Violation, frames, plain
+from ..protocol import Violation, frames
 from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import interpreter, processes, workload
+from .evaluate import REPLY_PARTS
 from .job import Context, Job, outcome_of
 from .light import signal, socket
 from .loop import READ, WRITE
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 _INTERRUPTS = 4
 # Of the host's patience, which is longer where the guest is slow.
 _SHARE_PER_INTERRUPT = 0.05
+# A cell's first output waits this long, 1 ms as a rule. A quick cell's then goes with its outcome, which
+# saves waking the agent and the host a second time.
+_SHARE_OF_SILENCE = 0.0002
 
 
 class Interpreter:
@@ -125,7 +129,7 @@ class Cell(Job):
         self._cells = cells
         self._interrupts = 0
         self._switchboard: Switchboard | None = None
-        self._room = channel.request.get("max_reply", 0)
+        self._room = (REPLY_PARTS + 1) * channel.request.get("max_output", 0)
 
     def start(self, process: Interpreter, is_new: bool) -> None:
         stdin = -1
@@ -143,6 +147,8 @@ class Cell(Job):
         # Only this way can the sender be trusted with `marshal`. Every Python 3 reads version 2.
         process.submit(marshal.dumps(self.channel.request, 2), stdin)
         self.on_change()
+        silence = self.context.setup["patience"] * _SHARE_OF_SILENCE
+        self.context.loop.overlook([source.fd for source in self.sources if source.open], silence)
 
     def on_change(self) -> None:
         super().on_change()
@@ -153,15 +159,10 @@ class Cell(Job):
         if kind == frames.DATA and len(payload) <= self._room:
             self._room -= len(payload)
             self.channel.write(REPLY, payload)
-        elif kind == frames.CLOSE:
-            done = plain.decode_record(payload)
-            cpu_time = plain.field(done, "cpu_time", float)
+        elif kind == frames.CLOSE and len(payload) == interpreter.DONE.size:
+            exit_code, cpu_time, peak_memory = interpreter.DONE.unpack(payload)
             process.cpu_reported += cpu_time
-            self.finish(
-                exit_code=plain.field(done, "exit_code", int) & 0xFF,
-                cpu_time=cpu_time,
-                peak_memory=plain.field(done, "peak_memory", int) % 2**63,
-            )
+            self.finish(exit_code=exit_code, cpu_time=cpu_time, peak_memory=peak_memory % 2**63)
         else:
             raise Violation("an unexpected frame from the interpreter")
 

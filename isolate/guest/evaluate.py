@@ -98,8 +98,9 @@ def evaluate(
     if tree.body and isinstance(tree.body[-1], _ast.Expr):
         expression = _ast.Expression(tree.body.pop().value)
         parts.append(compile(expression, filename, "eval", flags, dont_inherit=True))
-    parts.insert(0, compile(tree, filename, "exec", flags, dont_inherit=True))
-    if wait and any(part.co_flags & _CO_COROUTINE for part in parts):
+    if tree.body or not parts:
+        parts.insert(0, compile(tree, filename, "exec", flags, dont_inherit=True))
+    if wait and (parts[0].co_flags | parts[-1].co_flags) & _CO_COROUTINE:
         return wait(_run_in_loop(parts, namespace))
     for part in parts:
         value = eval(part, namespace)

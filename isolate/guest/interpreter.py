@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 DOOR_FD = PRIVATE_FD + 1
+# A cell's exit code, CPU time and peak memory.
+DONE = struct.Struct("!BdQ")
 
 
 class Interpreter:
@@ -49,10 +51,10 @@ class Interpreter:
                 return exit_code  # a child that the cell forked has run off the cell's end
             if signal.getsignal(signal.SIGINT) != self._on_interrupt:
                 signal.signal(signal.SIGINT, self._on_interrupt)  # the next cell's timeout depends on it
-            if request["stdin"] or _stdin_is_closed():
+            if request.get("stdin") or _stdin_is_closed():
                 _replace_stdin(os.open(os.devnull, os.O_RDONLY))
             cpu_time, peak_memory = _usage()
-            done = {"exit_code": exit_code, "cpu_time": cpu_time - cpu_before, "peak_memory": peak_memory}
+            done = DONE.pack(exit_code, cpu_time - cpu_before, peak_memory)
             self._send(plain.encode(reply) if reply else b"", done)
 
     def _receive(self) -> dict[str, Any] | None:
@@ -66,10 +68,12 @@ class Interpreter:
                 request: dict[str, Any] = marshal.loads(payload)
                 return request
 
-    def _send(self, reply: bytes, done: dict[str, Any]) -> None:
-        starts = range(0, len(reply), frames.MAX_DATA)
-        parts = [frames.pack(frames.DATA, payload=reply[at : at + frames.MAX_DATA]) for at in starts]
-        self._control.sendall(b"".join([*parts, frames.pack(frames.CLOSE, payload=plain.encode(done))]))
+    def _send(self, reply: bytes, done: bytes) -> None:
+        out = bytearray()
+        for at in range(0, len(reply), frames.MAX_DATA):
+            out += frames.pack(frames.DATA, payload=reply[at : at + frames.MAX_DATA])
+        out += frames.pack(frames.CLOSE, payload=done)
+        self._control.sendall(out)
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         if self._running:
@@ -86,10 +90,11 @@ class Interpreter:
         if "tools" in request and not self._has_tools:
             self._has_tools = True
             tools.install(self._namespace, DOOR_FD, request["tools"])
-        evaluate.bind(self._namespace, request["variables"])
+        if "variables" in request:
+            evaluate.bind(self._namespace, request["variables"])
         # A module written since the last cell may be newer than the directory's cached listing shows.
         sys.path_importer_cache.pop(request["workdir"], None)
-        if request["installs"] != self._installs:
+        if "installs" in request and request["installs"] != self._installs:
             self._installs = request["installs"]
             packages.refresh(request["packages"])
         threads_before = set(sys._current_frames())

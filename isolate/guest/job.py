@@ -29,6 +29,7 @@ class Context:
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.mirror = os.open(setup["mirror"], os.O_PATH) if setup.get("mirror") else -1
+        self.census = processes.Census()
         self._oom_counter = os.open(setup["oom_counter"], os.O_RDONLY) if setup.get("oom_counter") else -1
 
     def oom_kills(self) -> int:
@@ -57,7 +58,7 @@ class Job:
 
     def begin(self, leader_is_new: bool) -> None:
         """Note what was there before. Call it before any of the job's code can run."""
-        self._earlier = os.listdir("/proc")
+        self._earlier = self.context.census.names()
         if self.channel.request.get("cpu_time"):
             self._cpu_before = 0.0 if leader_is_new else self._cpu_used()
             self.context.loop.call_later(0, self._check_cpu)
@@ -107,14 +108,21 @@ class Job:
         processes.kill_all(select, self.leader)
 
     def report(
-        self, exit_code: int, signal: int = 0, cpu_time: float = 0.0, peak_memory: int = 0, **more: Any
+        self,
+        exit_code: int,
+        signal: int = 0,
+        cpu_time: float = 0.0,
+        peak_memory: int = 0,
+        state_lost: bool = False,
     ) -> None:
         self.finished = True
         self.context.loop.cancel(self._check_cpu)
         if exit_code and not self.verdict and self.context.oom_kills() > self._oom_kills_before:
             self.verdict = "memory"
-        outcome = {"exit_code": exit_code, "signal": signal, "cpu_time": cpu_time, "peak_memory": peak_memory}
-        self.channel.send({**outcome, "verdict": self.verdict, **more})
+        outcome: dict[str, Any] = {"exit_code": exit_code, "cpu_time": cpu_time, "peak_memory": peak_memory}
+        if signal or self.verdict or state_lost:
+            outcome.update(signal=signal, verdict=self.verdict, state_lost=state_lost)
+        self.channel.send(outcome)
 
     def close(self) -> None:
         for source in self.sources:

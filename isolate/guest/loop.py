@@ -18,6 +18,8 @@ class Loop:
         self._poll = select.poll()
         self._watchers: dict[int, dict[int, Callable[[], None]]] = {}
         self._timers: dict[Callable[[], None], float] = {}
+        self._overlooked: list[int] = []
+        self._overlooked_for = 0.0
 
     def watch(self, fd: int, event: int, callback: Callable[[], None]) -> None:
         """Call `callback` whenever `fd` may be ready. It must put up with being wrong."""
@@ -41,14 +43,33 @@ class Loop:
     def cancel(self, callback: Callable[[], None]) -> None:
         self._timers.pop(callback, None)
 
+    def overlook(self, fds: list[int], seconds: float) -> None:
+        """The next turn is not woken by these, and waits no longer than `seconds`."""
+        self._overlooked, self._overlooked_for = fds, seconds
+
+    def _wait(self) -> list[tuple[int, int]]:
+        wait = max(0.0, min(self._timers.values()) - time.monotonic()) * 1000 if self._timers else None
+        if not self._overlooked:
+            return self._poll.poll(wait)
+        overlooked, self._overlooked = self._watchers.keys() & self._overlooked, []
+        for fd in overlooked:
+            self._poll.unregister(fd)
+        longest = self._overlooked_for * 1000
+        events = self._poll.poll(longest if wait is None else min(wait, longest))
+        for fd in overlooked:
+            self._poll.register(fd, sum(self._watchers[fd]))
+        return events
+
     def turn(self) -> None:
         """Wait for something to happen, and handle it."""
-        wait = max(0.0, min(self._timers.values()) - time.monotonic()) * 1000 if self._timers else None
-        for fd, happened in self._poll.poll(wait):
+        for fd, happened in self._wait():
             for event, other in ((READ, WRITE), (WRITE, READ)):
-                callback = self._watchers.get(fd, {}).get(event)
-                if callback and happened & ~other:
+                if happened & ~other and (callback := self._watchers.get(fd, {}).get(event)):
                     callback()
+        if self._timers:
+            self._run_timers()
+
+    def _run_timers(self) -> None:
         now = time.monotonic()
         for callback in list(self._timers):
             if self._timers.get(callback, now) < now:

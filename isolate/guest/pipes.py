@@ -30,7 +30,7 @@ class Source:
         self.channel = channel
         self.open = True
         self._loop = loop
-        self._fd = fd
+        self.fd = fd
         self.lane = lane
         self._held = False
         os.set_blocking(fd, False)
@@ -40,7 +40,7 @@ class Source:
         """Read again, if the lane has drained."""
         if self._held and self.open and not self._backed_up():
             self._held = False
-            self._loop.watch(self._fd, READ, self._on_readable)
+            self._loop.watch(self.fd, READ, self._on_readable)
 
     def release(self) -> None:
         """Pass on what has been written so far, and discard what comes later."""
@@ -62,24 +62,24 @@ class Source:
                 channel.on_change()
         elif self._backed_up():
             self._held = True
-            self._loop.unwatch(self._fd, READ)
+            self._loop.unwatch(self.fd, READ)
 
     def _copy(self) -> int:
         if not self.open:
             return 0
         try:
-            data = os.read(self._fd, frames.MAX_DATA)
+            data = os.read(self.fd, frames.MAX_DATA)
         except BlockingIOError:
             return 0
         except OSError:  # a terminal ends with EIO
             data = b""
         if not data:
             self.open = False
-            self._loop.unwatch(self._fd, READ)
-            os.close(self._fd)
+            self._loop.unwatch(self.fd, READ)
+            os.close(self.fd)
         elif self.channel:
             if len(data) == _NARROW_PIPE:
-                _widen(self._fd)
+                _widen(self.fd)
             self.channel.write(self.lane, data)
         return len(data)
 

@@ -32,6 +32,29 @@ class Process:
         self.resident = int(fields[21]) * PAGE_SIZE
 
 
+class Census:
+    """The names in /proc. A listing is used again while the kernel says that it has allotted no pid since."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._last_pid = b""
+        self._is_settled = False
+        try:
+            self._counter = os.open("/proc/sys/kernel/ns_last_pid", os.O_RDONLY)
+        except OSError:  # not every kernel has it, nor does every wall show it
+            self._counter = -1
+
+    def names(self) -> list[str]:
+        """Some may be of processes that have gone."""
+        last_pid = os.pread(self._counter, 16, 0) if self._counter >= 0 else b""
+        is_same = last_pid == self._last_pid != b""
+        # A process gets its pid before it shows in /proc, so the first listing after a change is not kept.
+        if not (is_same and self._is_settled):
+            self._names = os.listdir("/proc")
+        self._last_pid, self._is_settled = last_pid, is_same
+        return self._names
+
+
 def read(path: str, proc: int | None = None) -> bytes:
     """Read a small file of /proc. It is empty if the process has gone, or may not be looked at."""
     try:

@@ -41,7 +41,7 @@ def main() -> int:
     if "tools" in request:
         tools.install(namespace, _DOOR_FD, request["tools"])
     display.screen.limit = request["max_output"]
-    evaluate.bind(namespace, request["variables"])
+    evaluate.bind(namespace, request.get("variables", {}))
     sys.argv = request["argv"]
     preload.import_all(request.get("preload", ()))
     exit_code, reply = _run(request, namespace)

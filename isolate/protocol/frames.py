@@ -22,6 +22,7 @@ MAX_DATA = 256 * 1024
 MAX_REQUEST = 256 * 1024 * 1024
 
 _HEADER = struct.Struct("!BBII")
+_HEADER_SIZE = _HEADER.size
 
 
 def pack(kind: int, channel: int = 0, lane: int = 0, payload: bytes | bytearray = b"") -> bytes:
@@ -47,15 +48,15 @@ class Decoder:
         buffer = self._buffer
         buffer += data
         complete = []
-        while len(buffer) >= _HEADER.size:
+        while len(buffer) >= _HEADER_SIZE:
             kind, lane, channel, size = _HEADER.unpack_from(buffer)
             if not OPEN <= kind <= RESUME:
                 raise Violation(f"unknown frame kind {kind}")
             if size > self._max_payload:
                 raise Violation(f"a frame of {size} bytes exceeds the cap of {self._max_payload}")
-            end = _HEADER.size + size
+            end = _HEADER_SIZE + size
             if len(buffer) < end:
                 break
-            complete.append((kind, channel, lane, bytes(memoryview(buffer)[_HEADER.size : end])))
+            complete.append((kind, channel, lane, bytes(memoryview(buffer)[_HEADER_SIZE:end])))
             del buffer[:end]
         return complete

@@ -222,7 +222,7 @@ class Multiplexer:
         Call it only when the last bytes have gone: that is what bounds the transport's buffer.
         """
         out, self._stream_frames = self._stream_frames, bytearray()
-        if self.paused:
+        if self.paused or not (self._queued or self._sending):
             return out, []
         out += self._queued
         self._queued.clear()

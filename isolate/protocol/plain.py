@@ -12,13 +12,13 @@ from . import Violation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 MAX_DEPTH = 100
 
 _NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _LIST, _TUPLE, _DICT = b"nbifsyltd"
 _HEAD = struct.Struct("!BI")
+_HEAD_SIZE = _HEAD.size
 _DOUBLE = struct.Struct("!d")
 
 
@@ -43,7 +43,7 @@ def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
         out += _HEAD.pack(_TEXT, len(body)) + body
     elif value is None:
         out += _HEAD.pack(_NONE, 0)
-    elif isinstance(value, bool):
+    elif value is True or value is False:
         out += _HEAD.pack(_BOOL, value)
     elif isinstance(value, int):
         size = value.bit_length() // 8 + 1
@@ -60,7 +60,8 @@ def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
         for key, item in value.items():
             if not isinstance(key, str):
                 raise NotPlain(f"a dict key is of type {type(key).__name__}, not text")
-            _write(key, out, limit, depth)
+            body = str.encode(key, "utf-8", "surrogatepass")
+            out += _HEAD.pack(_TEXT, len(body)) + body
             _write(item, out, limit, depth - 1)
     elif isinstance(value, (list, tuple)):
         out += _HEAD.pack(_LIST if isinstance(value, list) else _TUPLE, len(value))
@@ -107,32 +108,31 @@ def field(record: dict[str, Any], name: str, *types: type) -> Any:
     return value
 
 
-_SCALARS: dict[int, Callable[[bytes], Any]] = {
-    _INT: lambda body: int.from_bytes(body, "big", signed=True),
-    _FLOAT: lambda body: _DOUBLE.unpack(body)[0],
-    _BYTES: bytes,
-}
-
-
 def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
     tag, size = _HEAD.unpack_from(data, at)
-    at += _HEAD.size
+    at += _HEAD_SIZE
     if tag == _TEXT:
         return data[at : at + size].decode("utf-8", "surrogatepass"), at + size
+    if tag == _INT:
+        return int.from_bytes(data[at : at + size], "big", signed=True), at + size
+    if tag == _FLOAT:
+        return _DOUBLE.unpack(data[at : at + size])[0], at + size
     if tag == _NONE:
         return None, at
     if tag == _BOOL:
         return bool(size), at
-    if tag in _SCALARS:
-        return _SCALARS[tag](data[at : at + size]), at + size
+    if tag == _BYTES:
+        return bytes(data[at : at + size]), at + size
     if not depth:
         raise Violation(f"data is nested more than {MAX_DEPTH} deep")
     if tag == _DICT:
         record = {}
         for _ in range(size):
-            key, at = _read(data, at, 0)
-            if type(key) is not str:
+            tag, length = _HEAD.unpack_from(data, at)
+            if tag != _TEXT:
                 raise Violation("a dict key is not text")
+            at += _HEAD_SIZE + length
+            key = data[at - length : at].decode("utf-8", "surrogatepass")
             record[key], at = _read(data, at, depth - 1)
         return record, at
     if tag in (_LIST, _TUPLE):

@@ -101,6 +101,8 @@ while os.path.exists(__file__):
 
 def test_a_timeout_spares_what_other_calls_started(warm):
     sleeper = Sleeper()
+    for _ in range(3):
+        warm.run("pass")  # after which the agent goes by an earlier listing of the processes
     pids = [
         warm.run("subprocess.Popen(argv).pid", variables={"argv": sleeper.argv}).value,
         int(warm.run(f"os.system('{sleeper} & echo $!')").stdout),
