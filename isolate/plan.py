@@ -102,7 +102,7 @@ class Plan:
         granted: list[AnyMount] = []
         grants: list[Grant] = []
         for mount in sorted(policy.mounts, key=lambda mount: mount.target):
-            grant = Grant.of(mount, grants, userland.interpreter)
+            grant = Grant.of(mount, grants)
             grants.append(grant)
             system = [part for part in system if _survives(part, grant)]
             granted = [*(part for part in granted if not is_within(part.path, mount.target)), *grant.parts()]

@@ -223,6 +223,9 @@ class Posture:
             if not is_held(name, own) and not is_held(name, self.ceilings()):
                 yield f"no cgroup holds limits.{name}"
         limits = self.plan.policy.limits
+        for name, means in (("memory", self.guest.memory_in_use), ("cpus", self.guest.throttle)):
+            if getattr(limits, name) and self.guest.mechanisms.get(name) == WATCHDOG and means is None:
+                yield f"the watchdog has no means of holding limits.{name}"
         if limits.processes and self.guest.mechanisms.get("processes") == "rlimit":
             found = self.process_limit()[0]
             if found is None or found > limits.processes + SPARE_PROCESSES:

@@ -13,6 +13,7 @@ import attrs
 from ..errors import PolicyError
 from ..policy.mount import Mount, check_source
 from .hazards import check_reach, sockets_to_mask
+from .host import callers_code
 from .layout import AnyMount, Bind, Layout, Mask, Scratch, ancestors, is_within
 from .patterns import matches
 from .skeleton import PRIVATE
@@ -29,8 +30,8 @@ class Grant:
     protected: tuple[str, ...]
 
     @classmethod
-    def of(cls, mount: Mount, outer: Iterable[Grant] = (), interpreter: Iterable[str] = ()) -> Grant:
-        """`outer` are the grants above this one. `interpreter` are the host paths of the caller's Python."""
+    def of(cls, mount: Mount, outer: Iterable[Grant] = ()) -> Grant:
+        """`outer` are the grants above this one."""
         check_source(mount)
         check_placement("mounts.target", mount.target)
         hidden, protected = set(_hidden(mount)), set(_protected(mount) if mount.mode != "ro" else ())
@@ -40,8 +41,7 @@ class Grant:
                 hidden.update(_beneath(mount.source, (grant.mount.source / p for p in grant.hidden)))
                 protected.update(_beneath(mount.source, (grant.mount.source / p for p in grant.protected)))
         if mount.mode == "rw":
-            # The caller and the fork server run this code outside the wall.
-            protected.update(_beneath(mount.source, interpreter))
+            protected.update(_beneath(mount.source, callers_code()))
         check_reach(mount, hidden)
         hidden.update(list(sockets_to_mask(mount, hidden)))
         shown = (path for path in protected if not any(is_within(path, other) for other in hidden))

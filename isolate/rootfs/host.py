@@ -95,6 +95,11 @@ def host_userland() -> Userland:
     return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)), venv)
 
 
+def callers_code() -> tuple[str, ...]:
+    """The host paths of what runs outside the wall: the caller's Python, and isolate wherever that lies."""
+    return (*host_userland().interpreter, os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+
+
 def _python_paths() -> Iterator[str]:
     for prefix in dict.fromkeys((sys.base_prefix, sys.base_exec_prefix, sys.prefix)):
         is_environment = any(os.path.exists(f"{prefix}/{sign}") for sign in ("pyvenv.cfg", "conda-meta"))

@@ -1,6 +1,7 @@
 """What only the container backend has: engines, their settings and their failures."""
 
 import contextlib
+import http.client
 import json
 import os
 import select
@@ -100,6 +101,24 @@ def test_it_is_hardened_with_no_options_and_the_engine_adds_nothing(engine, tmp_
         assert bool(sb.describe().landlock) == bool(landlock.abi())
         assert "rootful_engine" not in sb.describe().not_covered
     assert containers(engine) == []
+
+
+@ordinary_user
+def test_files_never_go_through_the_engines_own_copy(engine, tmp_path, monkeypatch):
+    asked, put = [], http.client.HTTPConnection.putrequest
+
+    def noting(self, method, url, *arguments, **options):
+        asked.append(url)
+        return put(self, method, url, *arguments, **options)
+
+    monkeypatch.setattr(http.client.HTTPConnection, "putrequest", noting)
+    source = host.plant(tmp_path / "in", {"file": "text"})
+    with Sandbox(Container(engine=engine.url), mounts=[Mount(source, "/workspace", "copy")]) as sb:
+        assert any("/containers/create" in url for url in asked)
+        sb.files.upload(source)
+        sb.files.download(".", tmp_path / "out")
+    assert host.contents(tmp_path / "out") == {"file": "text", "in/file": "text"}
+    assert [url for url in asked if "/archive" in url or "/exec" in url] == []
 
 
 @ordinary_user

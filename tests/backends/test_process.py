@@ -19,11 +19,13 @@ def test_the_posture_seen_from_the_host():
     earlier = host.descendants()
     with Sandbox("process") as sb:
         sb.shell("sleep 300 &")
-        sb.run("1")
+        sb.run("import threading; threading.Thread(target=threading.Event().wait).start()")
         processes = host.descendants() - earlier
         assert len(processes) == 4, "the agent, the interpreter, a keeper and its command"
-        for pid in processes:
-            status = host.status(pid)
+        threads = [f"{pid}/task/{task}" for pid in processes for task in os.listdir(f"/proc/{pid}/task")]
+        assert len(threads) > len(processes)
+        for thread in threads:
+            status = host.status(thread)
             assert {int(status[f"Cap{name}"][0], 16) for name in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {0}
             assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
             (uid,) = set(map(int, status["Uid"]))
