@@ -122,12 +122,15 @@ def lab_full(session: nox.Session) -> None:
     in_the_lab(session, "lab or lab_full")
 
 
-def as_ordinary_user(session: nox.Session, needs: str, args: list[str], env: dict[str, str]) -> None:
+def as_ordinary_user(
+    session: nox.Session, needs: str, args: list[str], env: dict[str, str], plugin: str = ""
+) -> None:
+    requirements = [*group(needs), *filter(None, [plugin])]
     if not ROOT:
-        session.install("-e", ".", *group(needs))
+        session.install("-e", ".", *requirements)
         session.run("python", *args, env=env)
         return
-    with account.start_python(needs, group(needs), args, env) as process:
+    with account.start_python(session.name if plugin else needs, requirements, args, env) as process:
         if process.wait():
             session.error(f"It failed with status {process.returncode}")
 
@@ -137,6 +140,20 @@ def engines(session: nox.Session) -> None:
     """Run the whole conformance suite on rootless Podman and rootless Docker."""
     env = {**pytest_env(), "ISOLATE_TEST_BACKENDS": "podman,docker"}
     as_ordinary_user(session, "test", ["-m", "pytest", "tests/conformance", *session.posargs], env)
+
+
+@nox.session(default=False)
+def bubblewrap(session: nox.Session) -> None:
+    """Install the example of a third party's backend, and run the whole conformance suite on it."""
+    env = {"ISOLATE_TEST_BACKENDS": "bubblewrap", "ISOLATE_TEST_REQUIRE_ALL": "1"}
+    args = ["-m", "pytest", "tests/conformance", *session.posargs]
+    as_ordinary_user(session, "test", args, env, plugin="./examples/bubblewrap")
+
+
+@nox.session(default=False, venv_backend="none")
+def fresh(session: nox.Session) -> None:
+    """Run ./try and tests/run in a new Debian root with only Python and git. Arguments go to tests/run."""
+    session.run(sys.executable, "-m", "tests.runner.fresh", *session.posargs)
 
 
 @nox.session(default=False)
