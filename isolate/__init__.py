@@ -13,6 +13,7 @@ from .errors import (
     ProtocolError,
     SandboxClosedError,
     SandboxError,
+    SnapshotError,
     UnsupportedError,
     WeakerIsolationWarning,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "SandboxClosedError",
     "SandboxError",
     "Secret",
+    "SnapshotError",
     "Spawned",
     "UnsupportedError",
     "Usage",

@@ -37,10 +37,10 @@ class Tracker:
         self._copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
         self._at_start: dict[str, object] = {}
 
-    def begin(self, link: Link) -> Op[None]:
+    def begin(self, link: Link, *, restored: bool = False) -> Op[None]:
         # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
-        if self._plan.grants or self._plan.image:
-            self._at_start = yield from self._survey(link, at_start=True)
+        if self._plan.grants or self._plan.image or restored:
+            self._at_start = yield from self._survey(link, at_start=not restored)
 
     def changes(self, link: Link) -> Op[Changes]:
         before, now = self._at_start, (yield from self._survey(link, at_start=False))

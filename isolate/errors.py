@@ -46,6 +46,10 @@ class InstallError(SandboxError):
     """Packages could not be resolved or installed. The sandbox is as it was."""
 
 
+class SnapshotError(SandboxError):
+    """A snapshot could not be taken, or is refused. The old file and the saved sandbox are as they were."""
+
+
 class ExecutionError(SandboxError):
     """Raised by `Result.check()` for a result that is not `ok`."""
 

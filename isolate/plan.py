@@ -50,7 +50,9 @@ class Plan:
         image: The caller's reference to an image. The layout then has no programs of its own.
         image_root: The image's tree on the host, once the plan is `unpacked`.
         image_can_change: Whether that tree is a directory of the caller's, rather than the cache's.
+        image_id: Its digest, if it is the cache's.
         tmp: The guest's directory for temporary files.
+        own_root: The host directory beneath which its writable places lie, if it has no root of its own.
     """
 
     id: str
@@ -63,7 +65,10 @@ class Plan:
     image_root: str | None = None
     preload: tuple[str, ...] = ()
     image_can_change: bool = False
+    image_id: str | None = None
+    home: str = HOME
     tmp: str = "/tmp"
+    own_root: str = ""
     package_directory: str = packages.DIRECTORY
     differences: tuple[Difference, ...] = ()
 
@@ -91,7 +96,12 @@ class Plan:
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
             layout = Layout.of([*layout.entries, *layout.mounts, Scratch(workdir, layered=True)])
         return attrs.evolve(
-            plan, layout=layout, image_root=root, image_can_change=not image.cached, preload=self.preload
+            plan,
+            layout=layout,
+            image_root=root,
+            image_can_change=not image.cached,
+            image_id=image.digest if image.cached else None,
+            preload=self.preload,
         )
 
     @classmethod

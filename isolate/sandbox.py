@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 import attrs
 
 from . import backends, checking
-from .client import outside
+from .client import forking, outside, snapshots
 from .client.call import Call
 from .client.reactor import tool_loop
 from .client.runner import Runner
@@ -70,6 +70,7 @@ class SandboxArguments(PolicyFields, total=False):
     image: StrPath | None
     preload: Sequence[str]
     tools: Tools | None
+    restore: StrPath | None
 
 
 class _Base:
@@ -83,6 +84,7 @@ class _Base:
         image: StrPath | None = None,
         preload: Sequence[str] = (),
         tools: Tools | None = None,
+        restore: StrPath | None = None,
         **fields: Unpack[PolicyFields],
     ) -> None:
         if not isinstance(policy, Policy | None):
@@ -94,6 +96,13 @@ class _Base:
         self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
         if tools is not None:
             self._core.toolbox = Toolbox(tools, self.policy.limits.output, self._loop_for_tools)
+        if restore is not None:
+            self._core.restore = os.path.abspath(values.path("restore", restore))
+
+    def _fork(self, memory: bool) -> Op[Self]:
+        twin = object.__new__(type(self))
+        twin._core = yield from forking.fork(self._core, memory=memory)
+        return twin
 
     @property
     def id(self) -> str:
@@ -136,6 +145,7 @@ class Sandbox(_Base):
         preload: Modules to import ahead of the code: once for all sandboxes, where the backend can.
         tools: Functions of yours, sync or async, that sandboxed Python can call by these names. They run on
             the host, with whatever plain data the code gives them.
+        restore: A file that `snapshot` wrote, on any backend, to start from. This sandbox's policy applies.
     """
 
     _loop_for_tools = staticmethod(tool_loop)
@@ -152,7 +162,15 @@ class Sandbox(_Base):
     restrict = blocking(outside.restrict)
     install = blocking(outside.install)
     forward = blocking(_wrapped(outside.forward, Forward))
+    snapshot = blocking(snapshots.snapshot)
     close = blocking(Runner.close)
+
+    def fork(self, *, memory: bool) -> Self:
+        """Start an independent copy, with the same backend, policy, image, tools and present network.
+
+        With `memory=False` it has the files that a snapshot would, and a new interpreter. Close it when done.
+        """
+        return run_blocking(self._fork(memory))
 
     @property
     def files(self) -> Files:
@@ -184,7 +202,12 @@ class AsyncSandbox(_Base):
     restrict = awaitable(outside.restrict)
     install = awaitable(outside.install)
     forward = awaitable(_wrapped(outside.forward, AsyncForward))
+    snapshot = awaitable(snapshots.snapshot)
     close = awaitable(Runner.close)
+
+    async def fork(self, *, memory: bool) -> Self:
+        """Start an independent copy, as `Sandbox.fork` does."""
+        return await run_async(self._fork(memory))
 
     @property
     def files(self) -> AsyncFiles:

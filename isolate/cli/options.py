@@ -20,6 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 _OPTIONS = (
     click.option("--backend", "-b", metavar="NAME", help="The depth of isolation. [default: process]"),
     click.option("--image", metavar="IMAGE", help="An OCI image, instead of your own programs and Python."),
+    click.option("--restore", metavar="FILE", help="A snapshot to start from."),
     click.option("--policy", metavar="FILE", help="A TOML or JSON policy. Flags add to it, or override it."),
     click.option(
         "--mount",
@@ -87,7 +88,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
         **given("workdir", "syscalls", "allow_root", "apparmor", "selinux"),
     )
-    return {"backend": flags["backend"], "policy": policy, "image": flags["image"]}
+    return {"backend": flags["backend"], "policy": policy, "image": flags["image"], **given("restore")}
 
 
 def _mount(text: str) -> Mount:

@@ -7,11 +7,14 @@ import secrets
 import threading
 import warnings
 import weakref
+from contextlib import ExitStack
+from typing import IO, TYPE_CHECKING
 
 from ..audit.description import Description
 from ..backends.base import WATCHDOG, Adapting, Backend
 from ..changes import Changes, Tracker
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
+from ..network.rules import Rules
 from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
@@ -22,8 +25,15 @@ from .mirror import Mirror
 from .steps import Op, Turns, offload, run_blocking
 from .transfer import copy_in
 
+if TYPE_CHECKING:
+    from ..snapshots.restoring import Restoration
+
 
 class Session:
+    # Set before the start: the snapshot to start from, and a network narrower than the policy's.
+    restore: str | IO[bytes] | None = None
+    narrowed: Rules | None = None
+
     def __init__(
         self, backend: Backend, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()
     ) -> None:
@@ -119,22 +129,40 @@ class Session:
             if self._closed:
                 raise SandboxClosedError("The sandbox is closed.")
             if self._link is None:
-                link = Link(self.backend, self.plan)
-                try:
-                    self._check_mechanisms(link)
-                    if link.guest.mirror_size is not None:
-                        link.mirror = Mirror(link, link.plan)
-                        link.mirror.fill()
-                    run_blocking(copy_in(link, self.plan))
-                    run_blocking(warm_up.preload(link))
-                    run_blocking(self._tracker.begin(link))
-                except BaseException:
-                    link.destroy()
-                    raise
+                with ExitStack() as cleanup:
+                    restoration = self._open_snapshot(cleanup)
+                    link = Link(self.backend, self.plan)
+                    try:
+                        self._furnish(link, restoration)
+                    except BaseException:
+                        link.destroy()
+                        raise
                 self._link = link
                 self._finalizer = weakref.finalize(self, _on_collected, link, self.plan.id)
                 self._finalizer.atexit = False
             return self._link
+
+    def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
+        if self.restore is None:
+            return None
+        from ..snapshots.restoring import Restoration
+
+        return Restoration(self.restore, self.plan, cleanup)
+
+    def _furnish(self, link: Link, restoration: Restoration | None) -> None:
+        self._check_mechanisms(link)
+        if link.proxy and self.narrowed:
+            link.proxy.gate.rules = link.rules.narrowed(self.narrowed)
+        if link.guest.mirror_size is not None:
+            link.mirror = Mirror(link, link.plan)
+            link.mirror.fill()
+        run_blocking(copy_in(link, self.plan, restoration.replaced if restoration else ()))
+        # The agent itself may import these, so they must not find a snapshot's files.
+        run_blocking(warm_up.preload(link))
+        if restoration:
+            run_blocking(restoration.carry_out(link))
+            self.installs += restoration.has_packages
+        run_blocking(self._tracker.begin(link, restored=restoration is not None))
 
     def _destroy(self) -> None:
         if not self._claim():

@@ -23,6 +23,8 @@ from .exchange import Capture, Feed, Reader, exchange
 from .link import Link
 from .steps import Op, offload
 
+OUT_OF_ROOM = (errno.ENOSPC, errno.EFBIG, errno.ENOMEM)
+
 # Room for the listing of several hundred thousand files.
 _MAX_REPLY = 64 * 1024 * 1024
 _MAX_ENTRIES = 1_000_000
@@ -133,11 +135,11 @@ def warn_left_out(names: list[str], source: str, what: str) -> None:
         warnings.warn(f"Left out of the copy of {source}, as {what}: {listed}", stacklevel=1)
 
 
-def copy_in(link: Link, plan: Plan) -> Op[None]:
-    """Fill the "copy" mounts."""
+def copy_in(link: Link, plan: Plan, replaced: Container[str] = ()) -> Op[None]:
+    """Fill the "copy" mounts, but for those whose targets are in `replaced`."""
     for grant in plan.grants:
         mount = grant.mount
-        if mount.mode != "copy":
+        if mount.mode != "copy" or mount.target in replaced:
             continue
         source = os.fspath(mount.source)
         try:
@@ -152,7 +154,7 @@ def copy_in(link: Link, plan: Plan) -> Op[None]:
                     options = {"mode": os.fstat(file.fileno()).st_mode & 0o777 | 0o200}
                     yield from request(link, plan, "write", mount.target, options, feed=feed)
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EFBIG)
+            is_full = error.errno in OUT_OF_ROOM
             remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"
             raise PolicyError(
                 f"mounts: cannot copy {source}: {error}. {remedy} leave paths out with `exclude`."

@@ -47,7 +47,9 @@ class Worker(Job):
         workload.enter(self.context.setup, {**self.channel.request, "cwd": "/"})
         if self.context.setup.get("supervised"):
             libc.prctl(libc.PR_SET_DUMPABLE, 1)  # the supervisor reads a call's arguments from our memory
-        return files.serve(self.channel.request, files.ACTIONS)
+        return files.serve(
+            self.channel.request, {**files.ACTIONS, "save": files.saving_since(self.context.began)}
+        )
 
     def open_stdio(self) -> list[int]:
         stdin = self.context.null

@@ -8,6 +8,8 @@ import stat
 
 from ..protocol import frames, plain
 from . import trees
+from .restoring import Restorer
+from .saving import Saver
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -101,6 +103,13 @@ def _unpack(path: str) -> list[str]:
     return unpacker.left_out
 
 
+def saving_since(began: int) -> Callable[..., None]:
+    def save(path: str, skipped: list[str], given: list[dict[str, Any]], layered: bool) -> None:
+        write_all(1, Saver(path, skipped, given, began if layered else None).frames())
+
+    return save
+
+
 ACTIONS: dict[str, Callable[..., object]] = {
     "read": _read,
     "write": _write,
@@ -110,5 +119,6 @@ ACTIONS: dict[str, Callable[..., object]] = {
     "remove": _remove,
     "pack": lambda path: write_all(1, trees.pack(os.path.realpath(path))),
     "unpack": _unpack,
+    "restore": lambda path, mount_points: Restorer(chunks(0), mount_points).run(),
     "fingerprints": lambda path, skipped: trees.fingerprints(os.path.realpath(path), set(skipped)),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..protocol.multiplexer import Channel
-from . import processes
+from . import processes, saving
 from .loop import Loop
 
 TYPE_CHECKING = False
@@ -25,6 +25,7 @@ class Context:
     def __init__(self, loop: Loop, setup: dict[str, Any]) -> None:
         self.loop = loop
         self.setup = setup
+        self.began = saving.now()
         # The agent's own children, and what to do with the wait status and usage of each.
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)

@@ -32,7 +32,7 @@ def _enter(name: str, parent: int | None) -> int:
     return os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
 
 
-def _open_to_list(name: str, parent: int) -> int:
+def open_to_list(name: str, parent: int) -> int:
     directory = _enter(name, parent)
     try:
         return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
@@ -42,7 +42,8 @@ def _open_to_list(name: str, parent: int) -> int:
         os.close(directory)
 
 
-def _reach(directory: str, *, create: bool = False) -> int:
+def reach(directory: str, *, create: bool = False) -> int:
+    """A descriptor to look up names in, for an absolute path with no link in it."""
     fd = _enter("/", None)
     try:
         for name in filter(None, directory.split("/")):
@@ -71,10 +72,10 @@ def _make_directory(name: str, mode: int, parent: int) -> None:
 def open_top(top: str) -> int:
     """Open a regular file or a directory for reading."""
     directory, name = os.path.split(top)
-    parent = _reach(directory)
+    parent = reach(directory)
     try:
         if stat.S_ISDIR(os.stat(name or ".", dir_fd=parent, follow_symlinks=False).st_mode):
-            return _open_to_list(name or ".", parent)
+            return open_to_list(name or ".", parent)
         return open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, top) from None
@@ -96,7 +97,7 @@ def walk(
             status = os.stat(name, dir_fd=directory, follow_symlinks=False)
             yield directory, names, status
             if stat.S_ISDIR(status.st_mode):
-                child = _open_to_list(name, directory)
+                child = open_to_list(name, directory)
                 try:
                     yield from walk(child, skipped, names, lenient=lenient)
                 finally:
@@ -283,7 +284,7 @@ class Unpacker:
         if names or kind not in ("file", "directory"):
             raise Violation("a tree does not begin with its top")
         directory, name = (self._top, "") if kind == "directory" else os.path.split(self._top)
-        self._directories.append(_reach(directory, create=True))
+        self._directories.append(reach(directory, create=True))
         if kind == "file":
             self._begin_file(name, mode)
             self._entries_left = 0  # its directory is not part of the destination

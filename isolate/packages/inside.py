@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -22,8 +23,11 @@ if spec:
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
 """
 
+# The two ways in which an installer names a Python at the head of a program. The second is for odd paths.
+_SHEBANG = re.compile(rb"#!/\S*/python[\d.]*t?\n|#!/bin/sh\n'''exec' .*python.* \"\$0\" \"\$@\"\n' '''\n")
 
-def describe(directory: str) -> None:
+
+def describe(directory: str, **more: object) -> None:
     """Print what decides which wheels fit, and what is installed already."""
     installed: dict[str, str] = {}
     for place in [directory, *sys.path]:
@@ -41,7 +45,43 @@ def describe(directory: str) -> None:
         "libc": _libc(),
         "installed": installed,
     }
-    json.dump(facts, sys.stdout)
+    json.dump({**facts, **more}, sys.stdout)
+
+
+def adopt(directory: str) -> None:
+    """After a restore: have the programs run on this Python, and print what each package needs."""
+    for path in glob.glob(f"{glob.escape(directory)}/bin/*"):
+        if os.path.isfile(path) and not os.path.islink(path):
+            _repoint(path)
+    needs = {}
+    for name, entry in _distributions(directory).items():
+        pythons = _fields(f"{directory}/{entry}/METADATA", "Requires-Python")
+        needs[name] = [_fields(f"{directory}/{entry}/WHEEL", "Tag"), ",".join(pythons)]
+    describe(directory, needs=needs)
+
+
+def _repoint(path: str) -> None:
+    head = f"#!{sys.executable}\n"
+    if " " in sys.executable or len(head) > 127:
+        head = f"#!/bin/sh\n'''exec' {shlex.quote(sys.executable)} \"$0\" \"$@\"\n' '''\n"
+    with open(path, "rb") as file:
+        match = _SHEBANG.match(file.read(4096))
+        if not match or match[0] == os.fsencode(head):
+            return
+        file.seek(match.end())
+        with open(f"{path}.new", "wb") as new:
+            new.write(os.fsencode(head))
+            shutil.copyfileobj(file, new)
+    shutil.copymode(path, new.name)
+    os.replace(new.name, path)
+
+
+def _fields(path: str, name: str) -> list[str]:
+    if not os.path.isfile(path):
+        return []
+    with open(path, encoding="utf-8", errors="replace") as file:
+        headers = file.read(1024 * 1024).partition("\n\n")[0]
+    return re.findall(rf"^{name}: *(.*\S)", headers, re.MULTILINE)
 
 
 def _libc() -> str:
@@ -113,9 +153,9 @@ def _recorded(directory: str, distribution: str) -> list[str]:
 
 if __name__ == "__main__":
     try:
-        if sys.argv[1] == "describe":
-            describe(sys.argv[2])
-        else:
+        if sys.argv[1] == "merge":
             merge(*sys.argv[2:])
+        else:
+            (adopt if sys.argv[1] == "adopt" else describe)(sys.argv[2])
     except OSError as error:
         sys.exit(str(error))

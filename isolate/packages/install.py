@@ -39,7 +39,7 @@ def install(
 ) -> Op[dict[str, str]]:
     """One at a time for each sandbox."""
     deadline = deadline_in(timeout)
-    target = Target.parse((yield from _inside(link, "describe", link.plan.package_directory)))
+    target = Target.parse((yield from inside(link, "describe", link.plan.package_directory)))
     work = tempfile.TemporaryDirectory(prefix="install-", dir=cache_directory())
     try:
         resolver = Resolver(target, Path(work.name), on_progress, deadline)
@@ -71,7 +71,8 @@ def _owner(link: Link) -> str | None:
     return "root" if link.plan.policy.allow_root else None
 
 
-def _inside(link: Link, *arguments: str) -> Op[bytes]:
+def inside(link: Link, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
+    """Run inside.py on the guest's Python, and return what it prints."""
     source = Path(__file__).with_name("inside.py").read_text()
     request = {"op": "command", "programs": link.plan.pythons, "arguments": ["-I", "-c", source, *arguments]}
     request |= {"user": _owner(link), "cwd": "/"}  # type: ignore[dict-item]
@@ -79,7 +80,7 @@ def _inside(link: Link, *arguments: str) -> Op[bytes]:
     result = yield from collect(link, link.plan, request, streams, link.start_patience)
     if not result.ok:
         words = printable(result.stderr.strip()) or result.reason
-        raise InstallError(f"Nothing was installed, since the sandbox's Python failed: {words}")
+        raise InstallError(f"{failure}, since the sandbox's Python failed: {words}")
     return result.stdout_bytes
 
 
@@ -122,7 +123,7 @@ def _deliver(link: Link, tree: str) -> Op[None]:
         yield from transfer.upload(link, link.plan, tree, f"{_staging(link)}/new", user=_owner(link))
         # In a thread, so that cancelling the task does not stop it halfway.
         yield from offload(
-            lambda: run_blocking(_inside(link, "merge", link.plan.package_directory, _staging(link)))
+            lambda: run_blocking(inside(link, "merge", link.plan.package_directory, _staging(link)))
         )
     except GeneratorExit:
         raise

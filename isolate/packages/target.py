@@ -59,10 +59,17 @@ class Target:
         words = {name: facts[name] for name in ("executable", "version", "machine", "libc")}
         return cls(**words, free_threaded=facts.get("free_threaded") is True, installed=installed)
 
+    @property
+    def abi(self) -> str:
+        return "cp" + "".join(self.version.split(".")[:2]) + "t" * self.free_threaded
+
+    @property
+    def platforms(self) -> list[str]:
+        return [f"{name}_{self.machine}" for name in self._platforms()]
+
     def pip_options(self) -> list[str]:
-        abi = "cp" + "".join(self.version.split(".")[:2]) + "t" * self.free_threaded
-        platforms = (f"--platform={name}_{self.machine}" for name in self._platforms())
-        return [f"--python-version={self.version}", "--implementation=cp", f"--abi={abi}", *platforms]
+        platforms = (f"--platform={name}" for name in self.platforms)
+        return [f"--python-version={self.version}", "--implementation=cp", f"--abi={self.abi}", *platforms]
 
     def _platforms(self) -> list[str]:
         """The newest first. pip does not work out the older ones itself."""

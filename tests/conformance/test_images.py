@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from isolate import Limits, Mount, PolicyError, Sandbox
+from isolate import Limits, Mount, PolicyError, Sandbox, SnapshotError
 from tests.host import token
 from tests.support import images
 
@@ -93,3 +93,18 @@ def test_a_root_directory_is_used_unchanged_and_its_links_lead_nowhere_on_the_ho
 def test_a_missing_archive_is_named(backend, tmp_path):
     with pytest.raises(PolicyError, match=r"nothing\.tar"), Sandbox(backend, image=tmp_path / "nothing.tar"):
         pass
+
+
+def test_a_snapshot_holds_only_the_changes_to_an_image_and_needs_that_image(make, tmp_path):
+    settings = {"image": images.archive("busybox"), "allow_root": True, "workdir": "/usr"}
+    sb, path = make(**settings), tmp_path / "saved"
+    sb.shell("mkdir /new; rm /bin/sort /bin/uniq; mkdir /bin/uniq; echo x > /usr/new", user="root").check()
+    sb.shell("rm -r /usr/share; mkdir /usr/share; chown 7 /new", user="root").check()
+    sb.snapshot(path)
+    assert path.stat().st_size < 50_000
+    with Sandbox(restore=path, **settings) as restored:
+        restored.snapshot(path)
+    check = "test ! -L /bin/sort && test -d /bin/uniq && ls -A /usr/share && cat new && stat -c %u /new"
+    assert make(restore=path, **settings).shell(check).stdout == "x\n7\n"
+    with pytest.raises(SnapshotError, match=r"changes to the image .*busybox"):
+        make(restore=path, allow_root=True)

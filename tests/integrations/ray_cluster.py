@@ -115,6 +115,9 @@ def scenario():
                 sb.files.read_text("b")
             with pytest.raises(UnsupportedError, match="map"):
                 sb.spawn(["true"])
+            for name in ("snapshot", "fork"):
+                with pytest.raises(UnsupportedError, match=name):
+                    getattr(sb, name)()
 
             results = shallow.map(stall_on_second, [1, 2, 3, 6])
             assert eventually(Path(marks, "stalled").exists, within=60)

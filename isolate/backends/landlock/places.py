@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import posixpath
 import stat
 import sys
 import tempfile
@@ -49,7 +48,7 @@ class Places:
 
     @classmethod
     def of(cls, plan: Plan) -> Places:
-        return cls(posixpath.dirname(plan.tmp))
+        return cls(plan.own_root)
 
     @property
     def own(self) -> tuple[str, str, str, str]:
@@ -103,7 +102,9 @@ def relocated(plan: Plan) -> Plan:
         layout=Layout.of(parts),
         grants=grants,
         environment={**plan.environment, "HOME": home, "TMPDIR": tmp, **policy.env, **searched},
+        home=home,
         tmp=tmp,
+        own_root=places.top,
         package_directory=packages,
         differences=differences(is_root=is_privileged()),
     )

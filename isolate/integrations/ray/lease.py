@@ -23,8 +23,8 @@ _FILE_METHODS = (
     "mkdir",
     "remove",
 )
-# These stream, or name a path or a port of the caller's machine.
-_LOCAL_ONLY = ("spawn", "forward", "upload", "download", "on_stdout", "on_stderr")
+# These stream, name a path or a port of the caller's machine, or start a sandbox that Ray has not placed.
+_LOCAL_ONLY = ("spawn", "forward", "upload", "download", "snapshot", "fork", "on_stdout", "on_stderr")
 
 
 def _refuse(name: str) -> UnsupportedError:

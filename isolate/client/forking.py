@@ -1,0 +1,45 @@
+"""Copies of a sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+
+from ..errors import UnsupportedError
+from ..paths import cache_directory
+from . import snapshots
+from .link import Link
+from .runner import Runner
+from .steps import Op
+from .tools import Toolbox
+
+
+def fork(session: Runner, *, memory: bool) -> Op[Runner]:
+    """Return the twin, started."""
+    if not isinstance(memory, bool):
+        raise TypeError(f"memory must be True or False, not {memory!r}")
+    link = yield from session.link()
+    if memory:
+        raise UnsupportedError(
+            f"fork: the {session.backend.name} backend cannot copy a running sandbox's memory. Use "
+            "fork(memory=False), which copies its files."
+        )
+    yield from link.after_call()
+    with contextlib.ExitStack() as cleanup:
+        with snapshots.explained("fork: the copy"):
+            # Not in /tmp, which may be held in memory.
+            file = cleanup.enter_context(tempfile.TemporaryFile(dir=cache_directory()))
+            yield from snapshots.save(session, file)
+        twin = twin_of(session, link)
+        twin.restore = file
+        yield from twin.open()
+    return twin
+
+
+def twin_of(session: Runner, link: Link) -> Runner:
+    """A session with a new id and the same settings, not yet started."""
+    twin = Runner(session.backend, session.policy, session.plan.image, session.plan.preload)
+    twin.narrowed = link.rules
+    if tools := session.toolbox:
+        twin.toolbox = Toolbox(tools.functions, session.policy.limits.output, tools.loop)
+    return twin

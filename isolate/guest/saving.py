@@ -1,0 +1,163 @@
+"""The guest's part of a snapshot: the files of one writable place, as frames.
+
+Each is a MESSAGE frame, parents first, and then `size` bytes in DATA frames. A "listing" holds the names in
+a directory, from which the host works out what was deleted.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+
+from ..protocol import frames, plain
+from . import trees
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link", stat.S_IFIFO: "fifo"}
+
+_CLOCK_REALTIME_COARSE = 5
+
+
+def now() -> int:
+    """By the clock that stamps files, which lags the usual one."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+
+
+class Saver:
+    """Leaves out the mount points in `skipped`, and what is still as the sandbox began.
+
+    That is whatever matches its record in `given`, and an image's files whose inodes are older than `since`.
+    """
+
+    def __init__(self, top: str, skipped: list[str], given: list[dict[str, Any]], since: int | None) -> None:
+        self._top = top
+        self._skipped = set(skipped)
+        self._given = {entry["path"]: entry for entry in given}
+        self._given_parents = {os.path.dirname(path) for path in self._given}
+        self._since = since
+        self._first_names: dict[tuple[int, int], str] = {}
+
+    def frames(self) -> Iterator[bytes]:
+        directory, name = os.path.split(self._top)
+        parent = trees.reach(directory)
+        try:
+            yield from self._visit(parent, name or ".", self._top, 0)
+        finally:
+            os.close(parent)
+        yield frames.pack(frames.CLOSE)
+
+    def _visit(self, parent: int, name: str, path: str, depth: int) -> Iterator[bytes]:
+        try:
+            if depth > trees.MAX_DEPTH:
+                raise OSError(errno.ENAMETOOLONG, f"Nested more than {trees.MAX_DEPTH} deep")
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+            kind = KINDS.get(stat.S_IFMT(status.st_mode), "other")
+            if kind == "directory":
+                yield from self._directory(parent, name, path, status, depth)
+            elif path in self._given or self._is_recent(status):
+                yield from self._leaf(parent, name, path, status, kind)
+        except FileNotFoundError:
+            return  # deleted since it was listed
+        except OSError as error:
+            is_named = isinstance(error.filename, str) and error.filename.startswith("/")
+            raise (error if is_named else OSError(error.errno, error.strerror, path)) from None
+
+    def _is_recent(self, status: os.stat_result) -> bool:
+        return self._since is None or status.st_ctime_ns >= self._since
+
+    def _is_as_given(self, path: str, kind: str, status: os.stat_result) -> bool:
+        entry = self._given.get(path)
+        if not entry or entry["kind"] != kind:
+            return False
+        same_owner = entry["id"] is None or entry["id"] == status.st_uid == status.st_gid
+        return same_owner and (kind == "link" or entry["mode"] == stat.S_IMODE(status.st_mode))
+
+    def _directory(
+        self, parent: int, name: str, path: str, status: os.stat_result, depth: int
+    ) -> Iterator[bytes]:
+        is_recent = self._is_recent(status)
+        changed = not self._is_as_given(path, "directory", status) if path in self._given else is_recent
+        if changed and path != "/":
+            yield _record(path, "directory", status)
+        with _Opened(parent, name, status, stat.S_IRUSR | stat.S_IXUSR):
+            fd = trees.open_to_list(name, parent)
+            try:
+                names = sorted(os.listdir(fd))
+                for child in names:
+                    if os.path.join(path, child) not in self._skipped:
+                        yield from self._visit(fd, child, os.path.join(path, child), depth + 1)
+            finally:
+                os.close(fd)
+        if path in self._given_parents or (is_recent and self._since is not None):
+            listing = os.fsencode("/".join(names))
+            yield _record(path, "listing", status, len(listing))
+            starts = range(0, len(listing), frames.MAX_DATA)
+            yield from (frames.pack(frames.DATA, payload=listing[at : at + frames.MAX_DATA]) for at in starts)
+
+    def _leaf(self, parent: int, name: str, path: str, status: os.stat_result, kind: str) -> Iterator[bytes]:
+        given = self._given[path]["content"] if self._is_as_given(path, kind, status) else None
+        identity = status.st_dev, status.st_ino
+        if kind != "file":
+            target = os.readlink(name, dir_fd=parent) if kind == "link" else ""
+            if target != given:
+                yield _record(path, kind, status, target=target)
+        elif status.st_nlink > 1 and identity in self._first_names:
+            yield _record(path, "hardlink", status, target=self._first_names[identity])
+        else:
+            with _Opened(parent, name, status, stat.S_IRUSR):
+                fd = trees.open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+            try:
+                size = os.fstat(fd).st_size
+                if given is None or os.pread(fd, len(os.fsencode(given)) + 1, 0) != os.fsencode(given):
+                    if status.st_nlink > 1:
+                        self._first_names[identity] = path
+                    yield _record(path, kind, status, size)
+                    yield from _content(fd, size)
+            finally:
+                os.close(fd)
+
+
+class _Opened:
+    """Meanwhile the owner has the `rights` to a file, which it may have denied itself."""
+
+    def __init__(self, parent: int, name: str, status: os.stat_result, rights: int) -> None:
+        self._parent, self._name, self._rights = parent, name, rights
+        self._mode = stat.S_IMODE(status.st_mode)
+        self._is_shut = bool(~self._mode & rights and os.geteuid() and status.st_uid == os.geteuid())
+
+    def __enter__(self) -> None:
+        if self._is_shut:
+            os.chmod(self._name, self._mode | self._rights, dir_fd=self._parent)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_shut:
+            os.chmod(self._name, self._mode, dir_fd=self._parent)
+
+
+def _record(path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:
+    record = {
+        "path": os.fsencode(path),
+        "kind": kind,
+        "mode": stat.S_IMODE(status.st_mode),
+        "uid": status.st_uid,
+        "gid": status.st_gid,
+        "modified": status.st_mtime_ns,
+        "size": size,
+        "target": os.fsencode(target),
+    }
+    return frames.pack(frames.MESSAGE, payload=plain.encode(record))
+
+
+def _content(fd: int, size: int) -> Iterable[bytes]:
+    while size:
+        chunk = os.read(fd, min(size, frames.MAX_DATA))
+        if not chunk:
+            raise OSError(errno.EAGAIN, "It shrank while it was being saved")
+        size -= len(chunk)
+        yield frames.pack(frames.DATA, payload=chunk)

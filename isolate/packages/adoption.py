@@ -1,0 +1,48 @@
+"""Packages that were installed for one Python, and have been restored under what may be another."""
+
+from __future__ import annotations
+
+import json
+
+from packaging import tags
+from packaging.specifiers import SpecifierSet
+
+from ..client.link import Link
+from ..client.steps import Op
+from ..errors import InstallError, printable
+from .install import inside
+from .target import Target
+
+_LONGEST_FIELD = 300
+
+
+def adopt(link: Link) -> Op[None]:
+    """Point their programs at this Python, and raise `InstallError` if one is not made for it."""
+    answer = yield from inside(link, "adopt", link.plan.package_directory, failure="They cannot be checked")
+    target = Target.parse(answer)
+    version = tuple(map(int, target.version.split(".")[:2]))
+    known = {
+        *tags.cpython_tags(version, [target.abi], target.platforms),
+        *tags.compatible_tags(version, f"cp{version[0]}{version[1]}", target.platforms),
+    }
+    try:
+        needs = json.loads(answer)["needs"].items()
+        unfit = [
+            name for name, (offered, pythons) in needs if not _fits(offered, pythons, known, target.version)
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InstallError("Their descriptions cannot be read.") from None
+    if unfit:
+        raise InstallError(
+            f"{printable(', '.join(unfit)[:500])} cannot run on this sandbox's Python {target.version} "
+            f"({target.machine}, {target.libc}). Use the Python or the image that it was saved with."
+        )
+
+
+def _fits(wheel_tags: list[str], pythons: str, known: set[tags.Tag], version: str) -> bool:
+    offered = {tuple(text.lower().split("-")) for text in wheel_tags}
+    runs = not offered or any((tag.interpreter, tag.abi, tag.platform) in offered for tag in known)
+    try:
+        return runs and SpecifierSet(pythons[:_LONGEST_FIELD]).contains(version)
+    except ValueError:
+        return runs  # pip ignores a malformed requirement too
