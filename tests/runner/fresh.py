@@ -30,7 +30,8 @@ VARIABLES = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_HTTP_TIMEOUT", 
 # A chroot would forbid user namespaces, hence pivot_root. The shell is PID 1, so nothing outlives it.
 ENTER = r"""
 set -eu
-mount --rbind . . && cd "$PWD"
+mount --rbind . .
+cd "$PWD"
 mount -t proc proc proc
 mount -t sysfs sysfs sys
 mount --rbind /sys/fs/cgroup sys/fs/cgroup
@@ -39,11 +40,14 @@ for node in null zero full random urandom tty fuse net/tun; do
     if [[ -e /dev/$node ]]; then cp -a --parents /dev/$node .; fi
 done
 cp -a /dev/{fd,stdin,stdout,stderr} dev
-mkdir dev/pts dev/shm && ln -s pts/ptmx dev/ptmx
+mkdir dev/pts dev/shm
+ln -s pts/ptmx dev/ptmx
 mount -t devpts -o newinstance,ptmxmode=0666 devpts dev/pts
 mount -t tmpfs shm dev/shm
 %(downloads)s
-pivot_root . . && hash -r && umount -l . && cd /%(checkout)s
+pivot_root . .
+umount -l .
+cd /%(checkout)s
 
 answer=$(./try run -c 'print(6 * 7)')
 echo "tests > ./try printed $answer, after $SECONDS s"
