@@ -16,8 +16,8 @@ LAYERS = [
     "pool",
     "sandbox",
     "checking files spawned client.outside",
-    "audit.verify audit.reach audit.trials audit.prober audit.probes audit.canaries forward packages",
-    "client changes network",
+    "audit.verify audit.reach audit.trials audit.prober audit.probes audit.canaries forward",
+    "client changes network packages snapshots",
     "audit",
     "backends",
     "plan",
@@ -25,7 +25,7 @@ LAYERS = [
     "rootfs images",
     "policy result engine",
     "linux network.addresses network.rules paths rendering tether",
-    "errors guest",
+    "errors guest leftovers",
     "protocol",
 ]
 DEPTH = {prefix: depth for depth, layer in enumerate(LAYERS) for prefix in layer.split()}
