@@ -12,8 +12,11 @@ from ..guest import processes
 
 def kilobyte_fields(text: bytes, *names: bytes) -> int | None:
     """The sum, in bytes, of some `Name: N kB` lines of a /proc file; None if it has none of them."""
-    rows = [line.split() for line in text.splitlines() if line.startswith(names)]
-    return sum(int(row[1]) for row in rows) * 1024 if rows else None
+    text, total = b"\n" + text, None
+    for name in names:  # far quicker than going through the lines, and this runs for every idle sandbox
+        if rest := text.partition(b"\n" + name)[2]:
+            total = (total or 0) + int(rest.split(None, 1)[0]) * 1024
+    return total
 
 
 class Meter:

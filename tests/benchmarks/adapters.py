@@ -6,9 +6,10 @@ import statistics
 
 from isolate import AsyncSandbox, Sandbox
 
+from . import peers
 from .measure import Row, benchmark, in_turns
 
-COUNT = 500
+COUNT = 300
 
 
 def row(name, adapted, direct):
@@ -22,12 +23,19 @@ def adapters():
     # Here, so that the other benchmarks run without the frameworks in their memory.
     from isolate.integrations.deepagents import IsolateBackend
     from isolate.integrations.inspect_ai import IsolateSandboxEnvironment
+    from isolate.integrations.mcp import create_server
     from isolate.integrations.openai_agents import IsolateSandboxClient
     from isolate.integrations.pydantic_ai import IsolateWorkspace
+    from isolate.integrations.smolagents import IsolateExecutor
 
     with Sandbox("process") as sandbox:
         backend = IsolateBackend(sandbox)
         yield row("deepagents", lambda: backend.execute("true"), lambda: sandbox.shell("true"))
+
+    with IsolateExecutor("process") as executor:
+        executor.send_tools({})
+        # Its commands are Python.
+        yield row("smolagents", lambda: executor(peers.CODE), lambda: executor.sandbox.run(peers.CODE))
 
     with asyncio.Runner() as runner:
 
@@ -48,3 +56,15 @@ def adapters():
             session = runner.run(IsolateSandboxClient("process").create())._inner
             command = functools.partial(getattr(session, method), "true", shell=False)
             yield async_row(f"openai_agents {method}", command, session.sandbox)
+
+        # From the server's dispatch on. The transport is the SDK's, and costs the same whatever the tool.
+        server = create_server("process")
+        sandbox = server._tool_manager.get_tool("run_command").fn.__self__.sandbox
+
+        def tool_call():
+            assert not runner.run(server.call_tool("run_command", {"command": "true"})).is_error
+
+        try:
+            yield row("mcp", tool_call, lambda: runner.run(sandbox.shell("true")))
+        finally:
+            runner.run(sandbox.close())

@@ -36,13 +36,28 @@ class Row:
         return f"| {' | '.join(cells)} | {self.ratio:.3g} | {target} |"
 
     def _summary(self, samples):
-        median = f"{statistics.median(samples):.3g} {self.unit}"
+        median = f"{_rounded(statistics.median(samples))} {self.unit}".strip()
         if len(samples) < 10:
             return median
-        return f"{median} ({statistics.quantiles(samples, n=100, method='inclusive')[-1]:.3g})"
+        return f"{median} ({_rounded(statistics.quantiles(samples, n=100, method='inclusive')[-1])})"
 
 
-HEADER = "| Work | Median (p99) | Peer | Its median (p99) | Ratio | At most |\n|---|---|---|---|---|---|"
+@dataclasses.dataclass
+class Absent:
+    """The row of a peer that cannot run here."""
+
+    work: str
+    peer_name: str
+    reason: str
+    missed = False
+
+    def __str__(self):
+        return f"| {self.work} |  | {self.peer_name} | cannot run: {self.reason} |  |  |"
+
+
+def _rounded(number):
+    """To three digits, with no exponent."""
+    return f"{float(f'{number:.3g}'):g}"
 
 
 def timed(work, count):

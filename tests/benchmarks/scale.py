@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from itertools import permutations
 from pathlib import Path
 
 from isolate import Pool, Sandbox
@@ -13,15 +14,24 @@ from isolate import Pool, Sandbox
 from . import peers
 from .measure import Row, benchmark, in_turns, timed
 
-SPIN = "import time\ndef spin():\n    for number in range(5_000_000): number * number\n"
-TIMED_SPIN = SPIN + "start = time.perf_counter(); spin(); print((time.perf_counter() - start) * 1000)"
+# It times itself by the wall clock, which leaves out the start and takes in any pause by the watchdog.
+SPIN = """
+import time
+def spin():
+    total = 0
+    for number in range(1_000_000): total += number * number
+    return total
+start = time.perf_counter()
+assert spin() == 333332833333500000
+print((time.perf_counter() - start) * 1000)
+"""
 MIB = 2**20
 
 
 @benchmark
 def start_process():
-    ours, theirs = in_turns(lambda: peers.open_run_close("process"), peers.bubblewrap, count=200, turns=1)
-    yield Row("`process`: open, run, close", ours, "`bwrap python -c`", theirs, 0.8)
+    ours, theirs = in_turns(lambda: peers.open_run_close("process"), peers.bubblewrap, count=400, turns=2)
+    yield Row("`process`: open, run, close", ours, "bubblewrap", theirs, 0.8)
 
 
 @benchmark
@@ -29,14 +39,17 @@ def start_process_with_pandas():
     def ours():
         peers.open_run_close("process", peers.PANDAS, preload=["pandas"])
 
+    def bare():
+        peers.bubblewrap(peers.PANDAS)
+
     ours()
-    theirs = timed(lambda: peers.bubblewrap(peers.PANDAS), 20)
-    yield Row("`process`, pandas preloaded: open, run, close", timed(ours, 200), "`bwrap`", theirs, 1 / 15)
+    before, samples, after = timed(bare, 10), timed(ours, 200), timed(bare, 10)
+    yield Row("`process`, pandas preloaded: open, run, close", samples, "bubblewrap", before + after, 1 / 15)
 
 
 @benchmark
 def lease():
-    ours = []
+    ours, theirs = [], []
     for _ in range(10):
         with Pool(20, backend="process") as pool, ExitStack() as leases:
 
@@ -44,17 +57,28 @@ def lease():
                 assert leases.enter_context(pool.sandbox()).run(peers.CODE).stdout == "42\n"
 
             ours += timed(first_result, 20)
-    yield Row("`process`: lease from a filled pool, run", ours, "`bwrap`", timed(peers.bubblewrap, 50), 1 / 8)
+        theirs += timed(peers.bubblewrap, 10)
+    yield Row("`process`: lease from a filled pool, run", ours, "bubblewrap", theirs, 1 / 8)
 
 
 @benchmark
 def cpu_bound():
-    ours, theirs = [], []
+    """A control shows how much of the ratio is noise. Each of the three comes first equally often."""
+
+    def outside():
+        return subprocess.check_output([sys.executable, "-c", SPIN])
+
+    ours, theirs, control = [], [], []
     with Sandbox("process") as sandbox:
-        for _ in range(30):
-            ours.append(float(sandbox.run(TIMED_SPIN, fresh=True).stdout))
-            theirs.append(float(subprocess.check_output([sys.executable, "-c", TIMED_SPIN])))
-    yield Row("`process`: CPU-bound loop", ours, "unsandboxed", theirs, 1.03)
+
+        def inside():
+            return sandbox.run(SPIN, fresh=True).check().stdout
+
+        for order in 15 * list(permutations([(ours, inside), (theirs, outside), (control, outside)])):
+            for samples, work in order:
+                samples.append(float(work()))
+    yield Row("`process`: a CPU-bound loop", ours, "unsandboxed", theirs, 1.03)
+    yield Row("The same loop unsandboxed, as a control", control, "unsandboxed", theirs)
 
 
 @benchmark
