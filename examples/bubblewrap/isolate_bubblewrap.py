@@ -83,7 +83,7 @@ def root(plan: Plan, fds: list[int], cleanup: ExitStack) -> Iterator[str]:
     for mount in plan.layout.mounts:
         check_mount_point(plan, mount.path)
         if isinstance(mount, Bind):
-            fds.append(open_source(mount, cleanup))
+            fds.append(open_source(mount.source, cleanup))
             yield from ("--bind-fd" if mount.writable else "--ro-bind-fd", str(fds[-1]), mount.path)
         else:
             yield from (

@@ -16,8 +16,7 @@ from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
 from ..rootfs.devices import device_parts
-from ..rootfs.host import python_environment
-from ..rootfs.layout import Bind, Entry, Layout, is_within
+from ..rootfs.layout import Bind, Entry, Layout
 from ..rootfs.skeleton import SANDBOX_ID
 from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest
@@ -126,16 +125,11 @@ def _blueprint(plan: Plan) -> Blueprint:
 
 def _with_new_python(blueprint: Blueprint, plan: Plan) -> Blueprint:
     """The installed launcher never becomes the agent, so a Python starts in the root, before seccomp."""
-    because = "sandboxes start through the installed launcher here, so it could run code before seccomp"
-    if plan.python is None:
-        raise UnsupportedError(f"image: {because}. Use backend='gvisor' or backend='container'.")
-    for mount in plan.policy.mounts:
-        if mount.mode != "copy" and is_within(mount.target, "/etc"):
-            raise UnsupportedError(f"mounts: {mount.target} is in /etc, and {because}. Use mode='copy'.")
-    argv = bundle.command([plan.python], "guest.agent:main")
-    # Without a home, Python loads nothing from a mount over the guest's.
+    from . import wrapped
+
+    python = wrapped.python_in_root(plan, "sandboxes start through the installed launcher here")
     return attrs.evolve(
-        blueprint, argv=argv, environment={**python_environment(), "HOME": os.devnull}, preload=()
+        blueprint, argv=wrapped.agent_command(python), environment=wrapped.homeless_environment(), preload=()
     )
 
 

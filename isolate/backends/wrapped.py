@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import select
-import signal
 import socket
 import struct
 import subprocess
@@ -15,16 +13,16 @@ from contextlib import ExitStack, suppress
 
 from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
 from ..guest import landlock
-from ..linux import mounts
+from ..linux import mounts, pidfds
 from ..linux.meter import Meter
 from ..linux.procfs import NAMESPACES
 from ..plan import Plan
 from ..rootfs.host import python_environment
-from ..rootfs.layout import Bind, is_within
+from ..rootfs.layout import is_within
 from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest, Wall
 
-_SECONDS_TO_START, _SECONDS_TO_DIE = 120, 30
+_SECONDS_TO_START = 120
 _CREDENTIALS = struct.Struct("iII")
 # The kernel attaches the sender's process id, as the host numbers it.
 _GREETING = "import os; os.write(1, b'.'); "
@@ -40,10 +38,10 @@ def agent_bundle() -> bytes:
     return bundle.pack()
 
 
-def open_source(bind: Bind, cleanup: ExitStack) -> int:
+def open_source(source: str, cleanup: ExitStack) -> int:
     """A descriptor of a bind's source, reached through no link. Mount that, since a path can be swapped."""
     try:
-        fd = mounts.open_path(bind.source)
+        fd = mounts.open_path(source)
     except OSError as error:
         raise PolicyError(
             f"mounts: cannot {printable(str(error.strerror))}. A source has to exist, with no link in it."
@@ -65,7 +63,7 @@ def launch_wrapped(
     The wrapper has to die with its parent, and to run the command as PID 1 of new namespaces of every kind,
     in `plan.layout` on a read-only tmpfs of `plan.storage_size` bytes. The host checks all but the first.
     """
-    python, limits = _python(plan), plan.policy.limits
+    python, limits = python_in_root(plan, "this backend starts a Python in the root"), plan.policy.limits
     program, flag, loader, *arguments = agent_command(python)
     ours, theirs = socket.socketpair()
     cleanup.enter_context(ours).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -75,7 +73,7 @@ def launch_wrapped(
     pid = _await_greeting(ours, wrapper[0], last_words)
     pidfd = os.pidfd_open(pid)
     cleanup.callback(os.close, pidfd)
-    cleanup.callback(_end_namespace, pidfd)
+    cleanup.callback(pidfds.end, pidfd)
     root = os.open(f"/proc/{pid}/root", os.O_PATH)
     cleanup.callback(os.close, root)
     meter, abi, memory = Meter(root, cleanup), landlock.abi(), limits.memory
@@ -91,15 +89,20 @@ def launch_wrapped(
     )
 
 
-def _python(plan: Plan) -> str:
-    """It starts in the new root, before seccomp is on, so nothing there may be untrusted."""
-    because = "this backend's agent starts in the sandbox's root, so it could run code before seccomp"
+def python_in_root(plan: Plan, why: str) -> str:
+    """The Python for an agent that starts in the new root. All that it loads there has to be trusted."""
+    because = f"{why}, so it could run code before seccomp"
     if plan.python is None:
-        raise UnsupportedError(f"image: {because}. Choose another backend.")
+        raise UnsupportedError(f"image: {because}. Use backend='gvisor' or backend='container'.")
     for mount in plan.policy.mounts:
         if mount.mode != "copy" and is_within(mount.target, "/etc"):
             raise UnsupportedError(f"mounts: {mount.target} is in /etc, and {because}. Use mode='copy'.")
     return plan.python
+
+
+def homeless_environment() -> dict[str, str]:
+    """Without a home, that Python loads nothing from a mount over the guest's."""
+    return {**python_environment(), "HOME": os.devnull}
 
 
 def _start(argv: list[str], stream: int, pass_fds: Sequence[int], cleanup: ExitStack) -> Callable[[], str]:
@@ -118,8 +121,7 @@ def _start(argv: list[str], stream: int, pass_fds: Sequence[int], cleanup: ExitS
                 stdout=stream,
                 stderr=theirs,
                 pass_fds=pass_fds,
-                # Without a home, Python loads nothing from a mount over the guest's.
-                env={**python_environment(), "HOME": os.devnull},
+                env=homeless_environment(),
                 cwd="/",
                 start_new_session=True,
             )
@@ -163,12 +165,3 @@ def _await_greeting(stream: socket.socket, wrapper: str, last_words: Callable[[]
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
     pid: int = _CREDENTIALS.unpack(attached[0][2])[0]
     return pid
-
-
-def _end_namespace(pidfd: int) -> None:
-    """Return once it is empty: its first process goes last."""
-    with suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-    poll = select.poll()
-    poll.register(pidfd, select.POLLIN)
-    poll.poll(_SECONDS_TO_DIE * 1000)

@@ -189,13 +189,14 @@ class Runner(Session):
         cpu_time: float | None,
     ) -> Op[Result]:
         programs, flag, loader = _INTERPRETERS[language]
-        source, path = code.encode(errors="surrogateescape"), None
+        source, path, user = code.encode(errors="surrogateescape"), None, request.get("user")
         if code.startswith(("-", "+")):
             code = f" {code}"  # or it would be taken for an option
         if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
             path = f"{self.plan.tmp}/.isolate-{secrets.token_hex(8)}"
+            # As the user who will run it, or `sandbox` could change what root is about to run.
             yield from transfer.request(
-                (yield from self.link()), self.plan, "write", path, feed=Feed.of(source)
+                (yield from self.link()), self.plan, "write", path, user=user, feed=Feed.of(source)
             )
             code = loader.format(path=path)
         words = [flag, code, *request.get("arguments", ())]
@@ -205,16 +206,16 @@ class Runner(Session):
         except GeneratorExit:
             raise
         except BaseException:
-            yield from self._remove_source(path)
+            yield from self._remove_source(path, user)
             raise
-        yield from self._remove_source(path)
+        yield from self._remove_source(path, user)
         return result
 
-    def _remove_source(self, path: str | None) -> Op[None]:
+    def _remove_source(self, path: str | None, user: str | None) -> Op[None]:
         if path and self.alive:
             with contextlib.suppress(OSError, SandboxClosedError):
                 yield from transfer.request(
-                    (yield from self.link()), self.plan, "remove", path, {"recursive": False}
+                    (yield from self.link()), self.plan, "remove", path, {"recursive": False}, user=user
                 )
 
     def _streams(

@@ -10,13 +10,13 @@ from typing import Any
 import attrs
 
 from ...engine import Engine
-from ...errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
-from ...linux import mounts
+from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
 from ...plan import Plan
 from ...rootfs.devices import device_parts
 from ...rootfs.host import host_userland, python_environment
 from ...rootfs.layout import Bind, Layout, ancestors, is_within
 from ...rootfs.skeleton import PRIVATE, skeleton
+from ..wrapped import open_source
 from . import engines, images, spec
 
 # For a root caller's guest on a rootful engine: in a block that neither useradd nor systemd hands out.
@@ -87,16 +87,8 @@ def _lend(mount: Bind, lent: list[Bind]) -> dict[str, Any]:
 
 
 def _status(source: str) -> os.stat_result:
-    try:
-        fd = mounts.open_path(source)
-    except OSError as error:
-        raise PolicyError(
-            f"mounts: cannot {printable(str(error.strerror))}. A source has to exist, with no link in it."
-        ) from None
-    try:
-        return os.fstat(fd)
-    finally:
-        os.close(fd)
+    with ExitStack() as cleanup:
+        return os.fstat(open_source(source, cleanup))
 
 
 def _check_access(bind: Bind, host_id: int | None) -> None:

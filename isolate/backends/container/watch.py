@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
-import signal
 from contextlib import ExitStack
 
 import attrs
 
+from ...linux import pidfds
 from ...linux.cgroups.ceilings import Ceiling, ceilings
 from ...linux.cgroups.group import Cgroup, CgroupV1, CgroupV2
 from ...linux.meter import Meter
@@ -17,8 +16,6 @@ from ...linux.procfs import NAMESPACES, HostProcess
 from ...plan import Plan
 from ..base import WATCHDOG, Guest
 from . import spec
-
-_SECONDS_TO_DIE = 30
 
 
 def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
@@ -60,8 +57,5 @@ def _cgroup(ceiling: Ceiling) -> Cgroup:
 
 def _kill(pidfd: int) -> None:
     """This works when the engine has died, or the watchdog has paused the agent."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-        poll = select.poll()
-        poll.register(pidfd, select.POLLIN)
-        poll.poll(_SECONDS_TO_DIE * 1000)
+    with contextlib.suppress(PermissionError):
+        pidfds.end(pidfd)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import select
-import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import BackendUnavailableError, preload_error, printable
+from ...linux import pidfds
 from ...linux.cgroups import CgroupParent
 from ...rootfs.host import python_environment
 from .. import bundle
@@ -48,11 +47,7 @@ class Child:
 
     def kill(self) -> None:
         """Return once it has gone. A PID namespace's first process goes last, and so does a warden."""
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, self.ending)
-        poll = select.poll()
-        poll.register(self.pidfd, select.POLLIN)
-        poll.poll(_SECONDS_TO_DIE * 1000)
+        pidfds.end(self.pidfd, self.ending)
 
 
 class ForkServer:
