@@ -32,7 +32,7 @@ DEPTH = {prefix: depth for depth, layer in enumerate(LAYERS) for prefix in layer
 # IPython looks for its hook in the top package.
 UPWARDS = {("__init__", "notebook.magic")}
 # RayPool is a third kind of pool.
-NOT_PUBLIC = {("integrations.ray.pool", "pool.pool"), ("integrations.ray.pool", "policy.values")}
+NOT_PUBLIC = {("integrations.ray.pool", "pool.pool")}
 
 PACKAGE = CHECKOUT / "isolate"
 

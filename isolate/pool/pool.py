@@ -36,9 +36,9 @@ def _stock(kind: type[S], size: int, backend: str | Backend | None, arguments: A
 class Mapper(abc.ABC):
     """`map`, for a pool that can do one job in a thread."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._workers = ThreadPoolExecutor(size, "isolate-job")
+    def __init__(self, size: int | None) -> None:
+        self.size = _size(size)
+        self._workers = ThreadPoolExecutor(self.size, "isolate-job")
 
     @abc.abstractmethod
     def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R: ...
@@ -85,7 +85,7 @@ class Pool(Mapper):
         backend: str | Backend | None = None,
         **arguments: Unpack[SandboxArguments],
     ) -> None:
-        super().__init__(_size(size))
+        super().__init__(size)
         self._stock = _stock(Sandbox, self.size, backend, arguments)
 
     @contextmanager

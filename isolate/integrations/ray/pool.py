@@ -14,7 +14,6 @@ from ray.exceptions import RayError, RayTaskError
 
 from ... import Policy, PolicyError, PolicyFields, Sandbox, SandboxArguments, SandboxClosedError
 from ...backends import Backend
-from ...policy import values
 from ...pool.pool import Mapper
 from . import node, placement
 from .lease import RemoteSandbox, answer
@@ -56,7 +55,7 @@ class RayPool(Mapper):
         policy = attrs.evolve(given.pop("policy", None) or Policy(), **fields)
         self._arguments = {**given, "backend": backend, "policy": policy}
         self._placement = placement.Placement(self._arguments, policy.limits)
-        super().__init__(self._placement.capacity() if size is None else values.count("size", size))
+        super().__init__(self._placement.capacity() if size is None else size)
         self._places = threading.Semaphore(self.size)
         self._holders: set[Any] = set()
         self._closed = False
