@@ -29,6 +29,11 @@ class Changes:
         return bool(self.added or self.changed or self.deleted)
 
 
+def _stays_beneath(name: str) -> bool:
+    """A caller may well apply the changes to a directory of its own."""
+    return not name or (trees.is_path(name) and {"", ".", ".."}.isdisjoint(name.split("/")))
+
+
 class Tracker:
     """Compares each file's mode, size and times with those at the start. No content is read."""
 
@@ -63,8 +68,8 @@ class Tracker:
                     files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
             elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
                 files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
-            if not isinstance(files, dict):
+            if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
                 with transfer.distrusting(link):
-                    raise Violation("a survey of files is not a mapping")
+                    raise Violation("a survey of files is malformed, or names a path outside its directory")
             found.update((f"{top}/{name}" if name else top, value) for name, value in files.items())
         return found

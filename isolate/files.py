@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import errno
 import io
+import math
 import os
 import posixpath
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from .client.arguments import guest_user
 from .client.exchange import Feed, Reader
 from .client.session import Session
 from .client.steps import Op, awaitable, blocking
+from .guest import trees
 from .policy import values
 from .policy.mount import StrPath
 from .protocol import Violation
@@ -51,8 +53,17 @@ class FileInfo:
 def _file_info(record: Any) -> FileInfo:
     types = {"name": str, "kind": str, "size": int, "mode": int, "modified": float}
     info = FileInfo(**{name: field(record, name, kind) for name, kind in types.items()})
-    if info.kind not in _KINDS or "/" in info.name:
+    in_range = 0 <= info.size < 2**63 and 0 <= info.mode <= 0o7777 and math.isfinite(info.modified)
+    if info.kind not in _KINDS or "/" in info.name or not in_range:
         raise Violation("a file's description is malformed")
+    return info
+
+
+def _entry_info(record: Any) -> FileInfo:
+    """A caller may well join the name to a directory of its own."""
+    info = _file_info(record)
+    if not trees.is_name(info.name):
+        raise Violation("a listing names an entry outside its directory")
     return info
 
 
@@ -98,7 +109,7 @@ class FileOperations:
         link = yield from self._session.link()
         records = yield from self._request("list", path, {}, user)
         with transfer.distrusting(link):
-            return [_file_info(record) for record in field({"entries": records}, "entries", list)]
+            return [_entry_info(record) for record in field({"entries": records}, "entries", list)]
 
     def stat(self, path: StrPath, *, follow_symlinks: bool = True, user: User = None) -> Op[FileInfo]:
         """Describe one file."""

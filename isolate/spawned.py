@@ -37,7 +37,14 @@ class Reading:
 
     def readline(self, *, timeout: float | None = None) -> Op[bytes]:
         """One line, with its line end. It is empty at the end of the stream."""
-        yield from self._fill(lambda: b"\n" in self._buffer, self._limit, timeout)
+        searched = 0
+
+        def has_line() -> bool:
+            nonlocal searched
+            start, searched = searched, len(self._buffer)
+            return self._buffer.find(b"\n", start) >= 0
+
+        yield from self._fill(has_line, self._limit, timeout)
         return self._take(self._buffer.find(b"\n") + 1 or -1)
 
     def _fill(self, enough: Callable[[], object], limit: int, timeout: float | None) -> Op[None]:

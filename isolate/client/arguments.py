@@ -11,8 +11,10 @@ from typing import Any, Final
 from ..errors import PolicyError
 from ..policy import Policy, values
 from ..policy.mount import StrPath
-from ..protocol import plain
+from ..protocol import frames, plain
 from ..rootfs.skeleton import SANDBOX_ID
+
+_MOST_ITEMS = 10_000_000
 
 
 class FromPolicy(enum.Enum):
@@ -75,12 +77,17 @@ def source_text(name: str, code: object) -> str:
 def encoded_variables(variables: Mapping[str, object] | None) -> dict[str, bytes]:
     if not isinstance(variables, Mapping | None):
         raise TypeError(f"variables must map names to values, not be a {type(variables).__name__}")
-    encoded = {}
+    encoded, room = {}, frames.MAX_REQUEST
     for name, value in (variables or {}).items():
         if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
             raise ValueError(f"variables: {name!r} is not a Python name")
         try:
-            encoded[name] = plain.encode(value)
+            encoded[name] = plain.encode(value, room, _MOST_ITEMS)
+            room -= len(encoded[name])
+        except plain.TooLarge as problem:
+            raise ValueError(
+                f"variables: cannot send {name!r}, as {problem}. Send large data as `input` or with `files`."
+            ) from None
         except plain.NotPlain as problem:
             raise TypeError(
                 f"variables: cannot send {name!r}, as {problem}. Use None, booleans, numbers, text, bytes, "

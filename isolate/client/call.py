@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from ..errors import ProtocolError
 from ..protocol import Violation, frames
 from ..protocol.multiplexer import QUESTIONS, STDIN
 from ..protocol.plain import field
@@ -41,7 +42,9 @@ class Outcome:
             field(message, "verdict", str, type(None)),
             bool(field(message, "state_lost", bool, type(None))),
         )
-        in_range = 0 <= outcome.exit_code < 256 and 0 <= outcome.peak_memory < 2**63
+        in_range = (
+            0 <= outcome.exit_code < 256 and 0 <= outcome.signal < 128 and 0 <= outcome.peak_memory < 2**63
+        )
         if (
             not in_range
             or not math.isfinite(outcome.cpu_time)
@@ -92,7 +95,9 @@ class Call:
         if self.outcome:
             raise Violation("a call was answered twice")
         if "pid" in message and self.pid is None:
-            self.pid = field(message, "pid", int)
+            if not 0 < field(message, "pid", int) < 2**31:
+                raise Violation("a process id is out of range")
+            self.pid = message["pid"]
         else:
             self.outcome = Outcome.parse(message)
             self.wall_time = time.monotonic() - self._started
@@ -184,6 +189,8 @@ class Call:
         ending = self._connection.ending
         if ending:
             yield from offload(self.link.destroy)
+            if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
+                raise self.link.error()
         if (
             ending
             and (not self.outcome or ending.reason is None)

@@ -27,6 +27,7 @@ OutputCallback = Callable[[str], object]
 _NONE = type(None)
 # A value or a traceback gets at least this much room, however small `limits.output` is.
 _LEAST_PART = 4096
+_ITEMS_AROUND_OUTPUTS = 32
 
 
 @attrs.frozen
@@ -152,10 +153,13 @@ def _parse_outputs(given: list[Any], room: int) -> list[dict[str, Any]]:
 def _parse_reply(data: bytes, max_output: int) -> dict[str, Any]:
     if not data:
         return {}
-    reply = plain.decode_record(data)
+    items = max_output // plain.ITEM_SIZE
+    reply = plain.decode_record(data, items + _ITEMS_AROUND_OUTPUTS)
     value, error = field(reply, "value", bytes, _NONE), field(reply, "error", dict, _NONE)
+    if value and len(value) > max_output:
+        raise Violation("a value passes the limit")
     return {
-        "value": None if value is None else plain.decode(value),
+        "value": None if value is None else plain.decode(value, items),
         "outputs": _parse_outputs(field(reply, "outputs", list, _NONE) or [], max_output),
         "error": ErrorInfo(*(field(error, part, str) for part in ("name", "message", "traceback")))
         if error

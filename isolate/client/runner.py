@@ -189,6 +189,8 @@ class Runner(Session):
         cpu_time: float | None,
     ) -> Op[Result]:
         programs, flag, loader = _INTERPRETERS[language]
+        if language == "bash" and "\0" in code:
+            raise ValueError("a shell script cannot hold a NUL. Make one with printf, or send it as `input`")
         source, path, user = code.encode(errors="surrogateescape"), None, request.get("user")
         if code.startswith(("-", "+")):
             code = f" {code}"  # or it would be taken for an option

@@ -104,7 +104,7 @@ class Desk:
         return not (self._call.timed_out or self._call.outcome or self._call.over)
 
     def _serve(self, ticket: int, question: bytes) -> None:
-        record = plain.decode_record(question)
+        record = plain.decode_record(question, self._toolbox.max_size // plain.ITEM_SIZE)
         name = field(record, "name", str)
         arguments, keywords = field(record, "arguments", tuple), field(record, "keywords", dict)
         if name not in self._toolbox.functions:

@@ -25,8 +25,9 @@ from .steps import Op, offload
 
 OUT_OF_ROOM = (errno.ENOSPC, errno.EFBIG, errno.ENOMEM)
 
-# Room for the listing of several hundred thousand files.
-_MAX_REPLY = 64 * 1024 * 1024
+# The bytes and items of an answer. A listing may have several hundred thousand files.
+_LISTINGS = ("list", "fingerprints", "survey")
+_ROOM_FOR_LISTING, _ROOM_FOR_ANSWER = (64 << 20, 4_000_000), (16 << 20, 100_000)
 _MAX_ENTRIES = 1_000_000
 # A file operation is not the workload, so a short `limits.timeout` meant for that does not cut it off.
 _LEAST_TIMEOUT = 300.0
@@ -62,8 +63,9 @@ def request(
 def ask_worker(
     link: Link, wanted: dict[str, Any], timeout: float | None, feed: Feed | None, reader: Reader | None
 ) -> Op[Any]:
-    call, path = Call(link, {**wanted, "stdin": feed is not None}), wanted["path"]
-    reply, complaint = Capture(_MAX_REPLY), Capture(1024)
+    size, items = room = _ROOM_FOR_LISTING if wanted["action"] in _LISTINGS else _ROOM_FOR_ANSWER
+    call, path = Call(link, {**wanted, "stdin": feed is not None, "room": room}), wanted["path"]
+    reply, complaint = Capture(size), Capture(1024)
     readers = {STDOUT: reader or complaint.take, STDERR: complaint.take, REPLY: reply.take}
     with distrusting(link):
         yield from exchange(call, feed, readers, timeout)
@@ -75,8 +77,8 @@ def ask_worker(
             words = printable(complaint.value().decode(errors="replace").strip())
             raise OSError(code, words or f"The operation was cut short ({reason})", path)
         if reply.truncated:
-            raise OSError(errno.EFBIG, "Too many files to report", path)
-        answer = plain.decode_record(reply.value())
+            raise Violation("an answer about files is too long")
+        answer = plain.decode_record(reply.value(), items)
         if "errno" in answer:
             code = field(answer, "errno", int) % 4096
             name = field(answer, "filename", str, type(None)) or path
@@ -101,7 +103,14 @@ def upload(
     """Copy a host file or tree in. Return what was left out for being neither file, directory nor link."""
     with closing(trees.pack(source, skipped)) as chunks:
         left_out = yield from request(link, plan, "unpack", target, user=user, feed=Feed(chunks, blocks=True))
-    return [str(name) for name in left_out] if isinstance(left_out, list) else []
+    return checked_names(link, left_out)
+
+
+def checked_names(link: Link, answer: object) -> list[str]:
+    with distrusting(link):
+        if not isinstance(answer, list) or not all(isinstance(name, str) for name in answer):
+            raise Violation("a list of names is malformed")
+    return answer
 
 
 def download(

@@ -27,7 +27,7 @@ def preload(link: Link) -> Op[None]:
     else:
         failure = yield from _import_in_agent(link, unexplained)
     if failure:
-        raise preload_error(str(failure))
+        raise preload_error(failure if isinstance(failure, str) else unexplained)
 
 
 def _import_in_agent(link: Link, unexplained: str) -> Op[str | None]:

@@ -24,7 +24,11 @@ def serve(request: dict[str, Any], actions: dict[str, Callable[..., object]]) ->
     except OSError as error:
         name = error.filename if isinstance(error.filename, str) else None  # it may be a descriptor
         reply = {"errno": error.errno or errno.EIO, "message": error.strerror or str(error), "filename": name}
-    write_all(PRIVATE_FD, [plain.encode(reply)])
+    try:
+        encoded = plain.encode(reply, *request["room"])
+    except plain.TooLarge:
+        encoded = plain.encode({"errno": errno.EFBIG, "message": "Too many files to report"})
+    write_all(PRIVATE_FD, [encoded])
     return 0
 
 

@@ -291,7 +291,7 @@ class Unpacker:
 
     def _enter_parent(self, names: tuple[Any, ...]) -> None:
         name = names[-1] if 0 < len(names) <= MAX_DEPTH else None
-        if type(name) is not str or not is_path(name) or "/" in name or name in (".", ".."):
+        if type(name) is not str or not is_name(name):
             raise Violation("a tree names an entry outside itself")
         if names[:-1] != self._names[: len(names) - 1]:
             raise Violation("a tree names an entry before its directory")
@@ -310,6 +310,11 @@ class Unpacker:
             os.rename(self._draft_name, name, src_dir_fd=parent, dst_dir_fd=parent)
         except OSError as error:
             raise OSError(error.errno, error.strerror, name) from None
+
+
+def is_name(text: str) -> bool:
+    """Whether it can only mean an entry of a directory."""
+    return is_path(text) and "/" not in text and text not in (".", "..")
 
 
 def is_path(text: str) -> bool:

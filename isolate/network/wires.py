@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 
 from ..client.connection import Connection
 from ..protocol import frames
-from ..protocol.multiplexer import STDIN, STDOUT, Channel
+from ..protocol.multiplexer import LANES, STDIN, STDOUT, Channel
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 _PIECE = 64 * 1024
 # A fast peer must not keep the reactor to itself.
 _READS_PER_TURN = 4
+_UNUSED_LANES = [lane for lane in LANES if lane not in (STDIN, STDOUT)]
 
 
 class Wire(Protocol):
@@ -57,6 +58,8 @@ class ChannelWire:
         # The only message is that the guest's socket was reset.
         self._broken |= bool(self._channel.messages or self._connection.ending)
         self._channel.messages.clear()
+        for lane in _UNUSED_LANES:
+            self._channel.lanes[lane].buffer.clear()  # nothing would ever read it
         if asyncio._get_running_loop() is self._connection.loop:
             self._news.set()
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 
 from packaging import tags
@@ -13,7 +14,7 @@ from ..errors import InstallError, printable
 from .install import inside
 from .target import Target
 
-_LONGEST_FIELD = 300
+_LONGEST_FIELD, _MOST_TAGS = 200, 100
 
 
 def adopt(link: Link) -> Op[None]:
@@ -22,15 +23,15 @@ def adopt(link: Link) -> Op[None]:
     target = Target.parse(answer)
     version = tuple(map(int, target.version.split(".")[:2]))
     known = {
-        *tags.cpython_tags(version, [target.abi], target.platforms),
-        *tags.compatible_tags(version, f"cp{version[0]}{version[1]}", target.platforms),
+        *map(str, tags.cpython_tags(version, [target.abi], target.platforms)),
+        *map(str, tags.compatible_tags(version, f"cp{version[0]}{version[1]}", target.platforms)),
     }
     try:
         needs = json.loads(answer)["needs"].items()
         unfit = [
             name for name, (offered, pythons) in needs if not _fits(offered, pythons, known, target.version)
         ]
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError):
         raise InstallError("Their descriptions cannot be read.") from None
     if unfit:
         raise InstallError(
@@ -39,9 +40,11 @@ def adopt(link: Link) -> Op[None]:
         )
 
 
-def _fits(wheel_tags: list[str], pythons: str, known: set[tags.Tag], version: str) -> bool:
-    offered = {tuple(text.lower().split("-")) for text in wheel_tags}
-    runs = not offered or any((tag.interpreter, tag.abi, tag.platform) in offered for tag in known)
+def _fits(wheel_tags: list[str], pythons: str, known: set[str], version: str) -> bool:
+    # Some wheels compress their tags here too, as in py2.py3-none-any.
+    choices = ([part.split(".") for part in text.lower().split("-")[:3]] for text in wheel_tags)
+    offered = ("-".join(tag) for parts in choices for tag in itertools.product(*parts))
+    runs = not wheel_tags or not known.isdisjoint(itertools.islice(offered, _MOST_TAGS))
     try:
         return runs and SpecifierSet(pythons[:_LONGEST_FIELD]).contains(version)
     except ValueError:

@@ -21,7 +21,8 @@ def cost(mime_type: str, data: object) -> int | None:
         return ENTRY_COST + (len(data) + 2) // 3 * 4  # as base64
     if mime_type == JSON_TYPE and isinstance(data, (dict, list)):
         try:
-            return ENTRY_COST + len(plain.encode([[[data]]]))  # as deep as it lies in a reply
+            size = len(plain.encode([[[data]]]))  # as deep as it lies in a reply
         except plain.NotPlain:
             return None
+        return ENTRY_COST + max(size, plain.ITEM_SIZE * plain.count_items(data))
     return None

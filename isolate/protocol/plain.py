@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_DEPTH = 100
+# A member of a list, or a key or value of a dict, takes about a hundred bytes of memory once it is decoded,
+# however short its encoding. So it counts as at least this much of a limit.
+ITEM_SIZE = 8
 
 _NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _LIST, _TUPLE, _DICT = b"nbifsyltd"
 _HEAD = struct.Struct("!BI")
@@ -30,15 +33,20 @@ class TooLarge(NotPlain):
     """The value is plain data, but its encoding passes the limit."""
 
 
-def encode(value: object, limit: int = 2**31) -> bytes:
-    """Encode `value` in at most `limit` bytes. Subclasses travel as their plain base."""
+def encode(value: object, limit: int = 2**31, items: int = 0) -> bytes:
+    """Encode `value` in at most `limit` bytes, and as many `items` as that allows, unless they are given.
+
+    Subclasses travel as their plain base.
+    """
     out = bytearray()
-    _write(value, out, limit, MAX_DEPTH)
+    most = items or limit // ITEM_SIZE
+    _write(value, out, limit, MAX_DEPTH, [most, most])
     return bytes(out)
 
 
-def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
-    if isinstance(value, str):
+def _write(value: Any, out: bytearray, limit: int, depth: int, items: list[int]) -> None:
+    """`items` has the number that is left, and the number that was allowed."""
+    if isinstance(value, str) and len(value) <= limit:
         body = str.encode(value, "utf-8", "surrogatepass")
         out += _HEAD.pack(_TEXT, len(body)) + body
     elif value is None:
@@ -50,29 +58,46 @@ def _write(value: Any, out: bytearray, limit: int, depth: int) -> None:
         out += _HEAD.pack(_INT, size) + value.to_bytes(size, "big", signed=True)
     elif isinstance(value, float):
         out += _HEAD.pack(_FLOAT, _DOUBLE.size) + _DOUBLE.pack(value)
-    elif isinstance(value, (bytes, bytearray)):
+    elif isinstance(value, (bytes, bytearray)) and len(value) <= limit:
         out += _HEAD.pack(_BYTES, len(value))
         out += value
+    elif isinstance(value, (str, bytes, bytearray)):
+        raise TooLarge(f"it is larger than {limit} bytes")
     elif not depth:
         raise NotPlain(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
     elif isinstance(value, dict):
+        _spend(items, 2 * len(value))
         out += _HEAD.pack(_DICT, len(value))
         for key, item in value.items():
             if not isinstance(key, str):
                 raise NotPlain(f"a dict key is of type {type(key).__name__}, not text")
             body = str.encode(key, "utf-8", "surrogatepass")
             out += _HEAD.pack(_TEXT, len(body)) + body
-            _write(item, out, limit, depth - 1)
+            _write(item, out, limit, depth - 1, items)
     elif isinstance(value, (list, tuple)):
+        _spend(items, len(value))
         out += _HEAD.pack(_LIST if isinstance(value, list) else _TUPLE, len(value))
         for item in value:
-            _write(item, out, limit, depth - 1)
+            _write(item, out, limit, depth - 1, items)
     elif _is_numpy_scalar(value):
-        _write(value.item(), out, limit, depth - 1)
+        _write(value.item(), out, limit, depth - 1, items)
     else:
         raise NotPlain(f"{type(value).__name__} is not plain data")
     if len(out) > limit:
         raise TooLarge(f"it is larger than {limit} bytes")
+
+
+def _spend(items: list[int], count: int) -> None:
+    items[0] -= count
+    if items[0] < 0:
+        raise TooLarge(f"it has more than {items[1]} items")
+
+
+def count_items(value: Any) -> int:
+    """For a value that `encode` has accepted."""
+    if isinstance(value, dict):
+        return 2 * len(value) + sum(map(count_items, value.values()))
+    return len(value) + sum(map(count_items, value)) if isinstance(value, (list, tuple)) else 0
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -81,20 +106,20 @@ def _is_numpy_scalar(value: Any) -> bool:
     return is_scalar and getattr(getattr(value, "dtype", None), "kind", "?") in "biufSU"
 
 
-def decode(data: bytes) -> Any:
-    """Decode exactly one value."""
+def decode(data: bytes, items: int = 2**31) -> Any:
+    """Decode exactly one value, of at most so many `items`."""
     try:
-        value, end = _read(data, 0, MAX_DEPTH)
-    except (struct.error, UnicodeDecodeError) as error:
+        value, end = _read(data, 0, MAX_DEPTH, [items, items])
+    except (struct.error, UnicodeDecodeError, TooLarge) as error:
         raise Violation(f"malformed data: {error}") from None
     if end != len(data):
         raise Violation("malformed data: the size is wrong")
     return value
 
 
-def decode_record(data: bytes) -> dict[str, Any]:
+def decode_record(data: bytes, items: int = 2**31) -> dict[str, Any]:
     """Decode a value that has to be a dict."""
-    record = decode(data)
+    record = decode(data, items)
     if type(record) is not dict:
         raise Violation(f"expected a record, got {type(record).__name__}")
     return record
@@ -108,7 +133,7 @@ def field(record: dict[str, Any], name: str, *types: type) -> Any:
     return value
 
 
-def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
+def _read(data: bytes, at: int, depth: int, items: list[int]) -> tuple[Any, int]:
     tag, size = _HEAD.unpack_from(data, at)
     at += _HEAD_SIZE
     if tag == _TEXT:
@@ -126,6 +151,7 @@ def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
     if not depth:
         raise Violation(f"data is nested more than {MAX_DEPTH} deep")
     if tag == _DICT:
+        _spend(items, 2 * size)
         record = {}
         for _ in range(size):
             tag, length = _HEAD.unpack_from(data, at)
@@ -133,12 +159,13 @@ def _read(data: bytes, at: int, depth: int) -> tuple[Any, int]:
                 raise Violation("a dict key is not text")
             at += _HEAD_SIZE + length
             key = data[at - length : at].decode("utf-8", "surrogatepass")
-            record[key], at = _read(data, at, depth - 1)
+            record[key], at = _read(data, at, depth - 1, items)
         return record, at
     if tag in (_LIST, _TUPLE):
-        items = []
+        _spend(items, size)
+        members = []
         for _ in range(size):
-            item, at = _read(data, at, depth - 1)
-            items.append(item)
-        return (items if tag == _LIST else tuple(items)), at
+            item, at = _read(data, at, depth - 1, items)
+            members.append(item)
+        return (members if tag == _LIST else tuple(members)), at
     raise Violation(f"unknown data tag {tag}")

@@ -69,8 +69,8 @@ class Restoration:
                 from ..packages.adoption import adopt
 
                 yield from adopt(link)
-        if isinstance(stripped, list) and stripped:
-            names = printable(", ".join(name[:200] for name in stripped[:10] if isinstance(name, str)))
+        if stripped := transfer.checked_names(link, stripped):
+            names = printable(", ".join(name[:200] for name in stripped[:10]))
             warnings.warn(
                 f"This sandbox may not set set-id bits, so these lost theirs: {names}", stacklevel=1
             )

@@ -20,10 +20,11 @@ from ..protocol import Violation, frames, plain
 from ..protocol.plain import field
 from ..rootfs.layout import Scratch, is_within
 from ..rootfs.skeleton import SANDBOX_ID
-from .archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_text, is_name
+from .archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from .places import NOT_FILES, Places
 
 _LARGEST_LISTING = 16 * 1024 * 1024
+_ROOM_FOR_NAMES = 256 * 1024 * 1024
 _NAMES = re.compile(rb"[^/]+")
 
 
@@ -98,6 +99,7 @@ class Recorder:
         self._places = Places(plan)
         self._records_left = MOST_MEMBERS
         self._bytes_left = plan.policy.limits.disk
+        self._names_left = _ROOM_FOR_NAMES
 
     def begin(self, area: Scratch) -> None:
         self.complete = False
@@ -172,6 +174,11 @@ class Recorder:
 
     def _add(self, member: Member) -> None:
         self._count()
+        self._names_left -= len(as_bytes(member.name + member.target))
+        if self._names_left < 0:
+            raise Defect(
+                f"would have more than {_ROOM_FOR_NAMES >> 20} MiB of names. Remove some files first"
+            )
         self._bytes_left -= member.size
         if self._bytes_left < 0:
             path = self._places.path_of(member.name)[:200]

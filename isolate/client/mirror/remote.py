@@ -122,7 +122,7 @@ def _checked(files: dict[str, Any], skipped: set[str]) -> dict[str, Stamp]:
         parent, _, name = path.rpartition("/")
         if not path:
             continue
-        is_plain = trees.is_path(name) and name not in (".", "..") and not path.startswith("/")
+        is_plain = trees.is_name(name) and not path.startswith("/")
         is_placed = parent in checked and checked[parent][0] not in ("file", "link")
         if not is_plain or not is_placed or path in skipped or path.count("/") >= trees.MAX_DEPTH:
             raise Violation("a mount's survey names a path outside it")

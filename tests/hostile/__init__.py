@@ -1,0 +1,1 @@
+"""The host against an agent that has been replaced."""
