@@ -12,7 +12,7 @@ import attrs
 from .errors import PolicyError, UnsupportedError
 from .guest import packages
 from .network import inside
-from .policy import Policy
+from .policy import Network, Policy
 from .policy.network import rules_of
 from .profiles.seccomp import compile_filter
 from .rootfs.grants import Grant, check_placement, pins
@@ -122,6 +122,13 @@ class Plan:
         parts += _workdir(policy, parts, grants)
         environment = _environment(policy, userland.environment)
         return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python, image)
+
+    def as_template(self, id: str) -> Plan:
+        """The same wall and files, with no secret and no way out. A copy gets those as it starts."""
+        limits = attrs.evolve(self.policy.limits, lifetime=None)
+        policy = attrs.evolve(self.policy, network=Network(), secrets=(), limits=limits)
+        environment = _environment(policy, host_userland().environment)
+        return attrs.evolve(self, id=id, policy=policy, environment=environment)
 
     def with_image_environment(self, variables: Mapping[str, str]) -> Plan:
         """For an image that is not unpacked here, once its engine has told its `ENV`."""

@@ -104,6 +104,8 @@ class Guest:
         oom_kills: How often the kernel has killed a process of the sandbox for memory.
         memory_in_use: Given when the host has to watch memory, since no kernel would kill the workload first.
         throttle: Given when the host has to hold `limits.cpus`.
+        checkpoint: Save the running guest, whose stream is at rest, and let it go on.
+        restored: Whether it is a copy out of a checkpoint, whose agent has had its setup already.
         reconnect: A new stream, after the old one was paused and cut, as a VM snapshot does.
         has_loopback: Whether the guest has a loopback of its own. A network and forwards need one.
         mirror_size: Given when "ro" and "rw" mounts are not live: the room for the guest's copies of them.
@@ -122,6 +124,8 @@ class Guest:
     oom_kills: Callable[[], int] | None = None
     memory_in_use: Callable[[], int] | None = None
     throttle: Throttle | None = None
+    checkpoint: Callable[[], Checkpoint] | None = None
+    restored: bool = False
     reconnect: Callable[[], Stream] | None = None
     has_loopback: bool = True
     mirror_size: int | None = None
@@ -135,6 +139,13 @@ class Adapting(Protocol):
     def adapt(self, plan: Plan) -> Plan:
         """The plan as it can be carried out, with its `differences`. Nothing has started yet."""
         ...
+
+
+@runtime_checkable
+class Checkpointing(Protocol):
+    """A backend whose guests may have a `checkpoint`. That gives it templates, and `fork(memory=True)`."""
+
+    def can_checkpoint(self) -> bool: ...
 
 
 @runtime_checkable
@@ -163,4 +174,12 @@ class Backend(Protocol):
         from any thread, and also follows a failed launch. Raise `UnsupportedError` for a setting that
         cannot be honoured, and `BackendUnavailableError` if the host lacks something.
         """
+        ...
+
+
+class Checkpoint(Backend, Protocol):
+    """A saved guest. Each launch starts a copy of it, for a plan with the same wall and files."""
+
+    def suits(self, plan: Plan) -> bool:
+        """Whether a copy would still be what a new start gives."""
         ...

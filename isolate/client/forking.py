@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import tempfile
 
-from ..errors import UnsupportedError
 from ..paths import cache_directory
-from . import snapshots
+from . import running_copy, snapshots
 from .link import Link
 from .runner import Runner
 from .steps import Op
@@ -18,12 +17,13 @@ def fork(session: Runner, *, memory: bool) -> Op[Runner]:
     """Return the twin, started."""
     if not isinstance(memory, bool):
         raise TypeError(f"memory must be True or False, not {memory!r}")
-    link = yield from session.link()
     if memory:
-        raise UnsupportedError(
-            f"fork: the {session.backend.name} backend cannot copy a running sandbox's memory. Use "
-            "fork(memory=False), which copies its files."
-        )
+        likeness = yield from running_copy.take(session)
+        twin = twin_of(session, likeness.link)
+        twin.likeness = likeness
+        yield from twin.open()
+        return twin
+    link = yield from session.link()
     yield from link.after_call()
     with contextlib.ExitStack() as cleanup:
         with snapshots.explained("fork: the copy"):

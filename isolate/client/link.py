@@ -6,16 +6,18 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..audit import labels
 from ..audit.posture import Posture
-from ..backends.base import Backend
+from ..backends.base import Backend, Checkpoint, Stream
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
 from ..network.rules import Rules
 from ..plan import Plan
 from ..policy.network import rules_of
+from ..protocol import frames
 from ..result import Denial
 from .connection import Connection, Ending
 from .reactor import on_reactor
@@ -31,34 +33,44 @@ T = TypeVar("T")
 
 # Times the backend's patience: a start takes longer than any answer, above all on a loaded machine.
 _START_ALLOWANCE = 12
+_LEAST_SHARE = 0.1
 
 
 class Link:
-    """Creating one blocks until the agent has confined itself. If that fails, nothing is left."""
+    """Creating one blocks until the agent has confined itself. If that fails, nothing is left.
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
+    `original` is the sandbox that this one is a running copy of.
+    """
+
+    def __init__(self, backend: Backend, plan: Plan, original: Link | None = None) -> None:
         self._owner = os.getpid()
         self._cleanup: ExitStack | None = None
         self._lock = threading.Lock()
+        self._saving = threading.Lock()
         self._destroying = False
         self._last_words = ""
         self._watchdog: Watchdog | None = None
         labels.check_possible(plan.policy, backend)
         self._backend_name = backend.name
-        self.proxy = _proxy_for(plan)
+        self.proxy = _proxy_for(plan, original)
         self.listeners: set[Listener] = set()
         self.mirror: Mirror | None = None
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
+            # On a share of a CPU, the agent is that much slower to answer.
+            self.guest.patience /= min(1.0, max(plan.policy.limits.cpus or 1.0, _LEAST_SHARE))
             self.posture = Posture(backend.name, self.plan, self.guest, cleanup)
             self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
-            self.connection = Connection(self.guest.stream, self.guest.preamble, self._on_end)
+            preamble = frames.pack(frames.RENEW) if self.guest.restored else self.guest.preamble
+            self.connection = Connection(self.guest.stream, preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self._close_sockets)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
             setup = {"patience": self.guest.patience, **self.plan.agent_setup(self.guest.setup)}
             setup["measured"] = self.posture.storage
+            if self.guest.restored:
+                setup = {"op": "renew", "env": setup["env"]}
             if self.proxy:
                 self.check_loopback("secrets and network" if plan.policy.secrets else "network")
                 self.proxy.attach(self.connection)
@@ -109,6 +121,28 @@ class Link:
                 f"{setting}: the {self._backend_name} backend gives the sandbox no loopback of its own to "
                 "relay sockets from. Choose another backend."
             )
+
+    def checkpoint(self) -> Checkpoint:
+        """Save the running guest, which then goes on as it was, even if that fails. It blocks."""
+        guest, saved = self.guest, Future[Checkpoint]()
+
+        def at_rest() -> Stream:
+            assert guest.checkpoint
+            try:
+                saved.set_result(guest.checkpoint())
+            except (OSError, SandboxError) as error:
+                saved.set_exception(error)
+            return guest.reconnect() if guest.reconnect else guest.stream
+
+        with self._saving:
+            run_blocking(self.connection.replace_stream(lambda: self.while_open(at_rest), guest.patience))
+        try:
+            return saved.result()
+        except OSError as error:
+            raise BackendUnavailableError(
+                f"The checkpoint could not be written: {error}.",
+                "Free some space in the cache, or set ISOLATE_CACHE to another directory.",
+            ) from None
 
     def denials(self) -> AbstractContextManager[list[Denial]]:
         """Collects what the proxy refuses meanwhile."""
@@ -170,12 +204,12 @@ class Link:
             threading.Thread(target=self.destroy, name="isolate-destroy").start()
 
 
-def _proxy_for(plan: Plan) -> Proxy | None:
+def _proxy_for(plan: Plan, original: Link | None) -> Proxy | None:
     if not plan.policy.network.allow:
         return None
     from ..network.proxy import Proxy
 
-    return Proxy(plan)
+    return Proxy(plan, original.proxy if original else None)
 
 
 def _wait(bell: Bell, ready: Callable[[], object], seconds: float) -> Op[None]:

@@ -8,20 +8,20 @@ import threading
 import warnings
 import weakref
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from ..audit.description import Description
-from ..backends.base import WATCHDOG, Adapting, Backend
+from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..changes import Changes, Tracker
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
 from ..network.rules import Rules
 from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
-from . import warm_up
+from . import templates, warm_up
 from .connection import Ending
 from .link import Link
-from .mirror import Mirror
+from .mirror import Knowledge, Mirror
 from .steps import Op, Turns, offload, run_blocking
 from .transfer import copy_in
 
@@ -29,9 +29,19 @@ if TYPE_CHECKING:
     from ..snapshots.restoring import Restoration
 
 
+class Likeness(NamedTuple):
+    """A running sandbox at one moment, for another to start as its copy."""
+
+    session: Session
+    link: Link
+    checkpoint: Checkpoint
+    mirror: list[Knowledge] | None
+
+
 class Session:
-    # Set before the start: the snapshot to start from, and a network narrower than the policy's.
+    # Set before the start: the snapshot or sandbox to start from, and a network narrower than the policy's.
     restore: str | IO[bytes] | None = None
+    likeness: Likeness | None = None
     narrowed: Rules | None = None
 
     def __init__(
@@ -131,9 +141,13 @@ class Session:
             if self._link is None:
                 with ExitStack() as cleanup:
                     restoration = self._open_snapshot(cleanup)
-                    link = Link(self.backend, self.plan)
+                    likeness, self.likeness = self.likeness, None
+                    if likeness:
+                        link = Link(likeness.checkpoint, self.plan, likeness.link)
+                    else:
+                        link = Link(templates.starting_point(self.backend, self.plan), self.plan)
                     try:
-                        self._furnish(link, restoration)
+                        self._furnish(link, restoration, likeness)
                     except BaseException:
                         link.destroy()
                         raise
@@ -149,12 +163,16 @@ class Session:
 
         return Restoration(self.restore, self.plan, cleanup)
 
-    def _furnish(self, link: Link, restoration: Restoration | None) -> None:
+    def _furnish(self, link: Link, restoration: Restoration | None, likeness: Likeness | None) -> None:
         self._check_mechanisms(link)
         if link.proxy and self.narrowed:
             link.proxy.gate.rules = link.rules.narrowed(self.narrowed)
         if link.guest.mirror_size is not None:
             link.mirror = Mirror(link, link.plan)
+        if likeness:
+            self._take_after(link, likeness)
+            return
+        if link.mirror:
             link.mirror.fill()
         run_blocking(copy_in(link, self.plan, restoration.replaced if restoration else ()))
         # The agent itself may import these, so they must not find a snapshot's files.
@@ -163,6 +181,13 @@ class Session:
             run_blocking(restoration.carry_out(link))
             self.installs += restoration.has_packages
         run_blocking(self._tracker.begin(link, restored=restoration is not None))
+
+    def _take_after(self, link: Link, likeness: Likeness) -> None:
+        """The guest has its files and modules already. Only the host's knowledge of them is new."""
+        if link.mirror and likeness.mirror:
+            link.mirror.inherit(likeness.mirror)
+        self.installs = likeness.session.installs
+        self._tracker = likeness.session._tracker
 
     def _destroy(self) -> None:
         if not self._claim():

@@ -28,6 +28,7 @@ class Agent:
         self._connect = connect
         self._loop = Loop()
         self._multiplexer = Multiplexer(is_host=False, max_accepted=2**31)
+        self._multiplexer.on_renew = self._abandon
         self._unsent = memoryview(b"")
         self._host_is_there = True
         self._newest = 0
@@ -118,7 +119,26 @@ class Agent:
             "dial": lambda channel: Dial(self._loop, channel),
             "mirror": lambda channel: MirrorWorker(context, channel),
             "shed": self._shed_memory,
+            "renew": self._renew,
         }
+        channel.send(confine.report(setup))
+        channel.close()
+
+    def _abandon(self, channels: list[Channel]) -> None:
+        """This is a copy, and these are the original's. Calls are stopped, and relayed sockets reset."""
+        self._newest = 0
+        for channel in channels:
+            channel.messages = [] if channel.request.get("follow") else [{"stop": True}]
+            if channel.on_change:
+                channel.on_change()
+
+    def _renew(self, channel: Channel) -> None:
+        """A copy's first request. It brings what a template was started without."""
+        setup = self._context.setup
+        setup["env"] = channel.request["env"]
+        if channel.request.get("proxy") and not setup.get("proxy"):
+            setup["proxy"] = channel.request["proxy"]
+            Door(self._loop, self._multiplexer, **setup["proxy"])
         channel.send(confine.report(setup))
         channel.close()
 

@@ -208,7 +208,8 @@ class Cells:
     def retire(self, cell: Cell, outcome: dict[str, Any]) -> None:
         if cell is self.current:
             self.current = None
-            outcome["state_lost"], self._state_lost = self._state_lost, False
+            outcome["state_lost"] = self._state_lost
+            self._state_lost &= cell.channel.closed  # if this cell was abandoned, the next one tells
         else:
             self._waiting.remove(cell)
         cell.report(**outcome)

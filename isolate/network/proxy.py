@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ssl
 import time
 from typing import Any
 
@@ -28,12 +29,17 @@ IDLE_TIMEOUT = 15 * 60.0
 class Proxy:
     """Making one blocks. Its coroutines are for the reactor."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, original: Proxy | None = None) -> None:
+        """A running copy of a sandbox already trusts the authority of its `original`."""
         self._dialer = Dialer()
         self.gate = Gate(plan.id, plan.policy, self._dialer)
         self._visits: dict[asyncio.Task[None], Visit] = {}
-        self._certificates, self._impostor = self._dialer.certificates, None
-        if hosts := {host for rule, _ in self.gate.secrets if (host := rule.only_host) is not None}:
+        self._certificates: str = self._dialer.certificates
+        self._impostor: ssl.SSLContext | None = None
+        if original:
+            self._certificates, self._impostor = original._certificates, original._impostor
+            self.gate.rules = original.gate.rules
+        elif hosts := {host for rule, _ in self.gate.secrets if (host := rule.only_host) is not None}:
             from .authority import issue
 
             authority, self._impostor = issue(plan.id, hosts)

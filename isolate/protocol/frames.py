@@ -17,6 +17,7 @@ CLOSE = 6  # the last frame of a channel, from the side that accepted it
 PAUSE = 7
 PING = 8
 RESUME = 9
+RENEW = 10
 
 MAX_DATA = 256 * 1024
 MAX_REQUEST = 256 * 1024 * 1024
@@ -50,7 +51,7 @@ class Decoder:
         complete = []
         while len(buffer) >= _HEADER_SIZE:
             kind, lane, channel, size = _HEADER.unpack_from(buffer)
-            if not OPEN <= kind <= RESUME:
+            if not OPEN <= kind <= RENEW:
                 raise Violation(f"unknown frame kind {kind}")
             if size > self._max_payload:
                 raise Violation(f"a frame of {size} bytes exceeds the cap of {self._max_payload}")

@@ -9,6 +9,8 @@ six lanes of raw bytes, and carries small messages both ways. The invariants:
    is a violation. Frames from the opener that crossed the close are dropped.
 4. Once `quiet`, no byte is in flight either way, so the stream can be cut and replaced with nothing lost.
    The host asks with `pause`, proves a new stream with `ping`, and goes on with `resume`.
+5. A copy of a quiet guest gets a host of its own, whose first frame is RENEW. The guest then abandons every
+   channel, and both sides count ids from the start.
 """
 
 from __future__ import annotations
@@ -174,6 +176,7 @@ class Multiplexer:
         self._queued = bytearray()
         self._stream_frames = bytearray()
         self._sending: dict[int, Channel] = {}
+        self.on_renew: Callable[[list[Channel]], None] | None = None
 
     def open(self, request: dict[str, Any], encoded: bytes | None = None) -> Channel:
         """Open a channel. `encoded` is the request's encoding, if the caller already has it."""
@@ -251,10 +254,25 @@ class Multiplexer:
 
     def _take_stream_frame(self, kind: int) -> None:
         if self._is_host:
-            if kind == frames.RESUME or not self.paused:
+            if kind >= frames.RESUME or not self.paused:
                 raise Violation("only the host pauses and resumes the stream")
             self.quiet = True
+        elif kind == frames.RENEW:
+            self._renew()
         else:
             self.paused = self.quiet = kind != frames.RESUME
             if self.paused:
                 self._stream_frames += frames.pack(kind)
+
+    def _renew(self) -> None:
+        abandoned = list(self.channels.values())
+        for channel in abandoned:
+            channel.closed = True
+            for lane in channel.lanes:
+                lane.buffer.clear()
+            self._forget(channel)
+        self._queued.clear()
+        self._next_id, self._last_peer_id = 2, 0
+        self.paused = self.quiet = False
+        if self.on_renew:
+            self.on_renew(abandoned)

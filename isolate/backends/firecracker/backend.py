@@ -10,8 +10,7 @@ from contextlib import ExitStack
 
 import attrs
 
-from ...errors import BackendUnavailableError, SandboxClosedError, UnsupportedError
-from ...linux.meter import Meter
+from ...errors import BackendUnavailableError, UnsupportedError
 from ...plan import Plan
 from ...policy import values
 from ...policy.mount import StrPath
@@ -19,10 +18,11 @@ from ...protocol import plain
 from ...rootfs.host import python_environment
 from ...rootfs.layout import Bind
 from .. import bundle
-from ..base import WATCHDOG, Guest, Stream
+from ..base import Guest, Stream
 from ..launcher.compartment import explaining_failures
-from . import cache, contents, control, disks, init, initramfs, jail, kernel, mirror, programs, spec
-from .machine import KERNEL, Console, Machine, Silence
+from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec
+from .machine import KERNEL, Machine, Silence
+from .vmm import Parts, Vmm
 
 _INIT = "backends.firecracker.init"
 _MODULES = ("linux.mounts", "linux.namespaces", "backends.launcher.wire", "backends.launcher.child", _INIT)
@@ -71,6 +71,9 @@ class Firecracker:
         """Half of the time is left for what comes before the boot."""
         return attrs.evolve(self, boot_timeout=min(self.boot_timeout, seconds / 2))
 
+    def can_checkpoint(self) -> bool:
+        return True
+
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         limits = plan.policy.limits
@@ -90,49 +93,32 @@ class Firecracker:
                 plan.image, plan.image_root, can_change=plan.image_can_change
             )
         drives = [Bind(name, _real(record, "disk"), False) for name, record in read_only.items()]
-        size = spec.Size.of(limits)
-        share = limits.cpus if limits.cpus and limits.cpus < size.cpus else None
+        size, room = spec.Size.of(limits), mirror.Room.needed_by(plan)
         with ExitStack() as until_launched:
-            if copies := mirror.make_disk(plan, until_launched):
-                drives.append(Bind(spec.MIRROR, os.path.realpath(copies[0]), False, writable=True))
-            ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            cleanup.callback(os.close, ours)
-            until_launched.callback(os.close, theirs)
-            files = [Bind(KERNEL, _real(linux, "image"), False), *drives]
-            cell = jail.start(plan.id, program, self.jailer, files, size, share, theirs, cleanup)
-        machine, compartment = Machine(cell, Console(ours), cleanup), cell.compartment
+            if room:
+                drives.append(mirror.make_disk(plan.id, room, until_launched))
+            parts = Parts(
+                program=program,
+                jailer=self.jailer,
+                size=size,
+                drives=drives,
+                room=room,
+                is_current=lambda: disks.root_disks(self.include) == layers,
+            )
+            vmm = Vmm(plan, parts, [Bind(KERNEL, _real(linux, "image"), False)], until_launched, cleanup)
         orders = spec.orders(plan, {drive.path: initramfs.device(n) for n, drive in enumerate(drives)})
         first_steps = initramfs.build(
-            [linux.path("modules"), *([linux.path("ext4")] if copies else [])],
+            [linux.path("modules"), *([linux.path("ext4")] if room else [])],
             len(layers),
             bundle.command(python, f"{_INIT}:main"),
             python_environment(),
             bundle.pack(*_MODULES) + plain.encode(orders),
         )
         began = time.monotonic()
-        stream = self._boot(
-            machine, size, first_steps, drives, [linux, *read_only.values()], (share or size.cpus) / size.cpus
-        )
-        # A machine that was slow to boot, under emulation or a small share of a CPU, is slow to answer too.
-        patience = max(_LEAST_PATIENCE, 2 * (time.monotonic() - began))
-        return Guest(
-            stream=stream,
-            plan=plan,
-            setup=spec.agent_setup(bool(copies)),
-            wall=cell.wall,
-            mechanisms={
-                "memory": "microVM",
-                "cpus": compartment.mechanism("cpus", WATCHDOG) if share else "microVM",
-                "processes": "guest cgroup",
-                "disk": "tmpfs",
-            },
-            last_words=machine.last_words,
-            oom_kills=compartment.cgroup.oom_kills if compartment.cgroup else None,
-            throttle=Meter(compartment.root, cleanup) if share and not compartment.holds("cpus") else None,
-            reconnect=lambda: _reconnect(machine, patience),
-            mirror_size=copies[1] if copies else None,
-            patience=patience,
-        )
+        speed = (vmm.share or size.cpus) / size.cpus
+        stream = self._boot(vmm.machine, size, first_steps, drives, [linux, *read_only.values()], speed)
+        # A machine that was slow to boot, as under emulation, is slow to answer too.
+        return vmm.guest(stream, max(_LEAST_PATIENCE, 2 * speed * (time.monotonic() - began)))
 
     def _boot(
         self,
@@ -184,10 +170,3 @@ def _diagnose(what: str, booted: bool, console: str) -> tuple[str, str]:
 
 def _real(record: cache.Record, role: str) -> str:
     return os.path.realpath(record.path(role))
-
-
-def _reconnect(machine: Machine, patience: float) -> Stream:
-    try:
-        return machine.connect(time.monotonic() + patience)
-    except (Silence, control.Refusal):
-        raise SandboxClosedError(f"The microVM's agent cannot be reached. {machine.last_words()}") from None

@@ -98,7 +98,13 @@ def selections(extra: Sequence[str]) -> list[Selection]:
     unused += ("/usr/share/zoneinfo/posix", "/usr/share/zoneinfo/right")
 
     prefix = os.path.realpath(sys.prefix)
-    environment = [*packages, sys.executable]
+    # Under each of its names, so that `python` and `python3` share a disk.
+    names = ("python", "python3", f"python{sysconfig.get_python_version()}")
+    environment = [
+        *packages,
+        sys.executable,
+        *(f"{os.path.dirname(sys.executable)}/{name}" for name in names),
+    ]
     if prefix == "/usr":
         environment.append("/usr/local/bin")  # where pip puts the scripts of a system's Python
     elif prefix == base:

@@ -1,6 +1,7 @@
 """The guest's PID 1. It builds the same root as on a shared kernel, and runs the agent in a PID namespace.
 
-Its orders follow the bundle on stdin. Its stdout is the console.
+Its orders follow the bundle on stdin. Its stdout is the console. It alone stays privileged, to freeze the
+sandbox for a snapshot and to give a copy its own entropy and the right time.
 """
 
 from __future__ import annotations
@@ -8,7 +9,9 @@ from __future__ import annotations
 import fcntl
 import os
 import resource
+import select
 import struct
+import time
 
 from ...guest import agent, confine, libc, storage, workload
 from ...guest.light import socket
@@ -21,7 +24,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-PORT = 1024
+PORT, ORDERS_PORT = 1024, 1025
+# Whether to freeze; and if not, the time and a seed.
+ORDER = struct.Struct("!?Q32s")
 LISTENING = "isolate: listening"
 LACKS = "isolate: the kernel lacks"
 # After a restore, Firecracker may confirm a connection that no one has accepted. This byte proves one.
@@ -33,6 +38,7 @@ MIRROR_FD, OOM_COUNTER_FD = 100, 101
 
 IMAGE = "/.isolate/image"
 _CGROUPS = "/.isolate/cgroups"
+_GROUP = f"{_CGROUPS}/sandbox"
 _HOST_CID = 2
 _MS_RDONLY = 1
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -47,15 +53,40 @@ def main() -> int:
             orders = plain.decode_record(stdin.read())
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         _seed(orders.pop("seed"))
+        listener = _needing("vmw_vsock_virtio_transport", lambda: _listen(ORDERS_PORT))
+        _make_mount_points(orders["mount_points"])
+        _needing("the cgroup v2 controllers memory and pids", lambda: _make_cgroup(orders["cgroup"]))
         # The kernel's own threads stay out of the agent's process table.
         pid = namespaces.clone(namespaces.CLONE_NEWPID | namespaces.CLONE_NEWNS)
         if pid == 0:
+            listener.close()
             workload.finish(lambda: _become_agent(orders))
+        _obey_until_exit(listener, os.pidfd_open(pid))
         print(f"isolate: the agent ended with wait status {os.waitpid(pid, 0)[1]}", flush=True)
     except OSError as error:
         workload.complain(str(error))
     # A reboot ends Firecracker. Were PID 1 to exit, the kernel's panic would bury the last words.
     return libc.call("reboot", _RB_AUTOBOOT)
+
+
+def _obey_until_exit(listener: Any, agent: int) -> None:
+    while agent not in select.select([listener, agent], [], [])[0]:
+        stream, (peer, _) = listener._accept()
+        try:
+            if peer == _HOST_CID and os.write(stream, GREETING):
+                _obey(*ORDER.unpack(os.read(stream, ORDER.size)))
+                os.write(stream, GREETING)
+        except (OSError, struct.error) as error:
+            workload.complain(str(error))  # the host tries again
+        finally:
+            os.close(stream)
+
+
+def _obey(freeze: bool, now: int, entropy: bytes) -> None:
+    if not freeze:
+        time.clock_settime_ns(time.CLOCK_REALTIME, now)
+        _seed(entropy)
+    libc.write_setting(f"{_GROUP}/cgroup.freeze", str(int(freeze)))
 
 
 def _seed(entropy: bytes) -> None:
@@ -65,9 +96,9 @@ def _seed(entropy: bytes) -> None:
 
 
 def _become_agent(orders: dict[str, Any]) -> int:
-    listener = _needing("vmw_vsock_virtio_transport", _listen)
-    _make_mount_points(orders["mount_points"])
-    _needing("the cgroup v2 controllers memory and pids", lambda: _enter_cgroup(orders["cgroup"]))
+    listener = _listen(PORT)
+    libc.write_setting(f"{_GROUP}/cgroup.procs", "0")
+    _keep(os.open(f"{_GROUP}/memory.events", os.O_RDONLY), OOM_COUNTER_FD)
     if orders["image_device"]:
         libc.mount(orders["image_device"], IMAGE, "squashfs", _MS_RDONLY)
     if orders["mirror"]:
@@ -91,9 +122,9 @@ def _needing(feature: str, step: Callable[[], Any]) -> Any:
         os._exit(1)
 
 
-def _listen() -> socket.socket:
+def _listen(port: int) -> socket.socket:
     listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
-    listener.bind((socket.VMADDR_CID_ANY, PORT))
+    listener.bind((socket.VMADDR_CID_ANY, port))
     listener.listen(1)
     return listener
 
@@ -106,15 +137,13 @@ def _make_mount_points(points: dict[str, bool]) -> None:
                 os.mknod(path, 0o644)
 
 
-def _enter_cgroup(settings: dict[str, str]) -> None:
+def _make_cgroup(settings: dict[str, str]) -> None:
     """With the limit here, the kernel kills the workload while it still has memory of its own."""
     libc.mount("cgroup2", _CGROUPS, "cgroup2")
     libc.write_setting(f"{_CGROUPS}/cgroup.subtree_control", "+memory +pids")
-    group = f"{_CGROUPS}/sandbox"
-    os.mkdir(group)
-    for name, value in {**settings, "cgroup.procs": "0"}.items():
-        libc.write_setting(f"{group}/{name}", value)
-    _keep(os.open(f"{group}/memory.events", os.O_RDONLY), OOM_COUNTER_FD)
+    os.mkdir(_GROUP)
+    for name, value in settings.items():
+        libc.write_setting(f"{_GROUP}/{name}", value)
 
 
 def _keep(fd: int, number: int) -> None:

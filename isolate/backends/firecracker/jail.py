@@ -6,6 +6,7 @@ Either way it starts from the fork server, in an empty root held in memory, so n
 from __future__ import annotations
 
 import os
+import resource
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -47,10 +48,14 @@ def start(
     files: Sequence[Bind],
     size: Size,
     cpus: float | None,
+    largest_file: int,
     console: int,
     cleanup: ExitStack,
 ) -> Jail:
-    """`files` go in the VM's directory, by their paths. `cpus` is a share that the host has to hold."""
+    """`files` go in the VM's directory, by their paths. `cpus` is a share that the host has to hold.
+
+    `largest_file` bounds what a subverted VMM could write to the host's disk, through each writable file.
+    """
     ids = _distinct_ids() if is_privileged() else IdMap.choose(with_pool=False)
     arguments = ["--api-sock", f"{HOME}/{API_SOCKET}", "--level", "Error"]
     parts: list[Entry | AnyMount] = [Bind("/firecracker", firecracker, is_directory=False)]
@@ -62,7 +67,14 @@ def start(
         )
         argv = ["/jailer", "--id", id, "--exec-file", "/firecracker", "--chroot-base-dir", "/jail"]
         argv += ["--uid", str(ids.users.own), "--gid", str(ids.groups.own)]
-        argv += ["--resource-limit", "no-file=2048", "--", *arguments]
+        argv += [
+            "--resource-limit",
+            "no-file=2048",
+            "--resource-limit",
+            f"fsize={largest_file}",
+            "--",
+            *arguments,
+        ]
     else:
         root, argv = "", ["/firecracker", "--id", id, *arguments]
         parts += device_parts([programs.KVM])
@@ -88,6 +100,8 @@ def start(
     )
     with open(os.devnull, "rb") as nothing:
         compartment = launch(blueprint, nothing.fileno(), console, cleanup)
+    if not root:
+        resource.prlimit(compartment.pid, resource.RLIMIT_FSIZE, (largest_file, largest_file))
     home = os.open(f".{root}/{HOME}", os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=compartment.root)
     cleanup.callback(os.close, home)
 

@@ -8,8 +8,9 @@ import select
 import socket
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from ...errors import printable
 from ..base import DescriptorStream
@@ -17,7 +18,7 @@ from . import control, init
 from .jail import API_SOCKET, HOME, Jail
 from .spec import KERNEL_ARGUMENTS, Size
 
-KERNEL = "kernel"
+KERNEL, STATE, MEMORY = "kernel", "state", "memory"
 
 _INITRAMFS, _VSOCK = "initramfs", "vsock"
 _GUEST_CID = 3
@@ -29,6 +30,7 @@ class Silence(Exception):
     """The VMM exited, or the deadline passed, before the expected thing happened."""
 
     def __init__(self, exited: bool) -> None:
+        super().__init__("it has exited" if exited else "it did not answer in time")
         self.exited = exited
 
 
@@ -72,11 +74,7 @@ class Machine:
         with open(os.open(_INITRAMFS, flags, dir_fd=self.jail.home), "wb") as file:
             os.fchmod(file.fileno(), 0o444)
             file.write(initramfs)
-        while True:  # the socket's name appears a moment before it listens
-            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), self._dial(API_SOCKET):
-                break
-            self._pause(deadline)
-        with self._socket_path(API_SOCKET) as path, control.api(path, deadline - time.monotonic()) as api:
+        with self._api(deadline) as api:
             api.machine_config.put(vcpu_count=size.cpus, mem_size_mib=size.memory_mib)
             api.boot.put(
                 kernel_image_path=f"{HOME}/{KERNEL}",
@@ -94,17 +92,67 @@ class Machine:
             api.actions.put(action_type="InstanceStart")
         os.unlink(_INITRAMFS, dir_fd=self.jail.home)
 
+    @contextlib.contextmanager
+    def paused(self, patience: float) -> Iterator[None]:
+        try:
+            with self._api(time.monotonic() + patience) as api:
+                api.vm.patch(state="Paused")
+            yield
+        finally:
+            with self._api(time.monotonic() + patience) as api:
+                api.vm.patch(state="Resumed")
+
+    def write_snapshot(self, memory: str, seconds: float) -> None:
+        with self._api(time.monotonic() + seconds) as api:
+            paths = {"snapshot_path": f"{HOME}/{STATE}", "mem_file_path": f"{HOME}/{memory}"}
+            api.create_snapshot.put(snapshot_type="Full", **paths)
+
+    def load_snapshot(self, deadline: float) -> None:
+        with self._api(deadline) as api:
+            memory = {"backend_type": "File", "backend_path": f"{HOME}/{MEMORY}"}
+            api.load_snapshot.put(snapshot_path=f"{HOME}/{STATE}", mem_backend=memory, resume_vm=True)
+
+    def freeze(self, deadline: float) -> None:
+        """Stop the agent and all code, so that none runs in a copy before `thaw` has set it apart."""
+        self._order(lambda: init.ORDER.pack(True, 0, b""), deadline)
+
+    def thaw(self, deadline: float) -> None:
+        self._order(lambda: init.ORDER.pack(False, time.time_ns(), os.urandom(32)), deadline)
+
     def connect(self, deadline: float) -> DescriptorStream:
         """A stream to the agent, in place of any earlier one."""
         self._stream.close()
+        stream = self._stream.enter_context(self._reach(init.PORT, deadline))
+        return DescriptorStream(stream.fileno(), stream.fileno())
+
+    def _order(self, order: Callable[[], bytes], deadline: float) -> None:
+        """Have PID 1 do something. It is repeated if need be, since a snapshot resets connections."""
+        while True:
+            with self._reach(init.ORDERS_PORT, deadline) as stream, contextlib.suppress(OSError):
+                stream.sendall(order())
+                if stream.recv(1):
+                    return
+            self._pause(deadline)
+
+    def _reach(self, port: int, deadline: float) -> socket.socket:
         while True:
             with ExitStack() as attempt, contextlib.suppress(OSError):
                 stream = attempt.enter_context(self._dial(_VSOCK))
-                stream.sendall(b"CONNECT %d\n" % init.PORT)
+                stream.sendall(b"CONNECT %d\n" % port)
                 if _is_greeted(stream, deadline):
-                    self._stream.push(attempt.pop_all())
-                    return DescriptorStream(stream.fileno(), stream.fileno())
+                    attempt.pop_all()
+                    return stream
             self._pause(deadline)
+
+    @contextlib.contextmanager
+    def _api(self, deadline: float) -> Iterator[Any]:
+        while True:  # the socket's name appears a moment before it listens
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), self._dial(API_SOCKET):
+                break
+            self._pause(deadline)
+        seconds = max(deadline - time.monotonic(), 0.001)
+        with self._socket_path(API_SOCKET) as path, control.api(path, seconds) as api:
+            yield api
 
     def last_words(self) -> str:
         words = "\n".join(filter(None, [self.console.tail(), self.jail.compartment.last_words()]))
@@ -126,13 +174,13 @@ class Machine:
         finally:
             os.close(fd)
 
-    @contextlib.contextmanager
-    def _dial(self, name: str) -> Iterator[socket.socket]:
-        with socket.socket(socket.AF_UNIX) as peer:
+    def _dial(self, name: str) -> socket.socket:
+        with ExitStack() as on_failure, self._socket_path(name) as path:
+            peer = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             peer.settimeout(1)
-            with self._socket_path(name) as path:
-                peer.connect(path)
-            yield peer
+            peer.connect(path)
+            on_failure.pop_all()
+        return peer
 
 
 def _is_greeted(stream: socket.socket, deadline: float) -> bool:

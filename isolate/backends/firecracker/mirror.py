@@ -1,4 +1,4 @@
-"""The disk for the guest's copies of "ro" and "rw" mounts. The host makes it empty, and never reads it."""
+"""The disk for the guest's copies of "ro" and "rw" mounts. The host makes it empty, and never mounts it."""
 
 from __future__ import annotations
 
@@ -6,64 +6,60 @@ import contextlib
 import os
 import stat
 import subprocess
-import time
 from contextlib import ExitStack
-from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import BackendUnavailableError, printable
 from ...guest import trees
 from ...plan import Plan
-from . import cache, contents
+from ...rootfs.layout import Bind
+from ..vault import copy_sparsely
+from . import contents, drafts
+from .spec import MIRROR
 
 _BLOCK = 4096
 _BYTES_PER_INODE = 16384
 _LEAST_ROOM = 1024**3
-_SECONDS_UNTIL_ABANDONED = 3600
 
 
-def make_disk(plan: Plan, until_launched: ExitStack) -> tuple[str, int] | None:
-    """The path and size of a sparse file, if there are such mounts.
+class Room(NamedTuple):
+    size: int
+    files: int
 
-    It loses its name once the VMM has it, so that it goes when the VMM does.
-    """
-    binds = plan.granted_binds
-    if not binds:
-        return None
-    sizes = [size for bind in binds for size in _sizes(bind.source, plan.mounts_beneath(bind.path))]
-    room = max(plan.policy.limits.disk, _LEAST_ROOM)
-    size = ((sum(sizes) + len(sizes) * _BLOCK) * 5 // 4 + room) // _BLOCK * _BLOCK
-    path = _mirror_directory() / plan.id
-    until_launched.callback(path.unlink, missing_ok=True)
-    with open(path, "xb") as file:
-        os.fchmod(file.fileno(), 0o666)  # for the VMM's own id; the cache's directory keeps others out
-        file.truncate(size)
+    @classmethod
+    def needed_by(cls, plan: Plan) -> Room | None:
+        binds = plan.granted_binds
+        if not binds:
+            return None
+        sizes = [size for bind in binds for size in _sizes(bind.source, plan.mounts_beneath(bind.path))]
+        spare = max(plan.policy.limits.disk, _LEAST_ROOM)
+        size = ((sum(sizes) + len(sizes) * _BLOCK) * 5 // 4 + spare) // _BLOCK * _BLOCK
+        return cls(size, len(sizes) + spare // _BYTES_PER_INODE)
+
+    def will_do_for(self, needed: Room) -> bool:
+        """A template's disk is not made anew for every file that a source has gained."""
+        return needed.size <= self.size * 1.02 and needed.files <= self.files * 1.02
+
+
+def make_disk(id: str, room: Room, until_launched: ExitStack) -> Bind:
+    path = drafts.make(id, until_launched, room.size)
     argv = [contents.tool("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-m", "0", "-b", str(_BLOCK)]
-    argv += [
-        "-N",
-        str(len(sizes) + room // _BYTES_PER_INODE),
-        "-I",
-        "256",
-        "-E",
-        "lazy_itable_init,nodiscard",
-    ]
-    argv += ["-O", "^has_journal,^resize_inode,^metadata_csum,uninit_bg", str(path)]
+    argv += ["-N", str(room.files), "-I", "256", "-E", "lazy_itable_init,nodiscard"]
+    argv += ["-O", "^has_journal,^resize_inode,^metadata_csum,uninit_bg", path]
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, check=False)
     if done.returncode:
         raise BackendUnavailableError(
             f"mke2fs could not make the disk for the mounts: {printable(os.fsdecode(done.stderr).strip())}",
-            f"Free some space in {path.parent}, or set ISOLATE_CACHE to another directory.",
+            f"Free some space in {os.path.dirname(path)}, or set ISOLATE_CACHE to another directory.",
         )
-    return str(path), size
+    return Bind(MIRROR, path, False, writable=True)
 
 
-def _mirror_directory() -> Path:
-    directory = cache.directory() / "starting"
-    directory.mkdir(exist_ok=True)
-    for path in directory.iterdir():  # left by a caller that was killed in mid-start
-        with contextlib.suppress(FileNotFoundError):
-            if path.stat().st_mtime < time.time() - _SECONDS_UNTIL_ABANDONED:
-                path.unlink()
-    return directory
+def copy_disk(id: str, saved: Bind, until_launched: ExitStack) -> Bind:
+    path = drafts.make(id, until_launched)
+    with open(saved.source, "rb") as source, open(path, "wb") as target:
+        copy_sparsely(source.fileno(), target.fileno(), os.fstat(source.fileno()).st_size)
+    return Bind(MIRROR, path, False, writable=True)
 
 
 def _sizes(source: str, skipped: list[str]) -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from contextlib import ExitStack
 
@@ -12,14 +11,16 @@ from ...errors import UnsupportedError
 from ...guest import processes
 from ...linux import procfs
 from ...linux.idmap import IdMap
-from ...linux.meter import Meter, kilobyte_fields
+from ...linux.meter import Meter
 from ...plan import Plan
 from ...rootfs.layout import Bind
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
 from ..launcher import installation
 from ..launcher.compartment import Blueprint, explaining_failures, launch
-from . import spec
+from ..vault import Vault
+from . import checkpoint, spec
+from .memory import GuestMemory
 from .runsc import Runsc
 
 _MIB = 1024 * 1024
@@ -44,13 +45,23 @@ class Gvisor:
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
 
-    @explaining_failures()
+    def can_checkpoint(self) -> bool:
+        return self._find_runsc().can_checkpoint
+
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        limits = plan.policy.limits
         if plan.policy.devices:
             raise UnsupportedError("devices: gVisor cannot pass host devices in. Use backend='process'.")
+        return self._start(plan, cleanup, None)
+
+    def _find_runsc(self) -> Runsc:
+        return Runsc.find(None if self.runsc is None else os.fspath(self.runsc))
+
+    @explaining_failures()
+    def _start(self, plan: Plan, cleanup: ExitStack, saved: Vault | None) -> Guest:
+        limits, runsc = plan.policy.limits, self._find_runsc()
         plan = plan.unpacked(cleanup)
-        blueprint = self._blueprint(plan)
+        command = [spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform)]
+        blueprint = self._blueprint(plan, runsc.path, command, saved)
         # Pipes on stdio are what a restored checkpoint can be given again.
         with ExitStack() as theirs:
             stdin, to_agent = _pipe(theirs, cleanup)
@@ -58,10 +69,20 @@ class Gvisor:
             compartment = launch(blueprint, stdin, stdout, cleanup)
         meter = Meter(compartment.root, cleanup)
         cgroup = compartment.cgroup if compartment.holds("memory") else None
+        memory = GuestMemory(meter)
+        pidfd = os.pidfd_open(compartment.pid)
+        cleanup.callback(os.close, pidfd)
+
+        def save() -> _Saved:
+            vault = Vault()
+            with memory.not_counting():
+                checkpoint.save(pidfd, command, plan.id, vault)
+            return _Saved(self, runsc, vault)
+
         return Guest(
             stream=DescriptorStream(from_agent, to_agent),
             plan=plan,
-            preamble=bundle.pack(),
+            preamble=b"" if saved else bundle.pack(),
             setup=spec.agent_setup(plan),
             wall=compartment.wall(
                 blueprint, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
@@ -74,31 +95,48 @@ class Gvisor:
             },
             last_words=compartment.last_words,
             oom_kills=cgroup.oom_kills if cgroup else None,
-            memory_in_use=_GuestMemory(meter) if limits.memory else None,
+            memory_in_use=memory if limits.memory else None,
             throttle=meter if limits.cpus and not compartment.holds("cpus") else None,
+            checkpoint=save,
+            restored=bool(saved),
+            preloaded=bool(saved),
             patience=10.0,
         )
 
-    def _blueprint(self, plan: Plan) -> Blueprint:
-        limits = plan.policy.limits
-        runsc = Runsc.find(None if self.runsc is None else os.fspath(self.runsc))
-        installation.check_runsc(runsc.path)
-        run = ["run", f"--bundle={spec.BUNDLE}", plan.id]
+    def _blueprint(self, plan: Plan, runsc: str, command: list[str], saved: Vault | None) -> Blueprint:
+        limits, files = plan.policy.limits, saved.binds().values() if saved else ()
+        installation.check_runsc(runsc)
+        verb = ["restore", f"--image-path={spec.CHECKPOINT}"] if saved else ["run"]
         return Blueprint(
             name=plan.id,
-            layout=spec.runtime_layout(plan, runsc.path, kvm=self.platform == "kvm"),
+            layout=spec.runtime_layout(plan, runsc, kvm=self.platform == "kvm", saved=files),
             kernel_mounts=[{"kind": "proc", "path": "/proc", "hidden": [], "read_only": []}],
             storage_size=64 * _MIB,
             ids=IdMap.choose(with_pool=plan.policy.allow_root),
             owner_inside=0,
             id=0,
             image=Bind(spec.ROOTFS, plan.image_root, as_sandbox=True) if plan.image_root else None,
-            argv=[spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform), *run],
+            argv=[*command, *verb, f"--bundle={spec.BUNDLE}", plan.id],
             is_runsc=True,
             memory=limits.memory and limits.memory + _HEADROOM,
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,
             cpus=limits.cpus,
         )
+
+
+@attrs.frozen
+class _Saved:
+    name = Gvisor.name
+
+    backend: Gvisor
+    runsc: Runsc
+    vault: Vault
+
+    def suits(self, plan: Plan) -> bool:
+        return self.vault.is_intact and self.backend._find_runsc() == self.runsc
+
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        return self.backend._start(plan, cleanup, self.vault)
 
 
 def _sentry(runsc: int) -> int:
@@ -113,34 +151,3 @@ def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
     reader.callback(os.close, ends[0])
     writer.callback(os.close, ends[1])
     return ends
-
-
-class _GuestMemory:
-    """The file that backs all guest memory and tmpfs, plus what gVisor's own heap has grown by."""
-
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._sentry = 0
-        self._file = ""
-        self._first_heap = 0
-
-    def __call__(self) -> int:
-        if not self._file:
-            self._sentry, self._file = self._find_memory_file()
-            self._first_heap = self._heap()
-        return os.stat(self._file).st_blocks * 512 + max(0, self._heap() - self._first_heap)
-
-    def _heap(self) -> int:
-        return kilobyte_fields(processes.read(f"{self._sentry}/status", self._meter.proc), b"RssAnon:") or 0
-
-    def _find_memory_file(self) -> tuple[int, str]:
-        for pid in sorted(self._meter.pids()):
-            directory = f"/proc/self/fd/{self._meter.proc}/{pid}/fd"
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                for name in sorted(os.listdir(directory), key=int):
-                    if os.readlink(f"{directory}/{name}").startswith("/memfd:runsc-memory"):
-                        return pid, f"{directory}/{name}"
-        raise UnsupportedError(
-            "limits.memory: this runsc's memory cannot be measured from the host. Use another release of "
-            "runsc, or set Limits(memory=None)."
-        )

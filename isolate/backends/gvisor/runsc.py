@@ -38,6 +38,7 @@ def locate(named: str | None = None) -> str | None:
 @attrs.frozen
 class Runsc:
     path: str
+    modified: int
     known_flags: frozenset[str]
 
     @classmethod
@@ -47,25 +48,42 @@ class Runsc:
             missing = f"{named} is not an executable file" if named else "runsc is not on PATH"
             raise BackendUnavailableError(f"The gvisor backend cannot start: {missing}.", _REMEDY)
         path = os.path.realpath(path)
-        return cls(path, _ask_for_flags(path, os.stat(path).st_mtime_ns))
+        return cls(path, os.stat(path).st_mtime_ns, _known_flags(path))
+
+    @property
+    def is_old(self) -> bool:
+        return "directfs" not in self.known_flags
+
+    @property
+    def can_checkpoint(self) -> bool:
+        """Earlier releases end the sandbox as they save it. This flag came a month after that changed."""
+        return not self.is_old and b"-exclude-committed-zero-pages" in _ask(self.path, "help", "checkpoint")
 
     def flags(self, platform: str | None) -> list[str]:
         settings = {name: value for name, value in _SETTINGS.items() if name in self.known_flags}
         if platform:
             settings["platform"] = platform
-        if "directfs" not in self.known_flags:
+        if self.is_old:
             # Such a release drops to the id 65534, which our namespace lacks, unless it is told this.
             settings["rootless"] = "true"
         return [f"--{name}={value}" for name, value in settings.items()]
 
 
+def _ask(path: str, *arguments: str) -> bytes:
+    return _answer(path, os.stat(path).st_mtime_ns, arguments)
+
+
 @functools.cache
-def _ask_for_flags(path: str, modified: int) -> frozenset[str]:
+def _answer(path: str, modified: int, arguments: tuple[str, ...]) -> bytes:
     try:
-        done = subprocess.run([path, "flags"], capture_output=True, timeout=60, env={}, check=False)
+        done = subprocess.run([path, *arguments], capture_output=True, timeout=60, env={}, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BackendUnavailableError(f"`{path} flags` failed: {error}.", _REMEDY) from None
-    text = (done.stdout + done.stderr).decode(errors="replace")
+        raise BackendUnavailableError(f"`{path} {' '.join(arguments)}` failed: {error}.", _REMEDY) from None
+    return done.stdout + done.stderr
+
+
+def _known_flags(path: str) -> frozenset[str]:
+    text = _ask(path, "flags").decode(errors="replace")
     flags = frozenset(re.findall(r"^\s+--?([\w-]+)", text, re.MULTILINE))
     if not {"network", "ignore-cgroups", "host-uds"} <= flags:
         raise BackendUnavailableError(

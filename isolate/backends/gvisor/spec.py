@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -26,6 +27,7 @@ BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
 RUNSC = "/runtime/runsc"
 STATE = "/tmp/state"
+CHECKPOINT = "/checkpoint"
 
 _GVISORS_OWN = ("/proc", "/sys", "/dev", "/dev/pts")
 _STORAGE = f"{PRIVATE}/storage"
@@ -74,8 +76,8 @@ def _bind(path: str, writable: bool) -> dict[str, Any]:
     return {"destination": path, "type": "bind", "source": ROOTFS + path, "options": options}
 
 
-def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
-    """The root that `runsc` itself sees."""
+def runtime_layout(plan: Plan, runsc: str, *, kvm: bool, saved: Iterable[Bind] = ()) -> Layout:
+    """The root that `runsc` itself sees. `saved` are the files of a checkpoint to restore."""
     guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
     guest += portable_runtime().binds if plan.image else ()
     for mount in plan.layout.mounts:
@@ -91,6 +93,7 @@ def runtime_layout(plan: Plan, runsc: str, *, kvm: bool) -> Layout:
         Scratch(BUNDLE, layered=True),
         Entry(f"{BUNDLE}/config.json", "file", json.dumps(oci_spec(plan)), mode=0o644),
         Bind(RUNSC, runsc, is_directory=False),
+        *(attrs.evolve(file, path=f"{CHECKPOINT}/{file.path}") for file in saved),
     ]
     # Current releases keep helper programs beside runsc, and look up the host's CPUs and huge pages.
     helpers = os.path.join(os.path.dirname(runsc), "gvisor-bin")

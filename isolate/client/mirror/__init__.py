@@ -5,5 +5,6 @@ paths are such mounts, so they belong to no writable pair, whatever the guest sa
 """
 
 from .mirror import Mirror
+from .pair import Knowledge
 
-__all__ = ["Mirror"]
+__all__ = ["Knowledge", "Mirror"]

@@ -6,14 +6,14 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ...errors import PolicyError, SandboxClosedError, printable
 from ...plan import Plan
 from .. import transfer
 from ..link import Link
 from ..steps import Op, offload
-from .pair import Pair
+from .pair import Knowledge, Pair
 from .remote import Remote
 
 _MOST_NAMED = 10
@@ -48,6 +48,16 @@ class Mirror:
                 pair.guest.agreed = dict(pair.guest.now)  # only mount points so far
                 pair.push()
         self._tell()
+
+    @contextlib.contextmanager
+    def standing_still(self) -> Iterator[list[Knowledge]]:
+        """Around a checkpoint. It gives what the copy's mirror has to `inherit`."""
+        with self._lock:
+            yield [pair.knowledge() for pair in self._pairs]
+
+    def inherit(self, knowledge: list[Knowledge]) -> None:
+        for pair, known in zip(self._pairs, knowledge, strict=True):
+            pair.host, pair.guest = known
 
     def before_call(self) -> Op[None]:
         """Send in what the host has changed. If that is nothing, the guest is not asked."""

@@ -20,6 +20,9 @@ from .remote import Remote
 if TYPE_CHECKING:
     from ...guest.replica import Stamp
 
+# What is known of the host's side and the guest's.
+Knowledge = tuple[Side, Side]
+
 _NOBODY = 65534
 # It is unlike any real stamp, so the host's file counts as changed.
 _OUTDATED: Stamp = ("outdated", 0, 0, 0, 0, 0)
@@ -49,6 +52,10 @@ class Pair:
         self._remote = remote
         self._kind = "directory" if bind.is_directory else "file"
         self._guests_survey: dict[str, Stamp] = {}
+
+    def knowledge(self) -> Knowledge:
+        host, guest = (Side(dict(side.agreed), dict(side.now)) for side in (self.host, self.guest))
+        return host, guest
 
     def survey_host(self) -> None:
         with _on_host(self.bind.source) as replica:

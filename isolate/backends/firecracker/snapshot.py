@@ -1,0 +1,54 @@
+"""Saving a running microVM: its memory, its devices, and the disks that a copy could not share."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from ...errors import BackendUnavailableError
+from ...rootfs.layout import Bind
+from ..vault import Vault
+from . import control, drafts
+from .machine import MEMORY, STATE, Machine, Silence
+from .spec import MIB
+
+# Where the VMM writes the guest's memory. Its own root has no room for that, and a copy maps `MEMORY`.
+_OUTLET = "outlet"
+_LARGEST_STATE = 16 * MIB
+_SLOWEST_MIB_PER_SECOND = 4
+
+
+def outlet(id: str, until_launched: ExitStack) -> Bind:
+    """An empty file that every VMM is given as it starts, since none can be handed to it later."""
+    return Bind(_OUTLET, drafts.make(f"{id}-{_OUTLET}", until_launched), False, writable=True)
+
+
+def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, patience: float) -> Vault:
+    """The guest goes on afterwards, but without its connection to the host."""
+    vault, home = Vault(), machine.jail.home
+    try:
+        with ExitStack() as afterwards:
+            afterwards.callback(lambda: machine.thaw(time.monotonic() + patience))
+            machine.freeze(time.monotonic() + patience)
+            afterwards.callback(_empty_outlet, home)
+            with machine.paused(patience):
+                machine.write_snapshot(_OUTLET, patience + memory_mib / _SLOWEST_MIB_PER_SECOND)
+                # A root disk that was built anew since the start has left the cache.
+                for drive in drives:
+                    if drive.writable or not os.path.exists(drive.source):
+                        vault.keep(drive.path, home)
+            vault.keep(STATE, home, _LARGEST_STATE)
+            vault.keep(_OUTLET, home, memory_mib * MIB, under=MEMORY)
+            os.unlink(STATE, dir_fd=home)
+    except (control.Refusal, Silence) as error:
+        raise BackendUnavailableError(
+            f"Firecracker could not take a snapshot: {error}. {machine.last_words()}",
+            "It needs room for all of limits.memory in the cache. Free some, or set ISOLATE_CACHE.",
+        ) from None
+    return vault
+
+
+def _empty_outlet(home: int) -> None:
+    os.close(os.open(_OUTLET, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=home))

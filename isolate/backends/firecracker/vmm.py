@@ -1,0 +1,130 @@
+"""A confined VMM for one plan, whether it boots or is restored, and the `Guest` that it becomes."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import attrs
+
+from ...errors import BackendUnavailableError, SandboxClosedError
+from ...linux.meter import Meter
+from ...plan import Plan
+from ...rootfs.layout import Bind
+from ..base import WATCHDOG, Guest, Stream
+from ..launcher.compartment import explaining_failures
+from ..vault import Vault
+from . import control, jail, mirror, snapshot, spec
+from .machine import Console, Machine, Silence
+
+# Times the guest's patience. Its memory is read in as it is touched, so a copy is slow at first.
+_RESTORE_ALLOWANCE = 6
+
+
+@attrs.frozen(kw_only=True)
+class Parts:
+    """What a microVM is made of. `is_current` says whether a new start would take the same root disks."""
+
+    program: str
+    jailer: str | None
+    size: spec.Size
+    drives: Sequence[Bind]
+    room: mirror.Room | None
+    is_current: Callable[[], bool]
+
+
+class Vmm:
+    def __init__(
+        self, plan: Plan, parts: Parts, files: Sequence[Bind], until_launched: ExitStack, cleanup: ExitStack
+    ) -> None:
+        """`files` are what it needs beside its drives."""
+        self._plan, self._parts, self._cleanup = plan, parts, cleanup
+        cpus = plan.policy.limits.cpus
+        self.share = cpus if cpus and cpus < parts.size.cpus else None
+        ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        cleanup.callback(os.close, ours)
+        until_launched.callback(os.close, theirs)
+        files = [*files, *parts.drives, snapshot.outlet(plan.id, until_launched)]
+        largest = max(parts.size.memory_mib * spec.MIB, parts.room.size if parts.room else 0)
+        self._cell = jail.start(
+            plan.id, parts.program, parts.jailer, files, parts.size, self.share, largest, theirs, cleanup
+        )
+        self.machine = Machine(self._cell, Console(ours), cleanup)
+
+    def guest(self, stream: Stream, patience: float, *, restored: bool = False) -> Guest:
+        parts, machine, compartment = self._parts, self.machine, self._cell.compartment
+        is_watched = self.share and not compartment.holds("cpus")
+
+        def save() -> Saved:
+            return Saved(
+                parts, snapshot.save(machine, parts.drives, parts.size.memory_mib, patience), patience
+            )
+
+        return Guest(
+            stream=stream,
+            plan=self._plan,
+            setup=spec.agent_setup(bool(parts.room)),
+            wall=self._cell.wall,
+            mechanisms={
+                "memory": "microVM",
+                "cpus": compartment.mechanism("cpus", WATCHDOG) if self.share else "microVM",
+                "processes": "guest cgroup",
+                "disk": "tmpfs",
+            },
+            last_words=machine.last_words,
+            oom_kills=compartment.cgroup.oom_kills if compartment.cgroup else None,
+            throttle=Meter(compartment.root, self._cleanup) if is_watched else None,
+            checkpoint=save,
+            restored=restored,
+            preloaded=restored,
+            reconnect=lambda: _reconnect(machine, patience),
+            mirror_size=parts.room.size if parts.room else None,
+            patience=patience,
+        )
+
+
+@attrs.frozen
+class Saved:
+    name = "firecracker"
+
+    parts: Parts
+    vault: Vault
+    patience: float
+
+    def suits(self, plan: Plan) -> bool:
+        ours, needed = self.parts.room, mirror.Room.needed_by(plan)
+        has_room = not needed or bool(ours and ours.will_do_for(needed))
+        return has_room and self.vault.is_intact and self.parts.is_current()
+
+    @explaining_failures()
+    def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
+        plan, files = plan.unpacked(cleanup), self.vault.binds()
+        with ExitStack() as until_launched:
+            drives = [
+                mirror.copy_disk(plan.id, files.pop(drive.path), until_launched)
+                if drive.writable
+                else files.pop(drive.path, drive)
+                for drive in self.parts.drives
+            ]
+            vmm = Vmm(
+                plan, attrs.evolve(self.parts, drives=drives), [*files.values()], until_launched, cleanup
+            )
+        machine, deadline = vmm.machine, time.monotonic() + self.patience * _RESTORE_ALLOWANCE
+        try:
+            machine.load_snapshot(deadline)
+            machine.thaw(deadline)
+            return vmm.guest(machine.connect(deadline), self.patience, restored=True)
+        except (control.Refusal, Silence) as error:
+            raise BackendUnavailableError(
+                f"Firecracker could not restore its snapshot: {error}. {machine.last_words()}",
+                "If Firecracker was just upgraded, start anew. Else use fork(memory=False), or no preload.",
+            ) from None
+
+
+def _reconnect(machine: Machine, patience: float) -> Stream:
+    try:
+        return machine.connect(time.monotonic() + patience)
+    except (Silence, control.Refusal):
+        raise SandboxClosedError(f"The microVM's agent cannot be reached. {machine.last_words()}") from None

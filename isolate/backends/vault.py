@@ -1,0 +1,125 @@
+"""The files of one checkpoint: private, unchanging, and gone once nothing needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import BackendUnavailableError
+from ..paths import cache_directory
+from ..rootfs.layout import Bind
+
+_PIECE = 256 * 1024
+_ZEROS = bytes(_PIECE)
+
+
+class Vault:
+    """A directory in the cache. If its owner is killed, the next one to be made removes it."""
+
+    def __init__(self) -> None:
+        parent = cache_directory() / "checkpoints"
+        parent.mkdir(exist_ok=True)
+        with _locked(parent):
+            _sweep(parent)
+            self._path = Path(os.path.realpath(tempfile.mkdtemp(dir=parent)))
+            lock = os.open(self._path, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        weakref.finalize(self, _remove, self._path, lock, os.getpid())
+
+    @contextlib.contextmanager
+    def inbox(self) -> Iterator[int]:
+        """A directory for a runtime to write to, whatever its id. `keep` what is wanted from it."""
+        path = self._path / "inbox"
+        path.mkdir()
+        path.chmod(0o777)
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+            shutil.rmtree(path)
+
+    def keep(self, name: str, directory: int, largest: int | None = None, *, under: str = "") -> None:
+        """Take a copy, since the runtime that wrote the file could still change it."""
+        kept = under or name
+        source = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+        try:
+            status = os.fstat(source)
+            if not stat.S_ISREG(status.st_mode) or status.st_size > (largest or status.st_size):
+                raise OSError(errno.EINVAL, "Not a plain file of the expected size", name)
+            with open(self._path / kept, "xb") as target:
+                copy_sparsely(source, target.fileno(), status.st_size)
+                os.fchmod(target.fileno(), 0o444)  # for the runtime's own id; the directory keeps others out
+        finally:
+            os.close(source)
+        self._stamps[kept] = _stamp(self._path / kept)
+
+    @property
+    def is_intact(self) -> bool:
+        try:
+            return all(_stamp(self._path / name) == stamp for name, stamp in self._stamps.items())
+        except FileNotFoundError:
+            return False
+
+    def binds(self) -> dict[str, Bind]:
+        """Each file by its name, to be mounted under that name."""
+        if not self.is_intact:
+            raise BackendUnavailableError(
+                f"The checkpoint in {self._path} has been changed or removed.",
+                "Leave the cache alone while sandboxes are open, and try again.",
+            )
+        return {name: Bind(name, str(self._path / name), is_directory=False) for name in self._stamps}
+
+
+def copy_sparsely(source: int, target: int, size: int) -> None:
+    """Most of a guest's memory and disk is zeros, which take no room in the copy."""
+    os.ftruncate(target, size)
+    at = 0
+    while at < size:
+        try:
+            at = os.lseek(source, at, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        piece = os.pread(source, max(0, min(_PIECE, size - at)), at)
+        if not piece:
+            return
+        at += len(piece) if piece == _ZEROS[: len(piece)] else os.pwrite(target, piece, at)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.lstat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@contextlib.contextmanager
+def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough while a fork holds the descriptor
+        os.close(fd)
+
+
+def _sweep(parent: Path) -> None:
+    for path in parent.iterdir():
+        with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_NB):
+            shutil.rmtree(path)
+
+
+def _remove(path: Path, lock: int, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+    os.close(lock)

@@ -1,0 +1,43 @@
+"""Copying a sandbox as it runs, through its backend's checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from concurrent.futures import Future
+
+from ..backends.base import Checkpointing
+from ..errors import UnsupportedError
+from .link import Link
+from .session import Likeness, Session
+from .steps import Bell, Op, Wait, offload
+
+
+def take(session: Session) -> Op[Likeness]:
+    """All that another session needs in order to start as a copy of this one."""
+    backend = session.backend
+    if not isinstance(backend, Checkpointing) or not (yield from offload(backend.can_checkpoint)):
+        raise UnsupportedError(
+            f"fork(memory=True): the {backend.name} backend cannot copy running processes here. That takes "
+            "firecracker, or gvisor with a runsc of May 2024 or later. fork(memory=False) copies the files."
+        )
+    link = yield from session.link()
+    yield from link.after_call()  # or both would bring the same changes back, and find them in conflict
+    yield from session.installing.acquire()
+    try:
+        # In a thread of its own, since an interruption halfway would cost the original its stream.
+        bell, taken = Bell(), Future[Likeness]()
+        taken.add_done_callback(lambda _: bell.ring())
+        threading.Thread(target=_take, args=(session, link, taken), name="isolate-checkpoint").start()
+        yield Wait(bell, taken.done)
+        return taken.result()
+    finally:
+        session.installing.release()
+
+
+def _take(session: Session, link: Link, taken: Future[Likeness]) -> None:
+    try:
+        with link.mirror.standing_still() if link.mirror else contextlib.nullcontext() as mirror:
+            taken.set_result(Likeness(session, link, link.checkpoint(), mirror))
+    except Exception as error:
+        taken.set_exception(error)
