@@ -183,3 +183,7 @@ class Checkpoint(Backend, Protocol):
     def suits(self, plan: Plan) -> bool:
         """Whether a copy would still be what a new start gives."""
         ...
+
+    def discard(self) -> None:
+        """Free what it takes on the host, as collecting it would. Copies that are running go on."""
+        ...

@@ -10,8 +10,9 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Self
 
 from ..errors import BackendUnavailableError
 from ..paths import cache_directory
@@ -33,7 +34,15 @@ class Vault:
             lock = os.open(self._path, os.O_RDONLY)
             fcntl.flock(lock, fcntl.LOCK_EX)
         self._stamps: dict[str, tuple[int, ...]] = {}
-        weakref.finalize(self, _remove, self._path, lock, os.getpid())
+        self.discard: Callable[[], object] = weakref.finalize(self, _remove, self._path, lock, os.getpid())
+
+    @contextlib.contextmanager
+    def being_filled(self) -> Iterator[Self]:
+        """A failure discards it at once, though the traceback holds on to it."""
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.discard)
+            yield self
+            on_failure.pop_all()
 
     @contextlib.contextmanager
     def inbox(self) -> Iterator[int]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import tempfile
 
+import attrs
+
 from ..paths import cache_directory
 from . import running_copy, snapshots
 from .link import Link
@@ -19,9 +21,13 @@ def fork(session: Runner, *, memory: bool) -> Op[Runner]:
         raise TypeError(f"memory must be True or False, not {memory!r}")
     if memory:
         likeness = yield from running_copy.take(session)
-        twin = twin_of(session, likeness.link)
-        twin.likeness = likeness
-        yield from twin.open()
+        try:
+            twin = twin_of(session, likeness.link)
+            # Planned anew, its mounts could differ from those that the guest remembers.
+            twin.plan, twin.likeness = attrs.evolve(session.plan, id=twin.plan.id), likeness
+            yield from twin.open()
+        finally:
+            likeness.checkpoint.discard()
         return twin
     link = yield from session.link()
     yield from link.after_call()

@@ -29,7 +29,11 @@ def take(session: Session) -> Op[Likeness]:
         bell, taken = Bell(), Future[Likeness]()
         taken.add_done_callback(lambda _: bell.ring())
         threading.Thread(target=_take, args=(session, link, taken), name="isolate-checkpoint").start()
-        yield Wait(bell, taken.done)
+        try:
+            yield Wait(bell, taken.done)
+        except BaseException:
+            taken.add_done_callback(_discard)
+            raise
         return taken.result()
     finally:
         session.installing.release()
@@ -41,3 +45,8 @@ def _take(session: Session, link: Link, taken: Future[Likeness]) -> None:
             taken.set_result(Likeness(session, link, link.checkpoint(), mirror))
     except Exception as error:
         taken.set_exception(error)
+
+
+def _discard(taken: Future[Likeness]) -> None:
+    if not taken.exception():
+        taken.result().checkpoint.discard()

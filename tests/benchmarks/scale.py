@@ -48,6 +48,19 @@ def start_process_with_pandas():
 
 
 @benchmark
+def start_gvisor_with_pandas():
+    def ours():
+        peers.open_run_close("gvisor", peers.PANDAS, preload=["pandas"])
+
+    with peers.bare_runsc(peers.PANDAS) as bare:
+        ours()
+        before, samples, after = timed(bare, 5), timed(ours, 200), timed(bare, 5)
+    yield Row(
+        "`gvisor`, pandas preloaded: open, run, close", samples, "bare `runsc run`", before + after, 1 / 2
+    )
+
+
+@benchmark
 def lease():
     ours, theirs = [], []
     for _ in range(10):

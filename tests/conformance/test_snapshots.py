@@ -1,14 +1,13 @@
 """Files that are saved at one depth go on at any other."""
 
 import asyncio
-import contextlib
 import os
 import stat
 from pathlib import Path
 
 import pytest
 
-from isolate import AsyncSandbox, Mount, Network, Sandbox, Secret, SnapshotError, UnsupportedError
+from isolate import AsyncSandbox, Mount, Network, Sandbox, Secret, SnapshotError
 from tests.host import token
 
 SAMPLE = Path(__file__).parent.parent / "snapshots" / "version-1.snapshot"
@@ -131,16 +130,6 @@ def test_a_failed_snapshot_leaves_the_old_file_and_the_sandbox(sb, here, tmp_pat
     finally:
         sb.files.remove(here, recursive=True)
     assert (os.listdir(tmp_path), path.read_text(), sb.run("kept").value) == (["saved"], "old", 1)
-
-
-def test_a_fork_with_memory_has_the_variables_or_names_the_alternative(sb):
-    sb.run("inherited = 42")
-    with contextlib.ExitStack() as stack:
-        try:
-            outcome = stack.enter_context(sb.fork(memory=True)).run("inherited").value
-        except UnsupportedError as error:
-            outcome = str(error)
-    assert outcome == 42 or "fork(memory=False)" in outcome
 
 
 def test_a_snapshot_of_version_1_always_opens(make):

@@ -100,11 +100,8 @@ def selections(extra: Sequence[str]) -> list[Selection]:
     prefix = os.path.realpath(sys.prefix)
     # Under each of its names, so that `python` and `python3` share a disk.
     names = ("python", "python3", f"python{sysconfig.get_python_version()}")
-    environment = [
-        *packages,
-        sys.executable,
-        *(f"{os.path.dirname(sys.executable)}/{name}" for name in names),
-    ]
+    environment = [*packages, sys.executable]
+    environment += (f"{os.path.dirname(sys.executable)}/{name}" for name in names)
     if prefix == "/usr":
         environment.append("/usr/local/bin")  # where pip puts the scripts of a system's Python
     elif prefix == base:

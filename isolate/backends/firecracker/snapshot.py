@@ -27,9 +27,9 @@ def outlet(id: str, until_launched: ExitStack) -> Bind:
 
 def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, patience: float) -> Vault:
     """The guest goes on afterwards, but without its connection to the host."""
-    vault, home = Vault(), machine.jail.home
+    home = machine.jail.home
     try:
-        with ExitStack() as afterwards:
+        with Vault().being_filled() as vault, ExitStack() as afterwards:
             afterwards.callback(lambda: machine.thaw(time.monotonic() + patience))
             machine.freeze(time.monotonic() + patience)
             afterwards.callback(_empty_outlet, home)

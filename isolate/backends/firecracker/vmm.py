@@ -93,6 +93,9 @@ class Saved:
     vault: Vault
     patience: float
 
+    def discard(self) -> None:
+        self.vault.discard()
+
     def suits(self, plan: Plan) -> bool:
         ours, needed = self.parts.room, mirror.Room.needed_by(plan)
         has_room = not needed or bool(ours and ours.will_do_for(needed))

@@ -74,8 +74,7 @@ class Gvisor:
         cleanup.callback(os.close, pidfd)
 
         def save() -> _Saved:
-            vault = Vault()
-            with memory.not_counting():
+            with Vault().being_filled() as vault, memory.not_counting():
                 checkpoint.save(pidfd, command, plan.id, vault)
             return _Saved(self, runsc, vault)
 
@@ -131,6 +130,9 @@ class _Saved:
     backend: Gvisor
     runsc: Runsc
     vault: Vault
+
+    def discard(self) -> None:
+        self.vault.discard()
 
     def suits(self, plan: Plan) -> bool:
         return self.vault.is_intact and self.backend._find_runsc() == self.runsc
