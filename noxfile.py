@@ -19,6 +19,7 @@ PYPROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = os.geteuid() == 0
 # Two plugins that come with langchain-tests stay out: anyio's runs the async tests, and nothing traces.
 INTEGRATION_TESTS = ["-m", "pytest", "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
+SUITES = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py"]
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -122,6 +123,18 @@ def lab_full(session: nox.Session) -> None:
     in_the_lab(session, "lab or lab_full")
 
 
+@nox.session(name="lab-suites", default=False, venv_backend="uv|venv")
+def lab_suites(session: nox.Session) -> None:
+    """Run the frameworks' own suites on Firecracker, in the lab."""
+    # The lab cannot write bytecode, and would compile the frameworks at every import.
+    session.install("-e", ".", *group("integrations"), env={"UV_COMPILE_BYTECODE": "1"})
+    # Its exact pins conflict with the frameworks', and its client needs only this.
+    session.install("--no-deps", "firecracker-python", "requests-unixsocket")
+    lab = ["tests/lab/run", "--firecracker", "--memory=6144", "--timeout=7200"]
+    lab += (f"--env=ISOLATE_TEST_{s}" for s in ("BACKENDS=firecracker", "REQUIRE_ALL=1", "SLOWDOWN=30"))
+    session.run("python", *lab, "--", "python", *SUITES, "--timeout=1800", *session.posargs)
+
+
 def as_ordinary_user(
     session: nox.Session, needs: str, args: list[str], env: dict[str, str], plugin: str = ""
 ) -> None:
@@ -159,7 +172,7 @@ def fresh(session: nox.Session) -> None:
 @nox.session(default=False)
 def suites(session: nox.Session) -> None:
     """Run the frameworks' own suites on rootless Podman and rootless Docker."""
-    args = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py", *session.posargs]
+    args = [*SUITES, *session.posargs]
     as_ordinary_user(session, "integrations", args, {**pytest_env(), **backends("podman,docker")})
 
 

@@ -2,16 +2,17 @@
 
 import os
 import signal
+import socket
 import time
 
 import attrs
 import pytest
 
-from isolate import Limits, Mount, Sandbox, SandboxClosedError
+from isolate import Limits, Mount, Policy, Sandbox, SandboxClosedError, Secret
 from isolate.backends.firecracker import cache
-from isolate.client.steps import run_blocking
 from tests import host
 from tests.conformance import targets
+from tests.support import servers
 from tests.waiting import seconds
 
 pytestmark = pytest.mark.skipif(
@@ -26,18 +27,32 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def vm(shared):
+def api():
+    with servers.serving("api.test") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def vm(shared, api):
     """One machine for all of these tests, in order, since a boot takes long under emulation."""
     mounts = [Mount(source, f"/{mode}", mode, exclude=[".env"]) for mode, source in shared.items()]
+    policy = Policy(
+        mounts=mounts,
+        workdir="/rw",
+        limits=Limits(memory="96MiB", disk="4MiB"),
+        network=servers.reaching(api),
+        secrets=[Secret("KEY", "value", hosts=[api.entry])],
+    )
     with (
         targets.prepare("firecracker") as backend,
-        Sandbox(backend, mounts=mounts, workdir="/rw", limits=Limits(memory="96MiB", disk="4MiB")) as sandbox,
+        Sandbox(backend, policy=policy, tools={"double": lambda x: 2 * x}) as sandbox,
     ):
         yield sandbox
 
 
 def test_running_code(vm):
     assert vm.run("x = 6; print('hi'); x * y", variables={"y": 7}).value == 42
+    assert vm.run("double(x)").value == 12
     assert vm.run("print(input(), 'x' in dir())", fresh=True, input="a").stdout == "a False\n"
     assert vm.exec(["id", "-un"]).stdout == "sandbox\n"
     assert vm.shell("echo a b | awk '{print $2}'; ls /sys/class/net; exit 3").exit_code == 3
@@ -84,6 +99,36 @@ def test_limits(vm):
     assert vm.run("import socket; [name for _, name in socket.if_nameindex()]").value == ["lo"]
 
 
+def test_the_outside(vm, api, index, tmp_path, monkeypatch):
+    fetch = f'curl -sS -H "X-Key: $KEY" {api.url}'
+    assert (vm.shell(fetch).stdout, api.seen[0].headers["X-Key"]) == ("api.test", "value")
+    vm.restrict(network=None)
+    assert [denial.reason for denial in vm.shell(fetch).denials] == ["restricted"]
+    vm.run("import socket; listener = socket.create_server(('127.0.0.1', 8000))").check()
+    with vm.forward(8000) as door, socket.create_connection((door.host, door.port), seconds(20)) as client:
+        vm.run("listener.accept()[0].sendall(b'!')").check()
+        assert client.recv(1) == b"!"
+    index.add("tool", "2.0")
+    monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path))
+    assert (vm.install("tool"), vm.run("import tool; tool.VERSION").value) == ({"tool": "2.0"}, "2.0")
+
+
+def test_copies(vm, shared, tmp_path):
+    vm.run("import os; kept = 42; open('/tmp/kept', 'w').write('kept')").check()
+    with vm.fork(memory=True) as copy:
+        assert copy.run("kept += 1; open('/rw/copys', 'w').close(); kept").value == 43
+        assert copy.run("os.urandom(16)").value != vm.run("os.urandom(16)").value
+    assert vm.run("kept, os.path.exists('/rw/copys')").value == (42, True)
+    vm.snapshot(tmp_path / "saved")
+    with Sandbox("process", policy=vm.policy, restore=tmp_path / "saved") as restored:
+        assert restored.shell("cat /tmp/kept /copy/file").stdout == "keptnew\n"
+
+
+def test_verify(vm):
+    report = vm.verify()
+    assert report.ok, report
+
+
 def test_the_vmm_is_confined(vm):
     description = vm.describe()
     vmm = description.runtime["pid"]
@@ -100,13 +145,6 @@ def test_the_vmm_is_confined(vm):
     assert set(os.listdir(f"/proc/{vmm}/root")) == root
     assert ("user" in description.namespaces) != is_jailed
     assert not os.listdir(cache.directory() / "starting")
-
-
-def test_the_stream_can_be_replaced(vm):
-    vm.run("kept = 42")
-    link = vm._core._link
-    run_blocking(link.connection.replace_stream(link.guest.reconnect, link.guest.patience))
-    assert vm.run("kept").value == 42
 
 
 def test_a_vmm_that_is_killed_in_mid_call(vm):

@@ -7,16 +7,20 @@ import os
 import shutil
 import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 
 from isolate import BackendUnavailableError, PolicyError, Sandbox
-from isolate.backends.firecracker import programs
+from isolate.backends.firecracker import cache as firecracker_cache
+from isolate.backends.firecracker import initramfs, programs
 from isolate.backends.firecracker import setup as firecracker_setup
 from isolate.backends.gvisor import runsc
-from tests.backends import require
+from isolate.paths import cache_location
+from tests.backends import require, test_firecracker
 from tests.cli.command import isolate
 
+USUAL_CACHE = cache_location()
 ARCH = os.uname().machine
 BUILD = f"v{firecracker_setup.VERSION}-{ARCH}"
 FIRECRACKER = f"/v{firecracker_setup.VERSION}/firecracker-{BUILD}.tgz"
@@ -119,6 +123,23 @@ def test_a_missing_runsc_is_downloaded_once_and_works(server, cache, tmp_path):
         assert done.stderr.decode().endswith("works.\n"), done.stderr
     assert installed(cache).keys() == {"runsc/runsc", "runsc/gvisor-bin/helper"}
     assert server.asked == [f"{GVISOR}.sha512", GVISOR]
+
+
+@test_firecracker.pytestmark
+def test_the_real_firecracker_is_downloaded_and_boots(server, cache, monkeypatch):
+    with monkeypatch.context() as usual:
+        usual.setenv("ISOLATE_CACHE", USUAL_CACHE)
+        real, built = programs.locate("firecracker"), firecracker_cache.directory()
+        files = {"firecracker": real, "jailer": programs.find_jailer(None, real)}
+        cache.mkdir(0o700)
+        (cache / built.name).symlink_to(built)  # the kernel and the disks, which take long to make
+        shutil.copy(initramfs.find_busybox(), cache.parent)
+    members = {f"release-{BUILD}/{name}-{BUILD}": Path(path).read_bytes() for name, path in files.items()}
+    publish(server, FIRECRACKER, members)
+    env = {**os.environ, "PATH": f"{cache.parent}:{os.environ['PATH']}"}
+    done = isolate("setup", "firecracker", "--download", "--url", server.url, env=env)
+    assert f"Firecracker is {cache}/programs/".encode() in done.stderr
+    assert done.stderr.endswith(b"backend='firecracker' works.\n"), done.stderr
 
 
 def test_a_sandbox_names_the_command_instead_of_downloading(cache, monkeypatch):

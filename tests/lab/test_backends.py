@@ -32,12 +32,12 @@ def pytest_in_lab(options, backend, *arguments):
     return done.stdout
 
 
-@pytest.mark.lab_full
+@pytest.mark.lab
 def test_every_method_on_a_jailed_firecracker():
     assert "skipped" not in pytest_in_lab([], "firecracker", MACHINE)
 
 
-@pytest.mark.lab_full
+@pytest.mark.lab
 def test_every_method_on_a_rootless_firecracker_and_the_limits_and_guards_of_process():
     """In one boot, since starting pytest there takes a while."""
     tests = [MACHINE, *WALLS, "-k", "not [firecracker"]

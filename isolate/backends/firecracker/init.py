@@ -6,6 +6,7 @@ sandbox for a snapshot and to give a copy its own entropy and the right time.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import resource
@@ -76,8 +77,11 @@ def _obey_until_exit(listener: Any, agent: int) -> None:
             if peer == _HOST_CID and os.write(stream, GREETING):
                 _obey(*ORDER.unpack(os.read(stream, ORDER.size)))
                 os.write(stream, GREETING)
-        except (OSError, struct.error) as error:
-            workload.complain(str(error))  # the host tries again
+        except (ConnectionError, struct.error):
+            continue  # the host has given up on this connection, and tries again
+        except OSError as error:
+            if error.errno != errno.ENOTCONN:
+                raise
         finally:
             os.close(stream)
 

@@ -23,6 +23,7 @@ KERNEL, STATE, MEMORY = "kernel", "state", "memory"
 _INITRAMFS, _VSOCK = "initramfs", "vsock"
 _GUEST_CID = 3
 _TAIL = 3000
+_FIRST_TRY = 0.02
 _LONGEST_CONFIRMATION = 32
 
 
@@ -126,13 +127,16 @@ class Machine:
         return DescriptorStream(stream.fileno(), stream.fileno())
 
     def _order(self, order: Callable[[], bytes], deadline: float) -> None:
-        """Have PID 1 do something. It is repeated if need be, since a snapshot resets connections."""
+        """Have PID 1 do something. After a snapshot the guest may drop a connection, without a word."""
+        allowed = _FIRST_TRY
         while True:
-            with self._reach(init.ORDERS_PORT, deadline) as stream, contextlib.suppress(OSError):
+            soon = min(deadline, time.monotonic() + allowed)
+            with contextlib.suppress(OSError, Silence), self._reach(init.ORDERS_PORT, soon) as stream:
                 stream.sendall(order())
                 if stream.recv(1):
                     return
             self._pause(deadline)
+            allowed *= 2
 
     def _reach(self, port: int, deadline: float) -> socket.socket:
         while True:
