@@ -4,9 +4,10 @@ import socket
 
 import pytest
 
-from isolate import BackendUnavailableError, Mount, Sandbox
+from isolate import BackendUnavailableError, Mount, Sandbox, UnsupportedError
 from isolate.backends import Gvisor
 from isolate.backends.gvisor.runsc import Runsc
+from isolate.client import templates
 from tests import host
 from tests.backends import require
 
@@ -116,3 +117,29 @@ def test_what_runsc_says_when_it_fails_reaches_the_caller():
     require("gvisor")
     with pytest.raises(BackendUnavailableError, match="no-such-platform"):
         Sandbox(Gvisor(platform="no-such-platform")).run("1")
+
+
+def test_preloaded_sandboxes_start_from_one_template_until_it_is_damaged():
+    require("gvisor")
+
+    def started():
+        with Sandbox("gvisor", preload=["wave"]) as sb:
+            return sb.run("import sys; id(sys.modules['wave']), hash('salted')").check().value
+
+    first = started()
+    assert started() == first
+    with Sandbox("gvisor") as other:
+        assert other.run("hash('salted')").value != first[1]
+    next(iter(templates._templates[-1].checkpoint.vault._path.iterdir())).unlink()
+    assert started() != first
+
+
+def test_each_release_preloads_and_either_forks_or_says_why_not(release):
+    with Sandbox(release, preload=["wave"]) as sb:
+        assert sb.run("import sys; 'wave' in sys.modules").value is True
+        if release.can_checkpoint():
+            with sb.fork(memory=True) as copy:
+                assert copy.run("'sys' in dir()").value is True
+        else:
+            with pytest.raises(UnsupportedError, match="May 2024"):
+                sb.fork(memory=True)

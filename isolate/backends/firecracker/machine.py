@@ -103,9 +103,9 @@ class Machine:
             with self._api(time.monotonic() + patience) as api:
                 api.vm.patch(state="Resumed")
 
-    def write_snapshot(self, memory: str, seconds: float) -> None:
+    def write_snapshot(self, state: str, memory: str, seconds: float) -> None:
         with self._api(time.monotonic() + seconds) as api:
-            paths = {"snapshot_path": f"{HOME}/{STATE}", "mem_file_path": f"{HOME}/{memory}"}
+            paths = {"snapshot_path": f"{HOME}/{state}", "mem_file_path": f"{HOME}/{memory}"}
             api.create_snapshot.put(snapshot_type="Full", **paths)
 
     def load_snapshot(self, deadline: float) -> None:

@@ -14,8 +14,8 @@ from . import control, drafts
 from .machine import MEMORY, STATE, Machine, Silence
 from .spec import MIB
 
-# Where the VMM writes the guest's memory. Its own root has no room for that, and a copy maps `MEMORY`.
-_OUTLET = "outlet"
+# Where the VMM writes. A restored one has `STATE` and `MEMORY` already. Memory goes to the host's disk.
+_NEW_STATE, _OUTLET = "new-state", "outlet"
 _LARGEST_STATE = 16 * MIB
 _SLOWEST_MIB_PER_SECOND = 4
 
@@ -34,14 +34,14 @@ def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, patience: fl
             machine.freeze(time.monotonic() + patience)
             afterwards.callback(_empty_outlet, home)
             with machine.paused(patience):
-                machine.write_snapshot(_OUTLET, patience + memory_mib / _SLOWEST_MIB_PER_SECOND)
+                machine.write_snapshot(_NEW_STATE, _OUTLET, patience + memory_mib / _SLOWEST_MIB_PER_SECOND)
                 # A root disk that was built anew since the start has left the cache.
                 for drive in drives:
                     if drive.writable or not os.path.exists(drive.source):
                         vault.keep(drive.path, home)
-            vault.keep(STATE, home, _LARGEST_STATE)
+            vault.keep(_NEW_STATE, home, _LARGEST_STATE, under=STATE)
             vault.keep(_OUTLET, home, memory_mib * MIB, under=MEMORY)
-            os.unlink(STATE, dir_fd=home)
+            os.unlink(_NEW_STATE, dir_fd=home)
     except (control.Refusal, Silence) as error:
         raise BackendUnavailableError(
             f"Firecracker could not take a snapshot: {error}. {machine.last_words()}",
