@@ -9,7 +9,7 @@ from tests.host import CHECKOUT
 PAGE = CHECKOUT / "docs/guarantees.md"
 TEXT = PAGE.read_text()
 LINKS = {key: rest for key, *rest in re.findall(r'^\[(\w+)\]: (\S+) "(\w+)"$', TEXT, re.MULTILINE)}
-_FIXTURES = {"sb", "make", "backend", "here", "limited"}
+_FIXTURES = {"sb", "make", "backend", "here", "limited", "copied"}
 
 
 def tables():

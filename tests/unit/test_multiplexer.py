@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate.protocol import Violation, frames, plain
-from isolate.protocol.frames import CLOSE, CREDIT, DATA, END, MESSAGE, OPEN, PAUSE, PING, RESUME, pack
+from isolate.protocol.frames import CLOSE, CREDIT, DATA, END, MESSAGE, OPEN, PAUSE, PING, RENEW, RESUME, pack
 from isolate.protocol.multiplexer import (
     MAX_MESSAGE,
     MAX_UNREAD_MESSAGES,
@@ -57,7 +57,7 @@ def test_frames_survive_any_splitting(sent, step):
     assert [frame for piece in pieces for frame in decoder.feed(piece)] == sent
 
 
-@pytest.mark.parametrize("header", [pack(0), pack(RESUME + 1), pack(DATA, payload=bytes(101))[:10]])
+@pytest.mark.parametrize("header", [pack(0), pack(RENEW + 1), pack(DATA, payload=bytes(101))[:10]])
 def test_a_bad_frame_is_refused_at_its_header(header):
     with pytest.raises(Violation):
         frames.Decoder(100).feed(header)
@@ -163,7 +163,24 @@ def test_nothing_is_sent_while_paused_and_nothing_is_lost():
     assert (theirs.read(STDIN), ours.read(STDOUT)) == (b"in", b"out")
 
 
+def test_a_renewed_guest_tells_its_new_host_nothing_of_the_old_channels():
+    pair, abandoned = Pair(), []
+    _, old = pair.open()
+    pair.host.pause()
+    pair.settle()
+    old.write(STDOUT, b"for the original")
+    old.send({})
+    pair.host, pair.guest.on_renew = Pair().host, abandoned.extend
+    pair.guest.receive(pack(RENEW))
+    ours, theirs = pair.open()
+    for channel, data in ((old, b"late"), (theirs, b"new")):
+        channel.write(STDOUT, data)
+    pair.settle()
+    assert (abandoned, ours.id, ours.read(STDOUT), ours.messages) == ([old], old.id, b"new", [])
+
+
 VIOLATIONS = {
+    "a renewal": pack(RENEW),
     "unopened channel": pack(DATA, 3, STDOUT),
     "after the close": pack(CLOSE, 1) + pack(DATA, 1, STDOUT),
     "after the end": pack(END, 1, STDOUT) + pack(DATA, 1, STDOUT),
