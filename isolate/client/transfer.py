@@ -117,7 +117,7 @@ def download(
     link: Link, plan: Plan, source: str, target: str, max_bytes: int, user: str | None
 ) -> Op[list[str]]:
     """Copy a guest file or tree out. Return what was left out as unsafe."""
-    with closing(trees.Unpacker(target, _stays_inside, _MAX_ENTRIES, max_bytes)) as unpacker:
+    with closing(trees.Unpacker(target, _stays_inside, _MAX_ENTRIES, max_bytes, on_host=True)) as unpacker:
 
         def write(data: bytes) -> Op[None]:
             yield from offload(lambda: unpacker.feed(data))

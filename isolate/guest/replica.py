@@ -200,6 +200,7 @@ class Receiver:
         directories: Those that may be written in, besides the ones that arrive. Being able to enter one is
             no proof: on a file system that ignores case, it could be a protected one under another spelling.
         stranger: When root receives, the owner of new files that the sender's own user did not make.
+        on_host: Whether to write drafts without a name, so that a killed caller leaves none.
     """
 
     def __init__(
@@ -209,6 +210,8 @@ class Receiver:
         directories: Collection[str],
         max_bytes: int,
         stranger: int | None = None,
+        *,
+        on_host: bool = False,
     ) -> None:
         self.done: dict[str, tuple[Stamp, Stamp]] = {}  # the sender's stamp, and ours
         self.failures: dict[str, str] = {}
@@ -222,7 +225,8 @@ class Receiver:
         self._entry: dict[str, Any] | None = None
         self._left = 0
         self._file = -1
-        self._has_draft = False
+        self._has_draft = self._is_unnamed = False
+        self._on_host = on_host
 
     def feed(self, data: bytes) -> None:
         for kind, _, _, payload in self._decoder.feed(data):
@@ -288,6 +292,8 @@ class Receiver:
             self._has_draft = True
         elif before and not path:
             self._file = _open_in_place(parent, name)
+        elif self._on_host and (unnamed := trees.open_unnamed(0o600, parent)) >= 0:
+            self._file, self._is_unnamed = unnamed, True
         else:
             self._file = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             self._has_draft = True
@@ -321,6 +327,9 @@ class Receiver:
                 os.fchmod(self._file, mode)
         if kind == "file":
             os.utime(self._file, ns=(time.time_ns(), max(-(2**63), min(modified, 2**63 - 1))))
+        if self._is_unnamed:
+            trees.give_name(self._file, self._draft, parent)
+            self._has_draft = True
         if self._has_draft:
             self._replica.expect(self._path, self._expected)
             os.rename(self._draft, name, src_dir_fd=parent, dst_dir_fd=parent)
@@ -331,6 +340,7 @@ class Receiver:
         self.done[self._entry["path"]] = self._stamp, stamp_of(status)
 
     def _drop_draft(self) -> None:
+        self._is_unnamed = False
         if self._file >= 0:
             os.close(self._file)
             self._file = -1

@@ -193,6 +193,20 @@ def _entry(names: tuple[str, ...], status: os.stat_result, target: str = "") -> 
     return frames.pack(frames.MESSAGE, payload=plain.encode({**entry, "target": target}))
 
 
+def open_unnamed(mode: int, parent: int) -> int:
+    """A file that vanishes if its writer is killed, until `give_name`. It is -1 where there is none."""
+    try:
+        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=parent)
+    except OSError:
+        pass
+    return -1
+
+
+def give_name(file: int, name: str, parent: int) -> None:
+    os.link(f"/proc/self/fd/{file}", name, dst_dir_fd=parent)
+
+
 class Unpacker:
     """Writes a packed tree to `top`, merging it with what is there. Each file appears whole or not at all.
 
@@ -205,7 +219,11 @@ class Unpacker:
         allows_link: Callable[[int, str], bool],
         max_entries: int = 2**63,
         max_bytes: int = 2**63,
+        *,
+        on_host: bool = False,
     ) -> None:
+        self._on_host = on_host
+        self._is_named = False
         self.complete = False
         self.left_out: list[str] = []
         self._top = top
@@ -233,6 +251,9 @@ class Unpacker:
                     payload = payload[os.write(self._file, payload) :]
             elif kind == frames.END:
                 os.utime(self._file, ns=(self._modified, self._modified))
+                if not self._is_named:
+                    give_name(self._file, self._draft_name, self._directories[-1])
+                    self._is_named = True
                 self._publish(self._file_name)
                 os.close(self._file)
                 self._file = -1
@@ -246,7 +267,8 @@ class Unpacker:
     def close(self) -> None:
         if self._file >= 0:
             os.close(self._file)
-            os.unlink(self._draft_name, dir_fd=self._directories[-1])
+            if self._is_named:
+                os.unlink(self._draft_name, dir_fd=self._directories[-1])
             self._file = -1
         while self._directories:
             os.close(self._directories.pop())
@@ -300,8 +322,11 @@ class Unpacker:
             os.close(self._directories.pop())
 
     def _begin_file(self, name: str, mode: int) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        self._file = os.open(self._draft_name, flags, mode, dir_fd=self._directories[-1])
+        self._file = open_unnamed(mode, self._directories[-1]) if self._on_host else -1
+        self._is_named = self._file < 0
+        if self._is_named:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._file = os.open(self._draft_name, flags, mode, dir_fd=self._directories[-1])
         self._file_name = name
 
     def _publish(self, name: str) -> None:

@@ -138,7 +138,9 @@ class Pair:
     ) -> Receiver:
         # Sparse files and hard links could otherwise take far more room here than the guest has.
         room = self._remote.link.guest.mirror_size or 0
-        return Receiver(replica, wanted, directories, room, _NOBODY if is_privileged() else None)
+        return Receiver(
+            replica, wanted, directories, room, _NOBODY if is_privileged() else None, on_host=True
+        )
 
     @staticmethod
     def _free(paths: set[str], disputed: set[str]) -> list[str]:
