@@ -35,4 +35,13 @@ def lock(path: str, cleanup: ExitStack, *, exclusive: bool, wait: bool = True) -
                 os.close(fd)
         if held:
             cleanup.callback(os.close, fd)
+            # Closing is not enough while a fork holds the descriptor too.
+            cleanup.callback(_unlock, fd, os.getpid())
             return fd
+
+
+def _unlock(fd: int, holder: int) -> None:
+    import fcntl
+
+    if os.getpid() == holder:
+        fcntl.flock(fd, fcntl.LOCK_UN)

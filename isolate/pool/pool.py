@@ -16,7 +16,7 @@ from ..errors import SandboxClosedError
 from ..policy import PolicyFields, values
 from ..sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from .jobs import AsyncResults, Results
-from .stock import S, Stock
+from .stock import INHERITED, S, Stock
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,6 +39,7 @@ class Mapper(abc.ABC):
     def __init__(self, size: int | None) -> None:
         self.size = _size(size)
         self._workers = ThreadPoolExecutor(self.size, "isolate-job")
+        self._owner: int | None = None
 
     @abc.abstractmethod
     def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R: ...
@@ -59,6 +60,9 @@ class Mapper(abc.ABC):
         """
 
         def submit(item: T) -> Future[R]:
+            self._owner = self._owner or os.getpid()
+            if self._owner != os.getpid():  # a fork has none of the workers
+                raise SandboxClosedError(INHERITED)
             try:
                 return self._workers.submit(self._do, function, item)
             except RuntimeError:

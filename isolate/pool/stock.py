@@ -16,6 +16,8 @@ from ..sandbox import AsyncSandbox, Sandbox
 
 S = TypeVar("S", Sandbox, AsyncSandbox)
 
+INHERITED = "This pool belongs to the process that started it. Make a new one here."
+
 
 class Stock(Generic[S]):
     def __init__(self, size: int, make: Callable[[], S]) -> None:
@@ -27,7 +29,7 @@ class Stock(Generic[S]):
         self._ready: deque[S | Exception] = deque()
         self._leased: set[S] = set()
         self._starters = ThreadPoolExecutor(min(size, os.cpu_count() or 1), "isolate-pool")
-        self._started = False
+        self._owner: int | None = None
         self._closed = False
 
     def fill(self) -> Op[None]:
@@ -58,6 +60,8 @@ class Stock(Generic[S]):
 
     def release(self, sandbox: S) -> Op[None]:
         """Destroy a sandbox, and start another in its place."""
+        if self._is_inherited:
+            return
         try:
             yield from sandbox._core.close()
         finally:
@@ -67,10 +71,17 @@ class Stock(Generic[S]):
 
     def close(self) -> Op[None]:
         """Destroy every sandbox, the leased ones too. Calling this again does nothing."""
+        if self._is_inherited:
+            return
         with self._lock:
             self._closed = True
         self._bell.ring()
         yield from offload(self._destroy_all)
+
+    @property
+    def _is_inherited(self) -> bool:
+        """A fork has none of the threads that start sandboxes."""
+        return self._owner not in (None, os.getpid())
 
     def _is_settled(self) -> bool:
         ready = tuple(self._ready)
@@ -78,12 +89,14 @@ class Stock(Generic[S]):
         return self._closed or failed or len(ready) + len(self._leased) >= self._size
 
     def _begin(self) -> None:
+        if self._is_inherited:
+            raise SandboxClosedError(INHERITED)
         with self._lock:
             if self._closed:
                 raise SandboxClosedError("The pool is closed.")
-            for _ in range(0 if self._started else self._size):
+            for _ in range(0 if self._owner else self._size):
                 self._replace()
-            self._started = True
+            self._owner = os.getpid()
 
     def _take(self) -> S | None:
         with self._lock:

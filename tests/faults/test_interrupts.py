@@ -25,3 +25,7 @@ def test_cancellation_anywhere(play, rounds):
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_fork_anywhere(play, moment, rounds):
     play("interrupts.fork", moment, rounds)
+
+
+def test_a_fork_is_refused_its_parents_pool(play):
+    play("interrupts.fork_with_a_pool")

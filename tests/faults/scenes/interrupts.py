@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from isolate import AsyncSandbox, Sandbox, SandboxClosedError
+from isolate import AsyncSandbox, Pool, Sandbox, SandboxClosedError
 from tests import census, host
 from tests.faults.points import Point, naming, spread
 from tests.waiting import eventually, seconds
@@ -186,13 +186,30 @@ def fork(backend, moment, rounds):
             assert all(map(host.is_running, ours)), "the fork took its parent's helpers along"
 
 
+def fork_with_a_pool(backend):
+    def refused():
+        signal.alarm(int(seconds(60)))
+        for use in (lambda: pool.sandbox().__enter__()), (lambda: list(pool.map(Sandbox.run, ["1"]))):
+            with contextlib.suppress(SandboxClosedError):
+                use()
+                raise AssertionError("the fork was given its parent's sandbox")
+        pool.close()
+
+    with Pool(1, backend=backend) as pool:
+        assert next(iter(pool.map(Sandbox.run, ["6"]))).value == 6
+        wait, go = os.pipe()
+        os.write(go, b".")
+        if not (pid := os.fork()):
+            _fork_main(wait, refused)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert next(iter(pool.map(Sandbox.run, ["7"]))).value == 7
+
+
 def _fork_main(wait, work):
     import atexit
-    import faulthandler
 
     try:
         os.read(wait, 1)
-        faulthandler.register(signal.SIGALRM, chain=True)
         work()
         atexit._run_exitfuncs()
         os._exit(0)
