@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -68,6 +70,36 @@ class WeakerIsolationWarning(UserWarning):
 def printable(text: str) -> str:
     """Escape control characters, so that the guest's text cannot drive a terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def shortage(error: OSError, cause: str) -> BackendUnavailableError | None:
+    """The error for a start that failed for want of descriptors, processes or memory."""
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+        return BackendUnavailableError(
+            f"The host ran short while starting the sandbox: {cause}.",
+            "Close other sandboxes, or raise the limits on open files and processes (ulimit -n, -u).",
+        )
+    return None
+
+
+@contextlib.contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Around the whole of a start, since any step of it can run short, even an import."""
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        first = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(first, OSError):
+            raise
+        cause = printable(str(first.strerror) + (f": {first.filename}" if first.filename else ""))
+        if first.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise BackendUnavailableError(
+                f"A disk of the host filled up while starting the sandbox: {cause}.",
+                "Make room there, or point TMPDIR and ISOLATE_CACHE at another.",
+            ) from error
+        if short := shortage(first, cause):
+            raise short from error
+        raise
 
 
 def preload_error(failure: str) -> PolicyError:

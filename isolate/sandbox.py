@@ -17,7 +17,7 @@ from .client.reactor import tool_loop
 from .client.runner import Runner
 from .client.steps import Op, awaitable, blocking, run_async, run_blocking
 from .client.tools import Toolbox, Tools
-from .errors import PolicyError
+from .errors import PolicyError, explaining_shortage
 from .files import AsyncFiles, FileOperations, Files
 from .forward import AsyncForward, Forward, Forwarding
 from .policy import Policy, PolicyFields, values
@@ -93,7 +93,8 @@ class _Base:
         reference = None if image is None else _image_reference(image)
         if fields or policy is None:
             policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)
-        self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
+        with explaining_shortage():
+            self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
         if tools is not None:
             self._core.toolbox = Toolbox(tools, self.policy.limits.output, self._loop_for_tools)
         if restore is not None:

@@ -12,6 +12,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from .. import leftovers
 from ..errors import UnsupportedError
 from ..plan import Plan
 from ..rootfs.layout import Bind, is_within
@@ -42,7 +43,7 @@ def private_directory(plan: Plan, cleanup: ExitStack) -> Path:
     for place in map(os.path.realpath, (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")):
         is_usable = len(os.fsencode(place)) <= _LONGEST_PLACE and os.access(place, os.W_OK)
         if is_usable and not any(is_within(place, source) for source in shown):
-            path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="canary-", dir=place)))
+            path = Path(cleanup.enter_context(leftovers.temporary_directory(place)))
             path.chmod(0o711)
             return path
     raise UnsupportedError(

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from .. import leftovers
 from ..errors import BackendUnavailableError, PolicyError, printable
 from .installed import home_of
 
@@ -27,7 +28,7 @@ def installing(name: str) -> Iterator[Path]:
     """A directory to fill. It takes the place of the program's earlier one only if all goes well."""
     home = home_of(name)
     home.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home.parent) as work:
+    with leftovers.temporary_directory(home.parent) as work:
         (new := Path(work, "new")).mkdir()
         yield new
         if not (new / name).is_file():

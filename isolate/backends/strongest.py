@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 import threading
 import time
 import warnings
@@ -20,6 +19,7 @@ from pathlib import Path
 
 import attrs
 
+from .. import leftovers
 from ..errors import BackendUnavailableError, WeakerIsolationWarning
 from ..paths import cache_directory
 from . import starts
@@ -113,7 +113,7 @@ def _store(host: str, found: Iterable[Start]) -> None:
     listed = [{"time": when, "start": attrs.asdict(start)} for when, start in kept]
     with (
         contextlib.suppress(OSError, BackendUnavailableError),
-        tempfile.TemporaryDirectory(dir=_path().parent) as folder,
+        leftovers.temporary_directory(_path().parent) as folder,
     ):
         new = Path(folder, "new")
         new.write_text(json.dumps({"version": _VERSION, "host": host, "starts": listed}))

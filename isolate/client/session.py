@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from ..audit.description import Description
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..changes import Changes, Tracker
-from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning
+from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
 from ..network.rules import Rules
 from ..plan import Plan
 from ..policy import Policy
@@ -139,7 +139,7 @@ class Session:
             if self._closed:
                 raise SandboxClosedError("The sandbox is closed.")
             if self._link is None:
-                with ExitStack() as cleanup:
+                with explaining_shortage(), ExitStack() as cleanup:
                     restoration = self._open_snapshot(cleanup)
                     likeness, self.likeness = self.likeness, None
                     if likeness:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 
-from .. import tether
+from .. import leftovers, tether
 from ..errors import BackendUnavailableError, printable
 
 _START_SECONDS = 30
@@ -17,7 +17,7 @@ _START_SECONDS = 30
 def serve(program: str, cleanup: ExitStack) -> str:
     """Serve the caller's own Podman storage until `cleanup` closes or the caller dies. Returns the URL."""
     # Not in the cache or TMPDIR, whose paths may be too long for a socket.
-    directory = tempfile.mkdtemp(prefix="isolate-podman-", dir="/tmp")
+    directory = leftovers.make_directory("/tmp")
     path = os.path.join(directory, "socket")
     with tempfile.TemporaryFile() as log:
         argv = [program, "system", "service", "--time=0", f"unix://{path}"]

@@ -89,6 +89,14 @@ def is_privileged() -> bool:
     return os.geteuid() == 0 and len(_largest_range("uid_map")) > 1
 
 
+def is_guest_id(uid: int) -> bool:
+    """Whether `IdMap.choose` can give this host id to the guest user."""
+    if not is_privileged():
+        return uid == os.geteuid()
+    block = min(max(uid // _IDS, _FIRST_FREE_BLOCK), _LAST_FREE_BLOCK - 1)
+    return uid == _ids_for_root("uid_map", block * _IDS, with_pool=False).own
+
+
 @functools.cache
 def _largest_range(name: str) -> range:
     extents = [

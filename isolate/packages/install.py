@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import tempfile
+import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
 from installer.sources import WheelFile
 
+from .. import leftovers
 from ..client import transfer
 from ..client.exchange import Capture
 from ..client.link import Link
@@ -40,12 +41,12 @@ def install(
     """One at a time for each sandbox."""
     deadline = deadline_in(timeout)
     target = Target.parse((yield from inside(link, "describe", link.plan.package_directory)))
-    work = tempfile.TemporaryDirectory(prefix="install-", dir=cache_directory())
+    work = leftovers.make_directory(cache_directory())
     try:
-        resolver = Resolver(target, Path(work.name), on_progress, deadline)
+        resolver = Resolver(target, Path(work), on_progress, deadline)
         wheels = yield from resolver.resolve(requirements)
         if wheels:
-            paths, tree = (yield from resolver.fetch(wheels)), os.path.realpath(f"{work.name}/tree")
+            paths, tree = (yield from resolver.fetch(wheels)), os.path.realpath(f"{work}/tree")
             yield from offload(lambda: _unpack(paths, tree, target, link.plan.storage_size))
             if on_progress:
                 yield Notify(
@@ -53,12 +54,12 @@ def install(
                 )
             yield from _deliver(link, tree)
     except GeneratorExit:
-        work.cleanup()
+        shutil.rmtree(work)
         raise
     except BaseException:
-        yield from offload(work.cleanup)
+        yield from offload(lambda: shutil.rmtree(work))
         raise
-    yield from offload(work.cleanup)
+    yield from offload(lambda: shutil.rmtree(work))
     return {wheel.name: wheel.version for wheel in wheels}
 
 

@@ -14,6 +14,7 @@ import os
 import platform
 import tomllib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 from ..errors import BackendUnavailableError, PolicyError, suggest
@@ -170,6 +171,7 @@ def _program(cases: list[tuple[str, str, _Pattern]], unlisted: str, arch: str | 
             f"The seccomp filter cannot be compiled: {error}.", "On Linux, run `pip install pyseccomp`."
         ) from error
     except (RuntimeError, OSError) as error:
+        _raise_if_short_of_descriptors()
         raise BackendUnavailableError(
             f"The seccomp filter cannot be compiled: {error}.",
             "Install the package libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch, Alpine).",
@@ -209,3 +211,10 @@ def _compile(lib: Any, cases: list[tuple[str, str, _Pattern]], unlisted: str, ar
         program.export_bpf(file)
         file.seek(0)
         return file.read()
+
+
+def _raise_if_short_of_descriptors() -> None:
+    """The search for libseccomp starts ldconfig, and takes a failure of that for a missing library."""
+    with ExitStack() as opened:
+        for _ in range(8):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))

@@ -20,6 +20,8 @@ from ..paths import cache_location
 from ..policy.mount import Mount
 from .layout import ancestors, is_within
 
+# Any other failure, such as having no descriptor left, must not pass for "there is nothing to hide".
+_OUT_OF_REACH = (FileNotFoundError, NotADirectoryError, PermissionError)
 _KERNEL_MOUNT = re.compile(r"^\S+ (\S+) (?:proc|sysfs|cgroup2?|devpts|debugfs|securityfs|bpf) ", re.MULTILINE)
 _SYSTEM_SOCKETS = (
     "/run/docker.sock",
@@ -118,7 +120,7 @@ def _kernel_places() -> list[str]:
     """Also where they are mounted a second time, as /host/proc is in many containers."""
     try:
         table = os.fsdecode(Path("/proc/self/mounts").read_bytes())
-    except OSError:
+    except _OUT_OF_REACH:
         table = ""
     spelled = (p for p in _KERNEL_MOUNT.findall(table) if not p.startswith(("/proc/", "/sys/", "/dev/")))
     return list(dict.fromkeys(("/proc", "/sys", *map(unescape, spelled))))
@@ -161,7 +163,7 @@ def sockets_to_mask(mount: Mount, hidden: Collection[str]) -> Iterator[str]:
     waiting = [""] if landlock.abi() < LANDLOCK_STOPS_SOCKETS else []
     while waiting:
         prefix = waiting.pop()
-        with contextlib.suppress(OSError), os.scandir(f"{mount.source}/{prefix}") as entries:
+        with contextlib.suppress(*_OUT_OF_REACH), os.scandir(f"{mount.source}/{prefix}") as entries:
             for entry in entries:
                 if (
                     entry.is_file(follow_symlinks=False)

@@ -113,7 +113,7 @@ def _python_paths() -> Iterator[str]:
 def _has_content(path: str) -> bool:
     try:
         return os.path.realpath(path) == path and bool(os.listdir(path))
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # any other would leave it unmasked
         return False
 
 

@@ -1,5 +1,7 @@
 """What the backends that start from the fork server have in common."""
 
+import os
+
 import pytest
 
 from tests import host
@@ -73,3 +75,17 @@ def test_a_start_that_runs_out_of_descriptors_at_any_step_leaves_nothing(name):
         print(spare)
     """
     assert 3 < int(host.output_of(name, script)) < 199
+
+
+def test_root_without_cap_sys_admin_is_told_so(name):
+    if os.geteuid():
+        pytest.skip("only root needs it")
+    script = """
+        from isolate.guest import libc
+        libc.prctl(24, 21)  # PR_CAPBSET_DROP, CAP_SYS_ADMIN
+        code = "from isolate import Sandbox; Sandbox(%r).run('1')" % backend
+        os.dup2(1, 2)
+        os.execv(sys.executable, [sys.executable, "-c", code])
+    """
+    with host.caller(name, script, cwd=host.CHECKOUT) as child:
+        assert "This root lacks CAP_SYS_ADMIN" in child.communicate()[0]

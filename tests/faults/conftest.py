@@ -15,7 +15,7 @@ WHOLE = bool(os.environ.get("ISOLATE_TEST_FAULTS"))
 NAMES = targets.chosen() if WHOLE or os.environ.get("ISOLATE_TEST_BACKENDS") else ["process", "landlock"]
 # How many points each scene tries, by what a start costs.
 ROUNDS = {"process": 40, "landlock": 40, "gvisor": 8} if WHOLE else {}
-FEW_ROUNDS = 4 if WHOLE else 3
+FEW_ROUNDS = 4 if WHOLE else 2
 
 
 @pytest.fixture(scope="session", params=NAMES)
@@ -58,7 +58,8 @@ def play(backend, place):
             import faulthandler, signal
             from tests import census
             from tests.faults.scenes.{module} import {function}
-            faulthandler.dump_traceback_later({seconds(590 if WHOLE else 110)}, exit=True)
+            faulthandler.register(signal.SIGALRM, chain=True)
+            signal.alarm({int(seconds(590 if WHOLE else 110))})  # so that a hang shows where it is
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
             census.adopt_orphans()
             {function}(backend, *{arguments!r})

@@ -14,8 +14,9 @@ import attrs
 
 from isolate import tether
 from isolate.engine import discovery
+from tests.host import read_process
 from tests.runner import DAEMON_PATH, account
-from tests.waiting import eventually
+from tests.waiting import eventually, seconds
 
 from .programs import require
 
@@ -82,6 +83,11 @@ class RunningEngine:
     def stop(self):
         self._process.close()
 
+    def restart(self):
+        self.stop()
+        self.socket.unlink(missing_ok=True)
+        _serve(self.kind, self.home, self._process)
+
 
 @contextlib.contextmanager
 def home():
@@ -99,25 +105,45 @@ def home():
         # Podman leaves a process behind, to hold its user namespace.
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             os.kill(int((place.path / "run/libpod/tmp/pause.pid").read_text()), signal.SIGKILL)
+        _end_shims(place)
         shutil.rmtree(place.path, ignore_errors=True)
         if place.path.exists():  # What is left belongs to subordinate ids.
             subprocess.run([require("rootlesskit"), "rm", "-rf", place.path], check=True)
+
+
+def _end_shims(place):
+    """A shim is made to outlive its Docker, and waits for the next. This home's name their socket in it."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        program, *arguments = read_process(pid, "cmdline").split("\0")
+        if "containerd-shim" in program and any(word.startswith(f"{place.path}/") for word in arguments):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def running(kind):
     """Start "podman" or "docker", on its usual socket beneath `home.env["XDG_RUNTIME_DIR"]`."""
     with home() as place, contextlib.ExitStack() as process:
-        path, argv = {"podman": _podman, "docker": _docker}[kind](place)
-        log = place.path / "log"
-        with log.open("wb") as file:
-            keeper = tether.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
-        eventually(lambda: keeper.poll() is not None or _accepts(path), within=60)
-        assert _accepts(path), log.read_text()
-        engine = RunningEngine(kind, path, place, process)
-        with engine.client() as api:
-            api.ping()
-        yield engine
+        yield RunningEngine(kind, _serve(kind, place, process), place, process)
+
+
+def _serve(kind, place, process):
+    path, argv = {"podman": _podman, "docker": _docker}[kind](place)
+    log = place.path / "log"
+    with log.open("wb") as file:
+        keeper = tether.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
+    eventually(lambda: keeper.poll() is not None or _accepts(path), within=60)
+    assert _accepts(path), log.read_text()
+    assert _answers(path), log.read_text()
+    return path
+
+
+def _answers(path):
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(ConnectionError):
+        probe.settimeout(seconds(60))
+        probe.connect(str(path))
+        probe.sendall(b"GET /_ping HTTP/1.0\r\n\r\n")
+        return b" 200 " in probe.recv(100)
 
 
 def hide_the_machines_own(monkeypatch, folder):
@@ -133,7 +159,7 @@ def hide_the_machines_own(monkeypatch, folder):
 
 def _podman(place):
     path = place.path / "run/podman/podman.sock"
-    subprocess.run(place.command("mkdir", path.parent), check=True)
+    subprocess.run(place.command("mkdir", "-p", path.parent), check=True)
     return path, [require("podman"), "system", "service", "--time=0", f"unix://{path}"]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from ... import leftovers
 from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
 from ...plan import Plan
@@ -108,13 +109,14 @@ class _Container:
     def __init__(self, engine: Engine, id: str, cleanup: ExitStack) -> None:
         self._engine, self._cleanup = engine, cleanup
         self._name = f"isolate-{id}"
+        # After Ctrl-C, the engine may carry on with a request to create.
+        self._may_yet_appear = False
         self._is_here = engines.shares_kernel(engine)
         is_ours = self._is_here and engines.owner(engine) == os.geteuid()
         self._podman = shutil.which("podman") if is_ours and engine.kind == "podman" else None
 
     def start(self, contents: spec.Contents, limits: Limits) -> AttachStream:
-        self._cleanup.callback(reaper.forget, self._name)
-        self._cleanup.callback(self._remove)
+        self._cleanup.callback(self._discard)
         try:
             return self._start(contents, limits)
         except BackendUnavailableError as error:
@@ -128,11 +130,15 @@ class _Container:
 
     def _start(self, contents: spec.Contents, limits: Limits) -> AttachStream:
         engine, api = self._engine, self._engine.api
-        with self._seccomp_option() as (seccomp, folder):
+        with self._seccomp_option() as seccomp, engine.trying_to("create the container"):
             request = spec.request(engine, contents, limits, seccomp)
-            self._tell_reaper(created=False, folder=folder)
-            with engine.trying_to("create the container"):
+            self._may_yet_appear = True
+            try:
                 api.create_container_from_config(request, self._name)  # type: ignore[no-untyped-call]
+            except Exception:
+                self._may_yet_appear = False
+                raise
+        self._may_yet_appear = False
         self._tell_reaper(created=True)
         with engine.trying_to("start the container"):
             # Podman would otherwise take a certain pair of bytes for a request to detach.
@@ -142,19 +148,22 @@ class _Container:
         return stream
 
     @contextlib.contextmanager
-    def _seccomp_option(self) -> Iterator[tuple[str, str]]:
+    def _seccomp_option(self) -> Iterator[str]:
         """Docker takes the profile itself, and Podman only a file, which it may read as another user."""
         profile = json.dumps(spec.seccomp_profile())
-        if self._engine.kind == "docker":
-            yield profile, ""
+        parent = "/tmp" if self._is_here else tempfile.gettempdir()
+        folder = "" if self._engine.kind == "docker" else leftovers.name_in(parent, self._name)
+        self._tell_reaper(created=False, folder=folder)
+        if not folder:
+            yield profile
             return
-        with tempfile.TemporaryDirectory(prefix="isolate-", dir="/tmp" if self._is_here else None) as folder:
+        with leftovers.temporary_directory(parent, self._name):
             path = os.path.join(folder, "seccomp.json")
             with open(path, "x") as file:
                 file.write(profile)
             os.chmod(path, 0o644)
             os.chmod(folder, 0o755)
-            yield path, folder
+            yield path
 
     def _tell_reaper(self, *, created: bool, folder: str = "") -> None:
         client = engines.client_arguments(self._engine)
@@ -171,6 +180,12 @@ class _Container:
         except BackendUnavailableError as error:
             return error.cause
         return ""
+
+    def _discard(self) -> None:
+        """What is not known to have gone stays on the reaper's list."""
+        self._remove()
+        if not self._may_yet_appear:
+            reaper.forget(self._name)
 
     def _remove(self) -> None:
         from docker.errors import APIError

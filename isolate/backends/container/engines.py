@@ -15,6 +15,7 @@ import attrs
 from ... import engine as discovery
 from ...engine import Engine
 from ...errors import BackendUnavailableError
+from . import orphans
 
 _SETTINGS = ("ISOLATE_ENGINE", "DOCKER_", "CONTAINER", "XDG_", "HOME")
 
@@ -35,6 +36,7 @@ def connect(url: str | None, cleanup: ExitStack) -> Engine:
             with ExitStack() as held:
                 engine = discovery.connect(held, url)
                 _refuse_unusable(engine)
+                orphans.sweep(engine)
                 if not (socket := _socket_identity(engine)):  # there is no telling when it is another
                     cleanup.enter_context(held.pop_all())
                     return engine

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from ... import leftovers
 from ...engine import Engine
 from ...errors import UnsupportedError
 from ...guest.allowances import SPARE_PROCESSES
@@ -20,6 +21,7 @@ from .. import bundle
 from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
 
 LABEL = "isolate.sandbox"
+OWNER_LABEL = "isolate.owner"
 CPU_PERIOD = 100_000
 
 # What the agent needs in order to build its root. It shuts them before it runs any code.
@@ -111,7 +113,7 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
         "Env": [f"{name}={value}" for name, value in contents.environment.items()],
         "User": "{}:{}".format(*contents.user),
         "WorkingDir": "/",
-        "Labels": {LABEL: contents.plan.id},
+        "Labels": {LABEL: contents.plan.id, OWNER_LABEL: leftovers.stamp()},
         # Only where there may be one to turn off: Podman 4 would set a timer for it all the same.
         **({"Healthcheck": {"Test": ["NONE"]}} if runs_callers_image else {}),
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),

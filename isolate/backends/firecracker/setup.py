@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from ... import leftovers
 from ...errors import BackendUnavailableError, printable
 from .. import download
 from . import cache, disks, initramfs, kernel
@@ -87,7 +87,7 @@ def _kernel_packages() -> list[str]:
 def _unpacked(packages: Sequence[str], say: Callable[[str], object]) -> Iterator[Path]:
     """apt checks them against the distribution's signatures. Nothing is installed, so it takes no root."""
     say(f"Downloading {' and '.join(packages)} with apt-get.")
-    with tempfile.TemporaryDirectory(dir=cache.directory()) as work:
+    with leftovers.temporary_directory(cache.directory()) as work:
         _run(["apt-get", "download", *packages], cwd=work)
         for package in Path(work).glob("*.deb"):
             _run(["dpkg-deb", "--extract", str(package), f"{work}/tree"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import posixpath
 import socket
@@ -11,13 +12,14 @@ from typing import Any
 
 import attrs
 
-from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable
+from ... import leftovers
+from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable, shortage
 from ...guest import landlock, processes
 from ...guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
 from ...linux.family import Family
-from ...linux.idmap import IdMap, is_privileged
+from ...linux.idmap import IdMap, is_guest_id, is_privileged
 from ...linux.meter import Meter
 from ...plan import Plan
 from ...profiles.seccomp import compile_landlock_filter
@@ -25,9 +27,10 @@ from ...rootfs.host import host_userland
 from ..base import WATCHDOG, DescriptorStream, Guest, Wall
 from ..launcher import wire
 from ..launcher.client import ForkServer, fork_server
-from ..launcher.compartment import Compartment, explaining_failures, shortage
+from ..launcher.compartment import Compartment, explaining_failures
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
+from .warden.patrol import remove_tree
 
 # Room for the user's other programs to grow, under a limit that counts all of the user's threads.
 _OTHER_TASKS = 4096
@@ -90,6 +93,7 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
         "processes": limits.processes and limits.processes + SPARE_PROCESSES,
         "cpus": limits.cpus,
     }
+    _sweep(posixpath.dirname(places.Places.of(plan).top))
     cgroup = server.cgroups.create(plan.id, **ceilings) if server.cgroups else None
     if cgroup:
         cleanup.callback(cgroup.remove)
@@ -127,6 +131,14 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
     return guest
 
 
+@functools.cache
+def _sweep(parent: str) -> None:
+    """Only after a reboot is it certain that no process of the sandbox can still change its tree."""
+    leftovers.sweep(
+        parent, "isolate-", is_over=leftovers.is_from_earlier_boot, may_own=is_guest_id, remove=remove_tree
+    )
+
+
 def _start_warden(
     server: ForkServer, orders: dict[str, Any], cgroup: Cgroup | None, stream: int, cleanup: ExitStack
 ) -> tuple[Compartment, int]:
@@ -140,13 +152,13 @@ def _start_warden(
         entrances = cgroup.open_entrances() if cgroup else []
         for fd in entrances:
             handed_over.callback(os.close, fd)
-        warden = server.spawn(0, cleanup)
-        wire.send(warden.setup, orders, [stream, stream, theirs, *entrances])
-    answer = wire.receive(warden.setup)[0]
-    warden.setup.close()
+        deputy = server.spawn(0, cleanup)
+        wire.send(deputy.setup, orders, [stream, stream, theirs, *entrances])
+    answer = wire.receive(deputy.setup)[0]
+    deputy.setup.close()
     if "errno" in answer:
         raise OSError(answer["errno"], answer["message"])
-    return Compartment(warden.pid, root, cgroup, stderr), answer["agent"]
+    return Compartment(answer["warden"], root, cgroup, stderr), answer["agent"]
 
 
 def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:

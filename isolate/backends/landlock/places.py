@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from ... import leftovers
 from ...errors import UnsupportedError
 from ...linux.idmap import is_privileged
 from ...plan import Difference, Plan
@@ -155,7 +156,8 @@ def entries(plan: Plan) -> list[dict[str, object]]:
     """What the warden has to make, relative to the top."""
     top = Places.of(plan).top
     inside = (entry for entry in plan.layout.entries if entry.path.startswith(f"{top}/"))
-    return [attrs.evolve(entry, path=entry.path[len(top) :]).to_plain() for entry in inside]
+    mark = Entry(f"{top}/{leftovers.MARK}", "link", leftovers.stamp() or "unknown")
+    return [attrs.evolve(entry, path=entry.path[len(top) :]).to_plain() for entry in (mark, *inside)]
 
 
 def grants(plan: Plan) -> dict[str, str]:

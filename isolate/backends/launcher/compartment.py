@@ -11,19 +11,27 @@ from typing import Any
 
 import attrs
 
-from ...errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
+from ...errors import (
+    BackendUnavailableError,
+    PolicyError,
+    SandboxError,
+    UnsupportedError,
+    printable,
+    shortage,
+)
 from ...linux import idmap, mounts, namespaces
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap
-from ...linux.procfs import NAMESPACES
+from ...linux.procfs import NAMESPACES, HostProcess
 from ...rootfs.layout import Bind, Layout
 from ..base import Wall
 from . import installation, wire
-from .client import ForkServer, fork_server, no_namespaces
+from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
 from .orders import mount_step, root_orders
 
 # A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
 _FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
+_CAP_SYS_ADMIN = 21
 
 
 @attrs.frozen(kw_only=True)
@@ -204,13 +212,16 @@ def _explain(error: OSError) -> SandboxError:
             f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "
             "another mount has to exist there already, as the same kind of file."
         )
+    if error.errno == errno.EPERM and idmap.is_privileged() and not _has_sys_admin():
+        return NamespacesForbidden(
+            f"This root lacks CAP_SYS_ADMIN, without which it cannot set up the sandbox's mounts and user "
+            f"namespace: {cause}.",
+            "Grant it, or run as an ordinary user, who needs no capability on a host that allows user "
+            "namespaces (Docker's default profile does not). backend='landlock' needs neither.",
+        )
     return shortage(error, cause) or no_namespaces(cause, forbidden=error.errno in _FORBIDDEN)
 
 
-def shortage(error: OSError, cause: str) -> SandboxError | None:
-    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
-        return BackendUnavailableError(
-            f"The host ran short while starting the sandbox: {cause}.",
-            "Close other sandboxes, or raise the limits on open files and processes (ulimit -n, -u).",
-        )
-    return None
+def _has_sys_admin() -> bool:
+    with ExitStack() as cleanup:
+        return bool(HostProcess(os.getpid(), cleanup).status().capabilities >> _CAP_SYS_ADMIN & 1)

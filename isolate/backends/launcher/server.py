@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import select
 import sys
 import time
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 _CONTROL_FD = 101
 _READ_ONLY_VIEW_FD = 100
 _SECONDS_TO_EMPTY = 10
+_USUAL_DESCRIPTORS = 1024
 
 
 def main(only: Only = None) -> int:
     """With `only`, every child is that, in a sandbox's namespaces, whatever the caller asks for."""
     _reset_signals()
+    _allow_descriptors()
     obstacle = None  # to namespaces alone: a warden keeps its sandbox from the interpreter by other means
     if _guest_could_alter_interpreter():
         try:
@@ -80,6 +83,12 @@ def _reset_signals() -> None:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _allow_descriptors() -> None:
+    """The caller's limit is inherited too, and may be below `_CONTROL_FD`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _USUAL_DESCRIPTORS)), hard))
 
 
 def _serve(

@@ -79,7 +79,12 @@ class Cgroup(ABC):
 
     def oom_kills(self) -> int:
         """Count the processes that the kernel killed for lack of memory. The count outlives the group."""
-        self._oom_kills = self._memory_counters(self._oom_counters).get("oom_kill", self._oom_kills)
+        try:
+            self._oom_kills = self._memory_counters(self._oom_counters).get("oom_kill", self._oom_kills)
+        except OSError as error:
+            # The count only explains a death, so calls and the removal go on without it.
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
         return self._oom_kills
 
     def memory_in_use(self) -> int:

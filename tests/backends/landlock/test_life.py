@@ -107,7 +107,7 @@ def test_a_source_swapped_for_a_link_is_refused(public):
     assert not os.path.exists(os.path.dirname(sandbox.workdir))
 
 
-@pytest.mark.parametrize("ending", ["close", "killed owner", "killed fork server"])
+@pytest.mark.parametrize("ending", ["close", "killed owner", "killed fork server", "killed warden"])
 def test_the_end_leaves_nothing_and_touches_nothing_else(public, ending):
     canary = plant(public / "canary", {"file": "text"})
     before = canary.stat()
@@ -126,13 +126,16 @@ def test_the_end_leaves_nothing_and_touches_nothing_else(public, ending):
         try:
             top, agent = owner.stdout.readline().split()
             (warden,) = host.status(agent)["PPid"]
-            processes = {int(warden), *host.descendants(int(warden))}
+            (deputy,) = host.status(warden)["PPid"]
+            (server,) = host.status(deputy)["PPid"]
+            processes = {int(deputy), *host.descendants(int(deputy))}
             if ending == "close":
                 owner.stdin.write("\n"), owner.stdin.flush()
                 assert (owner.stdout.readline(), os.path.exists(top)) == ("closed\n", False)
             else:
-                os.kill(owner.pid if ending == "killed owner" else int(host.status(warden)["PPid"][0]), 9)
-            # The warden is the last to go, and only when it has no descendant.
+                victims = {"killed owner": owner.pid, "killed fork server": server, "killed warden": warden}
+                os.kill(int(victims[ending]), 9)
+            # The deputy is the last to go, and only when it has no descendant.
             assert eventually(lambda: not any(map(host.is_running, processes)), within=10)
             assert not os.path.exists(top)
             assert host.status(bystander.pid)["State"][0] == "S"

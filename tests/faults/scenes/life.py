@@ -37,8 +37,12 @@ def live(sb, moment, point):
             step(sb)
 
 
-def assert_no_file_is_half_written():
-    assert os.listdir() in ([], [TARGET.name]), os.listdir()
+def assert_no_file_is_half_written(*, may_have_draft=False):
+    for draft in set(os.listdir()) - {TARGET.name}:
+        # Only a kill between the two last steps, the link and the rename, leaves one.
+        assert may_have_draft, draft
+        assert Path(draft).read_bytes() == NEW
+        os.unlink(draft)
     # It is empty if the scene's own write was struck.
     assert not TARGET.exists() or TARGET.read_bytes() in (b"", OLD, NEW)
 

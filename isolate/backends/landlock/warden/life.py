@@ -1,4 +1,7 @@
-"""The warden's main thread: a sandbox's beginning and its end."""
+"""The warden's main thread: a sandbox's beginning and its end.
+
+The warden's parent is its deputy, which only waits. Whichever of the two is killed, the other clears up.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,13 @@ def main(setup_fd: int) -> int:
     os.dup2(fds[2], 2)
     try:
         _step_down(orders)
-        if os.getppid() == server:
+        if not _take_charge(server):
+            return 0
+        deputy = os.getpid()
+        if warden := os.fork():
+            setup.close()
+            _stand_by(warden, orders["top"])
+        elif _take_charge(deputy):
             os.mkdir(orders["top"], 0o700)
             try:
                 _keep(orders, fds, setup)
@@ -50,8 +59,30 @@ def _failure(error: OSError) -> dict[str, Any]:
     return {"errno": error.errno, "message": child.describe(error)}
 
 
-def _step_down(orders: dict[str, Any]) -> None:
+def _take_charge(parent: int) -> bool:
+    """Return whether `parent` is still there. It comes after the change of ids, which would undo it."""
     os.setsid()
+    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGTERM)
+    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    return os.getppid() == parent
+
+
+def _stand_by(warden: int, top: str) -> None:
+    libc.close_all_but(0, 1, 2)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+    _wait_for_end(warden)
+    os.kill(warden, signal.SIGTERM)
+    if os.waitpid(warden, 0)[1]:
+        _end_all(_own_family())
+        if os.path.isdir(top):
+            patrol.remove_tree(top)
+
+
+def _own_family() -> Family:
+    return Family(os.open("/proc", os.O_RDONLY | os.O_DIRECTORY), os.getpid())
+
+
+def _step_down(orders: dict[str, Any]) -> None:
     libc.prctl(libc.PR_SET_NAME, b"isolate-warden")
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError(0, "/proc belongs to another PID namespace")
@@ -62,8 +93,6 @@ def _step_down(orders: dict[str, Any]) -> None:
         libc.call("setresuid", uid, uid, uid, doing="give up root")
     confine.keep_only_capabilities(0)
     libc.prctl(libc.PR_SET_DUMPABLE, 1)  # for the agent to inherit, until its memory has been opened
-    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGTERM)
-    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     _restrict(orders["wardens_grants"], orders["abi"])
 
@@ -75,7 +104,7 @@ def _restrict(grants: dict[str, str], abi: int) -> None:
 def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
     """Start the agent, and return when nothing of the sandbox runs any more."""
     storage.create(orders["top"], orders["entries"], None)
-    family = Family(os.open("/proc", os.O_RDONLY | os.O_DIRECTORY), os.getpid())
+    family = _own_family()
     ours, theirs = socket.socketpair()
     supervisor = None
     pid = os.fork()
@@ -92,7 +121,7 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
         _start_thread(supervisor.serve)
         _start_thread(lambda: patrol.watch(family, orders["top"], **orders["watched"]))
-        wire.send(setup, {"agent": pid})
+        wire.send(setup, {"warden": os.getpid(), "agent": pid})
         setup.close()
         _wait_for_end(pid)
     finally:
@@ -140,9 +169,9 @@ def _start_thread(work: Callable[[], None]) -> None:
     _thread.start_new_thread(run, ())
 
 
-def _wait_for_end(agent_pid: int) -> None:
+def _wait_for_end(child_pid: int) -> None:
     while signal.sigwait({signal.SIGCHLD, signal.SIGTERM}) == signal.SIGCHLD:
-        if os.waitid(os.P_PID, agent_pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if os.waitid(os.P_PID, child_pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             return
 
 
