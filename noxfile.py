@@ -177,6 +177,12 @@ def suites(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def fuzz(session: nox.Session) -> None:
+    """Run atheris on each of our parsers, as an ordinary user. Arguments: [SECONDS] [TARGET...]."""
+    as_ordinary_user(session, "fuzz", ["-m", "tests.fuzz", *session.posargs], {})
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, always as an ordinary user."""
     as_ordinary_user(session, "bench", ["-m", "tests.benchmarks", *session.posargs], {})

@@ -12,11 +12,22 @@ from tests.waiting import seconds
 OUTCOME = {"exit_code": 0, "signal": 0, "cpu_time": 0.0, "peak_memory": 0}
 REPORT = {"no_new_privs": 1, "seccomp": 2}
 REPORT |= dict.fromkeys(("capabilities", "landlock", "processes", "disk", "label_refusal"), 0)
+END, CLOSE = frames.pack(frames.END), frames.pack(frames.CLOSE)
+CONTENT = frames.pack(frames.DATA, payload=b"evil")
 DIRECTORY = ("directory", 0o755, 0, 0, 0, 0)
 
 
 def message(record, channel=0):
     return frames.pack(frames.MESSAGE, channel, payload=plain.encode(record))
+
+
+def entry(*names, kind="file", target=""):
+    return message({"names": names, "kind": kind, "mode": 0o4777, "modified": 0, "target": target})
+
+
+def saved(path, kind="file", size=0, target=b"", **more):
+    facts = {"mode": 0, "uid": 0, "gid": 0, "modified": 0, "size": size, "target": target}
+    return message({"path": path, "kind": kind, **facts, **more})
 
 
 class Request:

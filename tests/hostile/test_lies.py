@@ -16,28 +16,17 @@ from isolate.protocol import frames, plain
 from isolate.protocol.multiplexer import QUESTIONS, STDIN, STDOUT
 from tests.waiting import eventually
 
-from .agent import DIRECTORY, message, survey
+from .agent import CLOSE, CONTENT, DIRECTORY, END, entry, message, saved, survey
 from .conftest import OUTPUT, memory_below
 from .test_every_operation import OPERATIONS, needs
 
 HUGE = 10**5000  # too long for `str`
-END, CLOSE = frames.pack(frames.END), frames.pack(frames.CLOSE)
-CONTENT = frames.pack(frames.DATA, payload=b"evil")
 INFO = {"name": "a", "kind": "file", "size": 0, "mode": 0, "modified": 0.0}
 FILE = ("file", 0o644, 4, 0, 0, 1)
 
 
 def replying(reply, stream=b""):
     return lambda request: (request.write(STDOUT, stream), request.finish(reply))
-
-
-def entry(*names, kind="file", target=""):
-    return message({"names": names, "kind": kind, "mode": 0o4777, "modified": 0, "target": target})
-
-
-def saved(path, kind="file", size=0, target=b"", **more):
-    facts = {"mode": 0, "uid": 0, "gid": 0, "modified": 0, "size": size, "target": target}
-    return message({"path": path, "kind": kind, **facts, **more})
 
 
 def empty_dicts(count):
