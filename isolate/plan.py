@@ -15,6 +15,7 @@ from .network import inside
 from .policy import Network, Policy
 from .policy.network import rules_of
 from .profiles.seccomp import compile_filter
+from .protocol.frames import MAX_REQUEST
 from .rootfs.grants import Grant, check_placement, pins
 from .rootfs.host import Userland, host_userland
 from .rootfs.image import UNSEEN, check_reachable, image_userland
@@ -148,6 +149,12 @@ class Plan:
         """For files held in RAM. They cannot be killed, so a quarter of the memory is kept for processes."""
         limits = self.policy.limits
         return limits.disk if limits.memory is None else min(limits.disk, limits.memory * 3 // 4)
+
+    @property
+    def request_size(self) -> int:
+        """For one call. The agent holds a few copies of it, and its own death would end the sandbox."""
+        memory = self.policy.limits.memory
+        return MAX_REQUEST if memory is None else min(MAX_REQUEST, max(memory // 8, 1 << 20))
 
     @property
     def needs_new_python(self) -> bool:

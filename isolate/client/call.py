@@ -70,7 +70,7 @@ class Call:
         link.note_activity()
         with self._connection.held():  # so that no news can come before `channel` is set
             # A write that finds the sandbox dead tells of it at once, before there is a `channel`.
-            self.channel = self._connection.open(request, self.bell.ring)
+            self.channel = self._connection.open(request, self.bell.ring, link.plan.request_size)
             if not self._connection.ending:
                 self.channel.on_change = self._on_change
 

@@ -52,14 +52,16 @@ class Connection:
     def paused(self) -> bool:
         return self._multiplexer.paused
 
-    def open(self, request: dict[str, Any], on_change: Callable[[], None]) -> Channel:
+    def open(
+        self, request: dict[str, Any], on_change: Callable[[], None], room: int = frames.MAX_REQUEST
+    ) -> Channel:
         """`on_change` is called under the lock, whenever the channel has news or the connection ends."""
         try:
-            encoded = plain.encode(request, frames.MAX_REQUEST)
+            encoded = plain.encode(request, room)
         except plain.TooLarge:
             raise ValueError(
-                f"the code, arguments and variables of one call may take {frames.MAX_REQUEST >> 20} MiB; "
-                "send large data as `input` or with `files`"
+                f"the code, arguments and variables of one call may take {room >> 20} MiB (an eighth of "
+                f"limits.memory, up to {frames.MAX_REQUEST >> 20} MiB); send large data as `input` or with `files`"
             ) from None
         with self._editing():
             channel = self._multiplexer.open(request, encoded)

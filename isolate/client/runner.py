@@ -196,14 +196,14 @@ class Runner(Session):
             code = f" {code}"  # or it would be taken for an option
         if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
             path = f"{self.plan.tmp}/.isolate-{secrets.token_hex(8)}"
-            # As the user who will run it, or `sandbox` could change what root is about to run.
-            yield from transfer.request(
-                (yield from self.link()), self.plan, "write", path, user=user, feed=Feed.of(source)
-            )
             code = loader.format(path=path)
         words = [flag, code, *request.get("arguments", ())]
         request = {**request, "op": "command", "programs": programs, "arguments": words}
         try:
+            if path:
+                # As the user who will run it, or `sandbox` could change what root is about to run.
+                link = yield from self.link()
+                yield from transfer.request(link, self.plan, "write", path, user=user, feed=Feed.of(source))
             result = yield from self.finish(request, streams, timeout, cpu_time)
         except GeneratorExit:
             raise

@@ -167,3 +167,20 @@ def test_a_limit_that_was_set_and_is_only_watched_warns_once(backend, named):
     messages = [str(warning.message) for warning in caught if warning.category is WeakerIsolationWarning]
     assert len(messages) == bool(watched)
     assert all(f"limits.{name}" in messages[0] for name in watched)
+
+
+def test_input_past_a_limit_is_refused_and_nothing_is_lost(make):
+    sb = make(limits=Limits(memory="256MiB", disk="4MiB", output="8KiB"))
+    sb.run("kept = 1")
+    for words, call in {
+        "may take 32 MiB": lambda: sb.run("#" * (33 << 20)),
+        "more than 10000000 items": lambda: sb.run("x", variables={"x": [0] * 10_000_001}),
+        "cannot hold a NUL": lambda: sb.shell("echo a\0b"),
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            call()
+    with pytest.raises(OSError, match=r"No space|too large"):
+        sb.shell("#" * (5 << 20))
+    assert sb.files.list(sb._core.plan.tmp) == []
+    fits, passes = (sb.run(f"[None] * {count}") for count in (1024, 1025))
+    assert (len(fits.value), passes.value, passes.truncated, sb.run("kept").value) == (1024, None, True, 1)
