@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from ..backends.base import WATCHDOG
+from ..linux.cgroups.group import CgroupV1
 from ..rootfs.hazards import LANDLOCK_STOPS_SOCKETS
 from ..rootfs.layout import Bind, is_within
 from .posture import Posture
@@ -44,6 +45,9 @@ def _in_general(posture: Posture) -> Iterator[tuple[str, str]]:
     if policy.limits.memory and mechanisms["memory"] == WATCHDOG:
         unmapped = ", and does not count socket buffers, memfds or System V segments"
         yield "memory", f"A watchdog polls, so it lets a short burst pass{unmapped * posture.sees_agent}."
+    is_v1 = policy.limits.memory and mechanisms["memory"] == CgroupV1.mechanism
+    if is_v1 and posture.wall.kernel == "shared" and posture.guest.has_loopback:
+        yield "socket_buffers", "cgroup v1 does not count TCP and UDP buffers towards limits.memory."
     if policy.limits.cpus and mechanisms["cpus"] == WATCHDOG:
         yield "cpus", "A watchdog polls, so it lets a short burst pass."
     lifted = [name for name in ("memory", "cpus", "processes") if getattr(policy.limits, name) is None]

@@ -61,7 +61,8 @@ class Connection:
         except plain.TooLarge:
             raise ValueError(
                 f"the code, arguments and variables of one call may take {room >> 20} MiB (an eighth of "
-                f"limits.memory, up to {frames.MAX_REQUEST >> 20} MiB); send large data as `input` or with `files`"
+                f"limits.memory, up to {frames.MAX_REQUEST >> 20} MiB); "
+                "send large data as `input` or with `files`"
             ) from None
         with self._editing():
             channel = self._multiplexer.open(request, encoded)

@@ -1,4 +1,4 @@
-"""Landlock, with every right that the running kernel's ABI knows."""
+"""Landlock, with every file right and scope that the running kernel's ABI knows."""
 
 from __future__ import annotations
 

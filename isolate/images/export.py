@@ -41,8 +41,9 @@ def pull(engine: Engine, name: Name) -> None:
     with engine.trying_to(f"pull {name}"):
         try:
             for event in engine.api.pull(str(qualified(name)), stream=True, decode=True):
-                if "error" in event:
-                    raise pull_failure(name, engine.kind, str(event["error"]))
+                # The API has deprecated "error", and is to leave it empty or out.
+                if reason := (event.get("errorDetail") or {}).get("message") or event.get("error"):
+                    raise pull_failure(name, engine.kind, str(reason))
                 if event.get("status") == "Download complete":
                     progress.say(f"Downloaded {event.get('id')}")
         except APIError as error:

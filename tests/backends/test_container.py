@@ -344,3 +344,14 @@ def test_the_attach_stream_in_any_pieces(step, pollable):
             with contextlib.suppress(BlockingIOError):
                 output.append(stream.read(step))
     assert (b"".join(output), stream.last_words()) == (b"one\x02\0\0\0\0\0\0\x01two", "\\x1bsaid")
+
+
+@pytest.mark.parametrize(("version", "mode"), [("1", None), ("2", "private")])
+def test_what_an_engines_defaults_or_host_would_change_is_set_or_declared(version, mode):
+    engine = types.SimpleNamespace(kind="docker", info={"CgroupVersion": version, "SwapLimit": False})
+    facts = {"image": "", "python": "", "environment": {}, "user": (0, 0), "setup": {}}
+    contents = spec.Contents(plan=types.SimpleNamespace(id=""), orders={"all_ids": False}, **facts)
+    assert spec.request(engine, contents, Limits(), "")["HostConfig"].get("CgroupnsMode") == mode
+    assert [list(spec.swap_gap(engine, Limits(memory=size))) for size in ("1GiB", None)] == [["swap"], []]
+    engine.info["SwapLimit"] = True
+    assert not spec.swap_gap(engine, Limits())

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from isolate import Mount, Sandbox, UnsupportedError
+from isolate import Limits, Mount, Sandbox, UnsupportedError
 from isolate.guest import landlock
 from tests import host
 from tests.backends import require
@@ -79,3 +79,24 @@ def test_the_hosts_terminals_are_refused_as_devices():
         Sandbox("process", devices=["/dev/ptmx"]),
     ):
         pass
+
+
+def test_socket_buffers_are_counted_or_declared():
+    hoard = """
+import socket
+server, held, total = socket.create_server(("127.0.0.1", 0)), [], 0
+while total < 64 << 20 and len(held) < 200:
+    client = socket.create_connection(server.getsockname())
+    held.append((client, server.accept()))
+    client.setblocking(False)
+    try:
+        while True:
+            total += client.send(bytes(65536))
+    except BlockingIOError:
+        pass
+total
+"""
+    with Sandbox(require("process"), limits=Limits(memory="48MiB")) as sb:
+        gaps = sb.describe().not_covered
+        declared = "socket_buffers" in gaps or "socket buffers" in gaps.get("memory", "")
+        assert declared or (sb.run(hoard).value or 0) < 64 << 20

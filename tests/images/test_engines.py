@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from isolate import BackendUnavailableError, PolicyError
 from isolate.engine import connect, find
 from isolate.images import export, pull, resolve
+from isolate.images.reference import Name
 from tests.support import archives, engines, images
 from tests.support.programs import require
 from tests.waiting import eventually
@@ -210,3 +212,11 @@ def test_a_podman_that_cannot_start(programs, cleanup):
     script(programs / "podman", "echo no subordinate ids >&2; exit 1")
     with pytest.raises(BackendUnavailableError, match="did not start: no subordinate ids"):
         find(cleanup)
+
+
+@pytest.mark.parametrize("event", [{"errorDetail": {"message": "no room"}}, {"error": "no room"}])
+def test_a_pull_that_fails_midway_is_not_taken_for_done(event):
+    api = mock.Mock(**{"pull.return_value": [{"status": "Downloading"}, event]})
+    engine = mock.Mock(kind="docker", api=api, trying_to=lambda action: contextlib.nullcontext())
+    with pytest.raises(BackendUnavailableError, match="no room"):
+        export.pull(engine, Name("", "app", ":1"))

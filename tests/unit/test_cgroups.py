@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from isolate.errors import BackendUnavailableError, PolicyError
-from isolate.linux.cgroups import CgroupParent, hierarchies
+from isolate.linux.cgroups import CgroupParent, delegation, hierarchies
 
 MiB = 2**20
 
@@ -355,6 +355,21 @@ def test_the_callers_unit_is_used_only_if_it_was_delegated_to_us(v2_directory):
     (leaf / "pids.max").write_text("max")
     (v2_directory / "init.scope").mkdir()
     assert find_from(leaf).stdout.strip() == "None"
+
+
+@pytest.mark.parametrize(
+    ("name", "unset", "limit"),
+    [
+        ("io.max", "", "8:0 rbps=1"),
+        ("cpuset.cpus", "\n", "0-1"),
+        ("memory.swap.max", "max", "0"),
+        ("cpu.max", "max 100", "1 100"),
+    ],
+)
+def test_any_limit_on_the_callers_own_group_is_seen(tmp_path, name, unset, limit):
+    for text in unset, limit:
+        (tmp_path / name).write_text(text)
+        assert delegation._has_limits(str(tmp_path)) == (text == limit)
 
 
 MOUNTINFO = r"""

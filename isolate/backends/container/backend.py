@@ -61,7 +61,7 @@ class Container:
 
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         engine = engines.connect(self.engine, cleanup)
-        gaps = self._check_privilege(engine)
+        gaps = self._check_privilege(engine) | spec.swap_gap(engine, plan.policy.limits)
         is_here = engines.shares_kernel(engine)
         if not is_here if self.remote is None else self.remote:
             contents = remote.contents(plan, engine, cleanup)

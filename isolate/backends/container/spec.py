@@ -103,6 +103,8 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
     runs_callers_image = "image" in contents.orders
     if runs_callers_image:
         host["Tmpfs"] = {"/tmp": ""}  # the root is put together there, and an image may have none
+    if engine.info.get("CgroupVersion") == "2":
+        host["CgroupnsMode"] = "private"  # the daemon's default may be "host", where `inside` reads no limits
     if engine.kind == "podman":  # where these have defaults in containers.conf
         host |= {"PidMode": "private", "UsernsMode": "host"}
     return {
@@ -146,6 +148,13 @@ def _resources(engine: Engine, limits: Limits) -> dict[str, int]:
     if limits.cpus and (quota := round(limits.cpus * CPU_PERIOD)) >= _LEAST_QUOTA:
         resources |= {"CpuPeriod": CPU_PERIOD, "CpuQuota": quota}
     return {} if engine.info.get("CgroupDriver") == "none" else resources
+
+
+def swap_gap(engine: Engine, limits: Limits) -> dict[str, str]:
+    """An engine that cannot limit swap drops `MemorySwap`, and keeps `Memory`."""
+    if "MemorySwap" not in _resources(engine, limits) or engine.info.get("SwapLimit"):
+        return {}
+    return {"swap": "The engine cannot limit swap, so limits.memory does not count what is swapped out."}
 
 
 def is_as_asked(found: float, asked: float) -> bool:

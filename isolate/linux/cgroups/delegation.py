@@ -19,6 +19,17 @@ from .hierarchies import UNIFIED, CgroupMount, directory_of, unified_group_at
 CONTROLLERS = ("memory", "pids", "cpu")
 VARIABLE = "ISOLATE_CGROUP"
 
+_LIMIT_FILES = (
+    "memory.max",
+    "memory.high",
+    "memory.swap.max",
+    "pids.max",
+    "cpu.max",
+    "io.max",
+    "cpuset.cpus",
+    "cpuset.mems",
+)
+
 
 def named(value: str, mounts: Sequence[CgroupMount], own: PurePosixPath | None) -> dict[str, str]:
     """Take the directory that the user named, or say why it cannot serve."""
@@ -108,7 +119,6 @@ def _is_delegated(directory: str) -> bool:
 
 
 def _has_limits(directory: str) -> bool:
-    return any(
-        os.path.exists(f"{directory}/{name}") and not files.read(directory, name).startswith("max")
-        for name in ("memory.max", "memory.high", "pids.max", "cpu.max")
-    )
+    """A file that sets none is empty, or begins with "max"."""
+    present = (name for name in _LIMIT_FILES if os.path.exists(f"{directory}/{name}"))
+    return any(files.read(directory, name).split()[:1] not in ([], ["max"]) for name in present)
