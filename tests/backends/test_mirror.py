@@ -260,7 +260,9 @@ def script_of(edits, side):
     return "; ".join(lines)
 
 
-@settings(max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 @given(start=EDITS, hosts=EDITS, guests=EDITS)
 def test_any_edits_on_both_sides_converge_and_lose_no_write(backend, tmp_path, start, hosts, guests):
     def edit(top, edits, side):

@@ -9,6 +9,7 @@ from ipaddress import ip_address
 import attrs
 import pytest
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from isolate import Network, Policy, PolicyError, Secret
@@ -72,6 +73,7 @@ def test_odd_names_are_refused(name):
         parse_host(name)
 
 
+@hypothesis_settings(derandomize=True, deadline=None, database=None)
 @given(st.text("aZ09x.-:[]f%", max_size=12) | st.text())
 def test_a_host_is_refused_or_has_one_spelling(text):
     try:

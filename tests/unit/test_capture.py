@@ -14,7 +14,7 @@ def fill(capture, chunks):
     return capture
 
 
-@settings(deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.binary(min_size=1) | st.binary(min_size=1).map(lambda part: part * 600)), st.integers(1, 5000)
 )

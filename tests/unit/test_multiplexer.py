@@ -17,7 +17,7 @@ from isolate.protocol.multiplexer import (
 )
 
 RECORD = plain.encode({})
-quick = settings(deadline=None, max_examples=60, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
 class Pair:

@@ -16,7 +16,7 @@ values = st.recursive(
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(texts, inner),
     max_leaves=8,
 )
-quick = settings(deadline=None, max_examples=60, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
 @quick

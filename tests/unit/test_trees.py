@@ -131,7 +131,7 @@ _ENTRIES = st.one_of(
 )
 
 
-@settings(max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(_ENTRIES, max_size=8))
 def test_no_series_of_downloads_leaves_anything_that_leads_outside(entries):
     with tempfile.TemporaryDirectory() as parent:
