@@ -177,15 +177,25 @@ async def _do_async(step: Step) -> object:
             loop.call_soon_threadsafe(rung.set)
 
     step.bell.listeners.append(wake)
+    # Not `asyncio.timeout`: before Python 3.11.3 it raises CancelledError in a task that is cleaning up.
+    expired = False
+
+    def expire() -> None:
+        nonlocal expired
+        expired = True
+        rung.set()
+
+    timer = None if step.deadline is None else loop.call_later(step.deadline - time.monotonic(), expire)
     try:
-        async with asyncio.timeout(None if step.deadline is None else step.deadline - time.monotonic()):
-            while not step.ready():
-                await rung.wait()
-                rung.clear()
+        while not step.ready():
+            if expired:
+                return False
+            await rung.wait()
+            rung.clear()
         return True
-    except TimeoutError:
-        return bool(step.ready())
     finally:
+        if timer:
+            timer.cancel()
         step.bell.listeners.remove(wake)
 
 

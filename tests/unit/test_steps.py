@@ -1,0 +1,24 @@
+import asyncio
+
+from isolate.client.steps import Bell, Wait, deadline_in, run_async
+
+
+def test_a_deadline_holds_while_a_cancelled_operation_cleans_up():
+    answers = []
+
+    def operation():
+        try:
+            yield Wait(Bell(), lambda: False)
+        except asyncio.CancelledError:
+            answers.append((yield Wait(Bell(), lambda: False, deadline_in(0.001))))
+            raise
+
+    async def main():
+        task = asyncio.create_task(run_async(operation()))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    asyncio.run(main())
+    assert answers == [False]
