@@ -203,3 +203,10 @@ def test_a_temporary_directory_that_cannot_be_used_is_named(monkeypatch, public)
     public.chmod(0o555)
     with pytest.raises(BackendUnavailableError, match=f"(?s)Permission denied: {public}.*TMPDIR"):
         Sandbox("landlock").run("1")
+
+
+def test_the_cpu_quota_that_libraries_look_for_can_be_read(sb):
+    files = [Path("/sys/fs/cgroup", name) for name in ("cpu.max", "cpu/cpu.cfs_quota_us")]
+    if not (files := [path for path in files if path.exists()]):
+        pytest.skip("this host shows no quota")
+    assert sb.exec(["cat", *files]).check().stdout == "".join(path.read_text() for path in files)
