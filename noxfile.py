@@ -183,6 +183,44 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def compat(session: nox.Session) -> None:
+    """Run ordinary software inside. A first argument picks one part: software, pythons or cpython."""
+    part, *options = session.posargs or [None]
+    if part not in (None, "software", "pythons", "cpython"):
+        session.error("Name one of software, pythons and cpython, or nothing for all.")
+    env = pytest_env()
+    if part in (None, "software"):
+        as_ordinary_user(session, "compat", ["-m", "pytest", "tests/compat/check_software.py", *options], env)
+    if part in (None, "pythons"):  # as whoever has pyenv
+        session.install("-e", ".", *group("compat"))
+        session.run("python", "-m", "pytest", "tests/compat/check_pythons.py", *options, env=env)
+    if part in (None, "cpython"):
+        session.run("python", "-m", "tests.compat.suite")
+        as_ordinary_user(session, "compat", ["-m", "tests.compat.cpython", *options], env)
+
+
+def as_both_users(session: nox.Session, args: list[str], env: dict[str, str]) -> None:
+    """Only root has cgroups on every host, and only an ordinary user has rootless engines."""
+    if ROOT:
+        session.install("-e", ".", *group("test"))
+        session.run("python", *args, env=env)
+    as_ordinary_user(session, "test", args, env)
+
+
+@nox.session(default=False)
+def faults(session: nox.Session) -> None:
+    """Cause every fault on every backend, at many more points than CI does."""
+    args = ["-m", "pytest", "tests/faults", "--timeout=600", *session.posargs]
+    as_both_users(session, args, {**pytest_env(), "ISOLATE_TEST_FAULTS": "1"})
+
+
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """Open thousands of sandboxes and make 100,000 calls, and check that nothing grows."""
+    as_both_users(session, ["-m", "tests.soak", *session.posargs], {})
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, always as an ordinary user."""
     as_ordinary_user(session, "bench", ["-m", "tests.benchmarks", *session.posargs], {})

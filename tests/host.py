@@ -78,10 +78,10 @@ def cgroups_named(part):
 
 
 @contextlib.contextmanager
-def caller(backend, script, *, python=sys.executable, **options):
+def caller(backend, script, *, python=sys.executable, path=sys.path, **options):
     """A program of its own that uses isolate. It has `backend`, and pipes for its stdin and stdout."""
     prelude = (
-        f"import os, pickle, sys; sys.path += {[str(CHECKOUT), *sys.path]!r}\n"
+        f"import os, pickle, sys; sys.path += {[str(CHECKOUT), *path]!r}\n"
         f"from isolate import *; backend = pickle.loads({pickle.dumps(backend)!r})\n"
     )
     argv = [python, "-u", "-c", prelude + textwrap.dedent(script)]
