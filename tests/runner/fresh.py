@@ -1,7 +1,7 @@
 """Run the README's two commands in a new Debian root that has only Python and git added. It takes root.
 
-Arguments go to `tests/run`. Only downloads are kept for the next time: the bare root, and the caches of apt,
-pip and uv. How to reach the mirrors is taken from this machine's own settings.
+Arguments go to `tests/run`. Only downloads are kept for the next time, beneath `KEPT`: the bare root, the
+test images, and the caches of apt, pip and uv. How to reach the mirrors is taken from the host's settings.
 """
 
 import ast
@@ -20,7 +20,12 @@ from .packages import output
 
 KEPT = CACHE / "fresh"
 CHECKOUT = "root/isolate"
-DOWNLOADS = {"apt": "var/cache/apt/archives", "pip": "root/.cache/pip", "uv": "root/.cache/uv"}
+DOWNLOADS = {
+    "apt": "var/cache/apt/archives",
+    "pip": "root/.cache/pip",
+    "uv": "root/.cache/uv",
+    "images": f"{CACHE.relative_to('/')}/images",
+}
 BASE_LIFE = 7 * 24 * 3600
 
 APT_SETTINGS = ("Acquire::http", "Acquire::https", "Acquire::Check-Valid-Until", "Acquire::Check-Date")
