@@ -118,8 +118,8 @@ WORKS = {
     "bytes in one `readline`": (line, 5 * MB),
     "files listed": (listing, 3000),
     "files in `changes()`": (changes, 3000),
-    "files downloaded and uploaded": (transfer, 1000),
-    "files forked": (fork, 500),
+    "files downloaded and uploaded": (transfer, 2000),
+    "files forked": (fork, 2000),
 }
 
 

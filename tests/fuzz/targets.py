@@ -49,7 +49,7 @@ TARGETS = {}
 
 
 def target(*seeds):
-    """Register a check, with well-formed inputs to start from."""
+    """Register a check, with inputs to start from."""
 
     def register(check):
         TARGETS[check.__name__] = Fuzzed(
@@ -138,7 +138,8 @@ def markup(data):
     + CONTENT
     + END
     + entry("d", "l", kind="link", target="../d/f")
-    + CLOSE
+    + CLOSE,
+    entry(kind="directory") + entry("..", kind="directory") + entry("..", "canary") + CONTENT + END + CLOSE,
 )
 def download(data):
     with beside_a_canary() as top:
@@ -186,7 +187,8 @@ def with_sound_headers(data):
         Member("workdir/é", "file", size=3),
         Member("root/etc/a", "deleted"),
         Member("tmp/l", "link", target="a"),
-    )[:-1536]
+    )[:-1536],
+    packed(Member("workdir/up/a", "file"))[:-1536].replace(b"/up/", b"/../"),
 )
 def snapshot(data):
     data = with_sound_headers(data)
