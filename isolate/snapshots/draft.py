@@ -24,24 +24,19 @@ class Draft:
                 if not stat.S_ISREG(os.lstat(self._name or ".", dir_fd=self._directory).st_mode):
                     raise OSError(errno.EEXIST, "It exists, and is not a regular file", path)
             cleanup.callback(self._unlink)
-            self._is_named = False
-            self.file = open(self._create(), "wb")  # noqa: SIM115
+            fd = trees.open_unnamed(0o600, self._directory)
+            self._is_named = fd < 0
+            if self._is_named:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                fd = os.open(self._draft_name, flags, 0o600, dir_fd=self._directory)
+            self.file = open(fd, "wb")  # noqa: SIM115
             self._cleanup = cleanup.pop_all()
-
-    def _create(self) -> int:
-        """Where the file system allows, it has no name yet, so not even a crash leaves it behind."""
-        try:
-            return os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=self._directory)
-        except (AttributeError, OSError):
-            self._is_named = True
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            return os.open(self._draft_name, flags, 0o600, dir_fd=self._directory)
 
     def publish(self) -> None:
         self.file.flush()
         os.fsync(self.file.fileno())
         if not self._is_named:
-            os.link(f"/proc/self/fd/{self.file.fileno()}", self._draft_name, dst_dir_fd=self._directory)
+            trees.give_name(self.file.fileno(), self._draft_name, self._directory)
         os.rename(self._draft_name, self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
         with contextlib.suppress(OSError):  # not every file system syncs a directory
             os.fsync(self._directory)
