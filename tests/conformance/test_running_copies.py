@@ -51,7 +51,8 @@ def test_without_checkpoints_the_error_names_the_alternative(backend):
 def test_a_copy_has_the_variables_and_processes_and_goes_its_own_way(copied, tmp_path):
     source = host.plant(tmp_path / "source", {"kept": "kept"})
     sb = copied(mounts=[Mount(source, "/workspace/copy", "copy")], tools={"double": lambda x: 2 * x})
-    sb.run("import os, time; numbers = [1]").check()
+    sb.run("import os, socket, time; numbers = [1]; server = socket.create_server(('127.0.0.1', 0))").check()
+    sb.run("near = socket.create_connection(server.getsockname()); far = server.accept()[0]").check()
     sb.shell("echo before > file; (until cat asked > answer; do sleep 0.2; done) >/dev/null 2>&1 &").check()
     spawned = sb.spawn(["sh", "-c", "while echo tick; do sleep 0.2; date +%s%N > ticked; done"])
     spawned.stdout.readline(timeout=seconds(20))
@@ -70,6 +71,7 @@ def test_a_copy_has_the_variables_and_processes_and_goes_its_own_way(copied, tmp
                 assert eventually(lambda: member.files.read_text("answer") == f"{name}\n")  # noqa: B023
                 assert eventually(lambda: member.files.exists("ticked"))  # noqa: B023
                 assert member.run("double(21), open('copy/kept').read()").value == (42, "kept")
+                assert member.run("near.send(b'.'); far.recv(1)", timeout=seconds(20)).value == b"."
                 assert abs(member.run("time.time()").value - time.time()) < seconds(0.5)
                 assert "/workspace/file" in member.changes().added
             assert len({member.id for member in family.values()}) == 3
