@@ -99,7 +99,7 @@ def test_a_snapshot_holds_only_the_changes_to_an_image_and_needs_that_image(make
     settings = {"image": images.archive("busybox"), "allow_root": True, "workdir": "/usr"}
     sb, path = make(**settings), tmp_path / "saved"
     sb.shell("mkdir /new; rm /bin/sort /bin/uniq; mkdir /bin/uniq; echo x > /usr/new", user="root").check()
-    sb.shell("rm -r /usr/share; mkdir /usr/share; chown 7 /new", user="root").check()
+    sb.shell("rm -r /usr/share && mkdir /usr/share && chown 7 /new", user="root").check()
     sb.snapshot(path)
     assert path.stat().st_size < 50_000
     with Sandbox(restore=path, **settings) as restored:

@@ -63,6 +63,7 @@ def orders(plan: Plan, devices: Mapping[str, str]) -> dict[str, Any]:
         **root_orders(layout, plan.storage_size, {"root": 0, "sandbox": SANDBOX_ID}),
         "mounts": [*image, PROC, DEVPTS, *map(mount_step, layout.mounts)],
         "first_is_image": bool(image),
+        "owns_kernel": True,
         "writable_root": plan.has_writable_root,
         "image_device": devices.get(IMAGE),
         "id": 0 if plan.policy.allow_root else SANDBOX_ID,

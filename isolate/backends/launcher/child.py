@@ -123,7 +123,7 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
         if step["kind"] == "own":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"], device=devices)
     if orders["first_is_image"]:
-        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0])
+        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], orders.get("owns_kernel", False))
     for index, step in steps.items():
         if step["kind"] == "layered":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)
@@ -142,14 +142,15 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
         mounts.make_read_only("/")
 
 
-def _lay_beneath(directory: str, image: int) -> None:
+def _lay_beneath(directory: str, image: int, owns_kernel: bool) -> None:
     """Our entries become the upper layer, so no mount point is made by a path that the image controls."""
     lower, work = f"{_STORAGE}/image", f"{_STORAGE}/work"
     os.mkdir(lower)
     os.mkdir(work)
     mounts.attach(image, lower)
-    options = f"lowerdir={lower},upperdir={directory},workdir={work},userxattr"
-    libc.mount("overlay", directory, "overlay", _SAFE, options)
+    options = f"lowerdir={lower},upperdir={directory},workdir={work}"
+    # Only a kernel's real root may use trusted attributes. Before Linux 6.6, a tmpfs has no others.
+    libc.mount("overlay", directory, "overlay", _SAFE, options if owns_kernel else f"{options},userxattr")
 
 
 def _mount_proc(target: str, hidden: list[str], read_only: list[str]) -> None:
