@@ -26,7 +26,7 @@ def play(folder, scenes, *options):
     "scenes",
     [
         pytest.param(["apparmor:on"], marks=pytest.mark.lab, id="process"),
-        pytest.param(["apparmor:options", "apparmor:engines"], marks=pytest.mark.lab_full, id="more"),
+        pytest.param(["apparmor:options", "apparmor:podman"], marks=pytest.mark.lab_full, id="more"),
         pytest.param(["launcher:play"], marks=pytest.mark.lab_full, id="launcher"),
     ],
 )

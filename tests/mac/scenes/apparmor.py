@@ -60,10 +60,10 @@ def options():
     refused("gvisor", "apparmor: the gvisor backend", apparmor="isolate")
 
 
-def engines():
+def podman():
+    """Docker gives up on its own containerd before that has started under emulation."""
     if os.geteuid() == 0:
-        as_user("apparmor:engines")
+        as_user("apparmor:podman")
         return
-    for kind in "podman", "docker":
-        with engine(kind) as backend:
-            on(backend)
+    with engine("podman") as backend:
+        on(backend)
