@@ -49,7 +49,7 @@ def part_of_suite(modules):
     """A mount that is copied in should be small."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
-        for name in ("__init__", "support", *modules):
+        for name in ("__init__", "support", "tf_inherit_check", *modules):
             for pattern in (f"{name}.py", f"__pycache__/{name}.*", f"{name}/**/*.py*"):
                 for path in SUITE.glob(f"test/{pattern}"):
                     copy = folder / path.relative_to(SUITE)

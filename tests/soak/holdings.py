@@ -10,7 +10,7 @@ import time
 from tests import census, host
 
 _MIB = 1024 * 1024
-# An allocator keeps some of what it was given. At full scale this is 840 bytes a sandbox, or 84 a call.
+# An allocator keeps some of what it was given. The set of ids grows too.
 _SLACK = {"memory": 8 * _MIB, "helpers' memory": 8 * _MIB, "objects": 2000}
 
 
