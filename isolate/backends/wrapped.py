@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
-from ..guest import landlock
+from ..guest import landlock, libc
 from ..linux import mounts, pidfds
 from ..linux.meter import Meter
 from ..linux.procfs import NAMESPACES
@@ -71,7 +71,7 @@ def launch_wrapped(
         argv = [*wrapper, program, flag, _GREETING + loader, *arguments]
         last_words = _start(argv, theirs.fileno(), pass_fds, cleanup)
     pid = _await_greeting(ours, wrapper[0], last_words)
-    pidfd = os.pidfd_open(pid)
+    pidfd = libc.pidfd_open(pid)
     cleanup.callback(os.close, pidfd)
     cleanup.callback(pidfds.end, pidfd)
     root = os.open(f"/proc/{pid}/root", os.O_PATH)

@@ -20,6 +20,12 @@ CLONE_NEWUSER = 0x10000000
 MS_BIND = 0x1000
 MNT_DETACH = 2
 
+MFD_CLOEXEC = 1
+
+# The same on every architecture.
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
+
 # PyDLL keeps the GIL, as a call that clones the process must.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -37,6 +43,21 @@ def call(name: str, *arguments: int | bytes | None, doing: str = "") -> int:
 
 def prctl(option: int, first: int | bytes = 0, second: int | bytes = 0) -> int:
     return call("prctl", option, first, second, 0, 0, doing=f"prctl({option})")
+
+
+# The standard library has these three, but not where it was built for an old C library, as conda's is.
+
+
+def memfd_create(name: str, flags: int = MFD_CLOEXEC) -> int:
+    return call("memfd_create", name.encode(), flags)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("syscall", _PIDFD_OPEN, pid, 0, doing="pidfd_open")
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    call("syscall", _PIDFD_SEND_SIGNAL, pidfd, number, None, 0, doing="pidfd_send_signal")
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 
 from ..protocol import plain
-from . import display, evaluate, preload, tools
+from . import display, evaluate, libc, preload, tools
 from .light import signal
 from .workload import PRIVATE_FD
 
@@ -23,7 +23,7 @@ _DOOR_FD = PRIVATE_FD + 2
 
 def hand_over(request: dict[str, Any]) -> None:
     """Leave the request where `main` finds it, even if a new interpreter is started in between."""
-    fd = os.memfd_create("script")
+    fd = libc.memfd_create("script")
     with open(fd, "wb") as file:
         file.write(plain.encode(request))
         file.seek(0)

@@ -162,7 +162,7 @@ def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callabl
     """Call `main` in the workload's Python: this very process, unless the setup asks for a new one."""
     if setup["python"]:
         package = sys.modules[__name__.partition(".")[0]]
-        bundle = os.memfd_create("bundle", 0)
+        bundle = libc.memfd_create("bundle", 0)
         os.write(bundle, package.bundle)
         os.lseek(bundle, 0, os.SEEK_SET)
         os.set_inheritable(PRIVATE_FD, True)

@@ -7,7 +7,7 @@ import os
 import signal
 from contextlib import ExitStack
 
-from ..guest import processes
+from ..guest import libc, processes
 
 
 def kilobyte_fields(text: bytes, *names: bytes) -> int | None:
@@ -88,6 +88,6 @@ class Meter:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 fd = self.open(pid)
                 try:
-                    signal.pidfd_send_signal(fd, number)
+                    libc.pidfd_send_signal(fd, number)
                 finally:
                     os.close(fd)

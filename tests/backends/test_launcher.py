@@ -1,6 +1,7 @@
 """What the backends that start from the fork server have in common."""
 
 import os
+import re
 
 import pytest
 
@@ -89,3 +90,10 @@ def test_root_without_cap_sys_admin_is_told_so(name):
     """
     with host.caller(name, script, cwd=host.CHECKOUT) as child:
         assert "This root lacks CAP_SYS_ADMIN" in child.communicate()[0]
+
+
+def test_nothing_needs_the_calls_that_condas_python_is_built_without():
+    pattern = re.compile(r"\b(os|signal)\.(memfd_create|pidfd_open|pidfd_send_signal)\b")
+    assert [
+        path for path in (host.CHECKOUT / "isolate").rglob("*.py") if pattern.search(path.read_text())
+    ] == []

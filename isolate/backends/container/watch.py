@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import attrs
 
+from ...guest import libc
 from ...linux import pidfds
 from ...linux.cgroups.ceilings import Ceiling, ceilings
 from ...linux.cgroups.group import Cgroup, CgroupV1, CgroupV2
@@ -21,7 +22,7 @@ from . import spec
 def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
     """Give `guest` its wall, and what holds its memory and CPU. False if its processes are out of reach."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = libc.pidfd_open(pid)
         cleanup.callback(os.close, pidfd)
         # The engine may count processes in another namespace.
         process = HostProcess(pid, cleanup)

@@ -62,7 +62,7 @@ def main() -> int:
         if pid == 0:
             listener.close()
             workload.finish(lambda: _become_agent(orders))
-        _obey_until_exit(listener, os.pidfd_open(pid))
+        _obey_until_exit(listener, libc.pidfd_open(pid))
         print(f"isolate: the agent ended with wait status {os.waitpid(pid, 0)[1]}", flush=True)
     except OSError as error:
         workload.complain(str(error))

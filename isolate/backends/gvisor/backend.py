@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import UnsupportedError
-from ...guest import processes
+from ...guest import libc, processes
 from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...linux.meter import Meter
@@ -70,7 +70,7 @@ class Gvisor:
         meter = Meter(compartment.root, cleanup)
         cgroup = compartment.cgroup if compartment.holds("memory") else None
         memory = GuestMemory(meter)
-        pidfd = os.pidfd_open(compartment.pid)
+        pidfd = libc.pidfd_open(compartment.pid)
         cleanup.callback(os.close, pidfd)
 
         def save() -> _Saved:

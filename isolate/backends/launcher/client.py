@@ -14,6 +14,7 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import BackendUnavailableError, preload_error, printable
+from ...guest import libc
 from ...linux import pidfds
 from ...linux.cgroups import CgroupParent
 from ...rootfs.host import python_environment
@@ -55,7 +56,7 @@ class ForkServer:
         self._lock = threading.Lock()
         self._exchanges = 0
         self._control, theirs = socket.socketpair()
-        with ExitStack() as on_failure, theirs, open(os.memfd_create("bundle"), "w+b") as code:
+        with ExitStack() as on_failure, theirs, open(libc.memfd_create("bundle"), "w+b") as code:
             on_failure.callback(self._control.close)
             code.write(bundle.pack(*MODULES))
             code.seek(0)

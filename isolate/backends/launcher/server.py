@@ -37,7 +37,7 @@ def main(only: Only = None) -> int:
             _restart_through_read_only_view()
         except OSError as error:
             obstacle = error
-    owner = os.pidfd_open(os.getppid())
+    owner = libc.pidfd_open(os.getppid())
     control = socket.socket(fileno=os.dup2(1, _CONTROL_FD, inheritable=False))
     wire.send(control, {})
     orders = wire.receive(control)[0]
@@ -135,7 +135,7 @@ def _spawn(
     if pid == 0:
         workload.finish(lambda: become(setup))
     os.close(setup)
-    pidfd = os.pidfd_open(pid)
+    pidfd = libc.pidfd_open(pid)
     children[pidfd] = pid, ending
     poll.register(pidfd, select.EPOLLIN)
     wire.send(control, {**request, "pid": pid, "ending": ending}, [pidfd])

@@ -10,7 +10,7 @@ import fcntl
 import os
 import struct
 
-from ....guest import processes
+from ....guest import libc, processes
 from ....linux.family import Family
 from .notify import AT_FDCWD, Call, is_number, own_descriptor, refusal
 
@@ -157,6 +157,6 @@ def _process_of(thread: int) -> str:
 
 
 def _holding(call: Call, text: str) -> int:
-    fd = call.hold(os.memfd_create("made-up"))
+    fd = call.hold(libc.memfd_create("made-up"))
     os.write(fd, os.fsencode(text))
     return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
