@@ -14,8 +14,6 @@ SEED = os.environ.get("ISOLATE_TEST_SEED", "0")
 class Point:
     """In a `with` block, calls `strike` at the point `number`, and at later ones while it returns False."""
 
-    RETRY = 25
-
     def __init__(self, number=-1, strike=None):
         self.passed, self.struck, self._number, self._strike = 0, False, number, strike
 
@@ -32,7 +30,7 @@ class Point:
             if self.passed == self._number:
                 self.struck = True  # first, since `strike` may raise
                 if self._strike() is False:
-                    self.struck, self._number = False, self._number + self.RETRY
+                    self.struck, self._number = False, self._number + max(25, self._number // 8)
 
 
 def spread(count, rounds):
