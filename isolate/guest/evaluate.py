@@ -104,6 +104,10 @@ def evaluate(
         return wait(_run_in_loop(parts, namespace))
     for part in parts:
         value = eval(part, namespace)
+    # A cell that defined no function will be in no later traceback, and a sandbox may run millions.
+    if wait and not any(type(constant) is type(part) for part in parts for constant in part.co_consts):
+        _sources.pop(filename, None)
+        getattr(sys.modules.get("linecache"), "cache", {}).pop(filename, None)
     return value
 
 

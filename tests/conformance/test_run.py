@@ -275,3 +275,10 @@ print(sys.flags.hash_randomization, "" in sys.path, sys.warnoptions, given, inpu
         result = sandbox.run(code, fresh=fresh, variables={"given": "é"}, input="in")
         assert (result.stdout_bytes, result.stderr) == (b"0 False ['error'] \xe9 in\n", ""), result
     assert sandbox.run("given").value == "é"
+
+
+def test_only_a_cell_that_defines_something_keeps_its_source(sb):
+    sb.run("import inspect, linecache, sys; passing = sys._getframe().f_code.co_filename").check()
+    sb.run("def lasting(): pass").check()
+    kept = sb.run("linecache.getlines(passing), inspect.getsource(lasting)").check().value
+    assert kept == ([], "def lasting(): pass\n")
