@@ -95,14 +95,17 @@ def test_a_missing_archive_is_named(backend, tmp_path):
         pass
 
 
-def test_a_snapshot_holds_only_the_changes_to_an_image_and_needs_that_image(make, tmp_path):
+def test_a_snapshot_holds_only_the_changes_to_an_image_and_needs_that_image(make, backend, tmp_path):
     settings = {"image": images.archive("busybox"), "allow_root": True, "workdir": "/usr"}
     sb, path = make(**settings), tmp_path / "saved"
-    sb.shell("mkdir /new; rm /bin/sort /bin/uniq; mkdir /bin/uniq; echo x > /usr/new", user="root").check()
+    can_replace = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 6)
+    if not can_replace and sb.describe().kernel == "shared":
+        pytest.skip("before Linux 6.6, a shared kernel cannot replace an image's file with a directory")
+    sb.shell("mkdir /new && rm /bin/sort /bin/uniq && mkdir /bin/uniq && echo x > new", user="root").check()
     sb.shell("rm -r /usr/share && mkdir /usr/share && chown 7 /new", user="root").check()
     sb.snapshot(path)
     assert path.stat().st_size < 50_000
-    with Sandbox(restore=path, **settings) as restored:
+    with Sandbox("process" if can_replace else backend, restore=path, **settings) as restored:
         restored.snapshot(path)
     check = "test ! -L /bin/sort && test -d /bin/uniq && ls -A /usr/share && cat new && stat -c %u /new"
     assert make(restore=path, **settings).shell(check).stdout == "x\n7\n"
