@@ -29,7 +29,7 @@ _PROGRAMS = """
     find xargs grep egrep fgrep sed awk diff cmp patch file which less more clear tput column rev hexdump
     tar gzip gunzip zcat bzip2 bunzip2 xz unxz zstd zip unzip
     ps pgrep pkill pidof top free uptime watch flock getopt setsid script mount findmnt getent getconf ldd
-    adduser addgroup deluser useradd userdel usermod groupadd groupdel passwd chfn su runuser
+    adduser addgroup deluser useradd userdel usermod groupadd groupdel passwd gpasswd chfn su runuser
     git curl wget jq make perl node nodejs
 """
 # What those programs read, run or load by name.
@@ -39,6 +39,8 @@ _DATA = """
     /usr/share/misc/magic* /usr/lib/locale/C.* /usr/lib/terminfo /usr/share/terminfo/[dlstvx]
     /usr/share/zoneinfo /usr/lib/ssl /usr/share/ca-certificates /usr/lib/*/ossl-modules
     /usr/lib/*/libgcc_s.so.1 /usr/lib64/libgcc_s.so.1 /usr/lib/*/libnss_files.so.2
+    /usr/lib*/security/pam_deny.so /usr/lib*/security/pam_permit.so /usr/lib*/security/pam_rootok.so
+    /usr/lib/*/security/pam_deny.so /usr/lib/*/security/pam_permit.so /usr/lib/*/security/pam_rootok.so
 """
 _LIBRARY = re.compile(rb"^\t(?:\S+ => )?(/.*) \(0x", re.MULTILINE)
 _FILES_AT_ONCE = 200
