@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import attrs
 
@@ -42,7 +42,6 @@ class Process:
         cleanup.enter_context(ours)
         with theirs:
             compartment = launch(blueprint, theirs.fileno(), theirs.fileno(), cleanup)
-        cleanup.callback(_hasten_end, compartment.root)
         abi = landlock.abi()
         guest = Guest(
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
@@ -67,12 +66,6 @@ class Process:
         if limits.cpus and not compartment.holds("cpus"):
             guest.throttle = Meter(compartment.root, cleanup)
         return guest
-
-
-def _hasten_end(root: int) -> None:
-    """The kernel kills the others only once PID 1 has freed its memory. Here they all do so at once."""
-    with suppress(OSError), ExitStack() as cleanup:
-        Meter(root, cleanup).kill()
 
 
 @explaining_failures()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
 from contextlib import ExitStack
@@ -80,10 +81,9 @@ class Meter:
         self._signal(self._paused[::-1], signal.SIGCONT)
         self._paused = []
 
-    def kill(self) -> None:
-        self._signal(self.pids(), signal.SIGKILL)
-
     def _signal(self, pids: list[int], number: int) -> None:
+        if pids and os.getpid() in self.pids() and os.access("self", os.F_OK, dir_fd=self.proc):
+            raise OSError(errno.EPERM, "The sandbox's /proc is the caller's own, so nothing is signalled")
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 fd = self.open(pid)

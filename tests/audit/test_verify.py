@@ -17,6 +17,7 @@ from isolate.client import exchange
 from isolate.client.call import Call
 from isolate.client.watchdog import Watchdog
 from isolate.linux import namespaces
+from isolate.linux.meter import Meter
 from isolate.network.gate import Gate
 from isolate.rootfs.layout import Bind, Layout, Mask
 from tests.audit.layers import removing
@@ -134,7 +135,12 @@ def test_without_a_layer_its_checks_fail(layers, layer):
 
 
 def test_without_the_pid_namespace_its_checks_fail(layers):
-    """The twins keep theirs, and there is no memory limit, so the agent has no cause to end any process."""
+    """The twins keep theirs, and there is no memory limit, so the agent has no cause to end any process.
+
+    Nor may the host, which here sees the whole machine in the sandbox's /proc. Its signals are only recorded.
+    """
+    signalled = []
+    layers.patch.setattr(Meter, "_signal", lambda self, pids, number: signalled.extend(pids))
     with removing() as for_now:
         for_now.landlock()
         for_now.namespace(namespaces.CLONE_NEWPID)
@@ -142,6 +148,7 @@ def test_without_the_pid_namespace_its_checks_fail(layers):
         sb = Sandbox("process", limits=Limits(memory=None)).__enter__()
     with sb:
         assert failed(sb.verify()) == _OF_PID_NAMESPACE
+    assert os.getpid() not in signalled
 
 
 def test_each_of_the_calls_is_answered_otherwise_without_the_filter(layers):

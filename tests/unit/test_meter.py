@@ -1,6 +1,9 @@
 import contextlib
 import os
 
+import pytest
+
+from isolate.guest import libc
 from isolate.linux.meter import Meter
 
 
@@ -23,3 +26,15 @@ def test_a_process_that_exits_between_two_looks_no_longer_counts(tmp_path, monke
         assert meter.process_memory(enough=1) == 4096 * 1024
         monkeypatch.setattr(Meter, "_resident", then_exit)
         assert meter.process_memory(enough=1) == 0
+
+
+def test_nothing_is_signalled_through_the_callers_own_proc(monkeypatch):
+    """The signals are only recorded, since they would reach every process of the machine."""
+    sent = []
+    monkeypatch.setattr(libc, "pidfd_send_signal", lambda *arguments: sent.append(arguments))
+    with contextlib.ExitStack() as cleanup:
+        root = os.open("/", os.O_RDONLY)
+        cleanup.callback(os.close, root)
+        with pytest.raises(OSError, match="the caller's own"):
+            Meter(root, cleanup).pause()
+    assert sent == []
