@@ -24,10 +24,16 @@ def test_the_process_wall_holds_and_is_described():
 
 @pytest.mark.lab_full
 def test_every_wall_holds():
-    """gVisor takes many minutes over this under emulation."""
+    """It takes about ten minutes under emulation."""
     command = "python", "-m", "isolate", "verify", "--all", "--json"
     done = lab(
-        "--firecracker", "--memory=4096", "--timeout=1700", "--env=ISOLATE_ENGINE=none", "--", *command
+        "--user",
+        "--firecracker",
+        "--memory=4096",
+        "--timeout=1700",
+        "--env=ISOLATE_ENGINE=none",
+        "--",
+        *command,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert {"landlock", "process", "gvisor", "firecracker"} <= json.loads(done.stdout)["backends"].keys()
