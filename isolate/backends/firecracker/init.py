@@ -45,6 +45,7 @@ _MS_RDONLY = 1
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP = 28, 4
 _RB_AUTOBOOT = 0x01234567
+_FIRST_IN_LINE = -20
 _OPEN_FILES = (4096, 524288)
 
 
@@ -112,6 +113,9 @@ def _become_agent(orders: dict[str, Any]) -> int:
     mounts.make_read_only("/")
     child.furnish(orders, child.open_sources(orders, []))
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    # The agent alone goes first, or with one CPU it could lose the race against code that keeps forking.
+    os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+    os.setpriority(os.PRIO_PROCESS, 0, _FIRST_IN_LINE)
     if orders["id"]:
         _take_id_with_capabilities(confine.SANDBOX_ID)
     print(LISTENING, flush=True)

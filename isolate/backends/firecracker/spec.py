@@ -27,6 +27,8 @@ KERNEL_ARGUMENTS = (
     *("console=ttyS0", "quiet", "reboot=k", "panic=-1", "pci=off", "swiotlb=noforce"),
     # One large allocation is then killed for memory, as on a shared kernel, rather than refused.
     "sysctl.vm.overcommit_memory=1",
+    # Otherwise each session gets an equal share, whatever the agent's priority.
+    "noautogroup",
     # Each of these saves a probe or a self-test.
     *("i8042.nokbd", "i8042.noaux", "i8042.nomux", "i8042.nopnp", "no_timer_check", "cryptomgr.notests"),
 )
