@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from isolate import BackendUnavailableError, Limits, Sandbox
+from isolate.backends import Firecracker
 from isolate.backends.firecracker import disks, initramfs, kernel, programs, spec
 from isolate.rootfs.host import python_environment
 
@@ -18,6 +19,7 @@ from . import peers
 from .measure import Row, benchmark, in_turns
 
 LABEL = "`firecracker`, emulated" if os.environ.get("ISOLATE_LAB") else "`firecracker`"
+BACKEND = Firecracker(boot_timeout=300) if os.environ.get("ISOLATE_LAB") else Firecracker()
 
 ANSWER = f"import sys; {peers.CODE}; sys.stdout.flush(); import time; time.sleep(600)"
 ECHO = f"""
@@ -77,7 +79,7 @@ def bare_firecracker(code):
 
 @contextlib.contextmanager
 def first_result():
-    with Sandbox("firecracker") as sandbox:
+    with Sandbox(BACKEND) as sandbox:
         assert sandbox.run(peers.CODE).stdout == "42\n"
         yield sandbox
 

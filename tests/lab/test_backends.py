@@ -50,6 +50,13 @@ def test_the_limits_and_guards_of_process_for_root():
 
 
 @pytest.mark.lab_full
+def test_setting_firecracker_up():
+    assert "skipped" not in pytest_in_lab(
+        [], "firecracker", "tests/cli/test_setup.py", "-k", "real_firecracker"
+    )
+
+
+@pytest.mark.lab_full
 @pytest.mark.parametrize("user", [[], ["--user"]], ids=["jailed", "rootless"])
 def test_the_conformance_suite_on_firecracker(user):
     for name in images.PACKAGES:
