@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -33,15 +34,14 @@ def pytest_in_lab(options, backend, *arguments):
 
 
 @pytest.mark.lab
-def test_every_method_on_a_jailed_firecracker():
-    assert "skipped" not in pytest_in_lab([], "firecracker", MACHINE)
-
-
-@pytest.mark.lab
-def test_every_method_on_a_rootless_firecracker_and_the_limits_and_guards_of_process():
-    """In one boot, since starting pytest there takes a while."""
-    tests = [MACHINE, *WALLS, "-k", "not [firecracker"]
-    assert "skipped" not in pytest_in_lab(["--user"], "process,firecracker", *tests)
+def test_every_method_on_firecracker_jailed_and_rootless_and_the_limits_and_guards_of_process():
+    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
+    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
+    with_walls = [MACHINE, *WALLS, "-k", "not [firecracker"]
+    with ThreadPoolExecutor() as threads:
+        jailed = threads.submit(pytest_in_lab, [], "firecracker", MACHINE)
+        rootless = threads.submit(pytest_in_lab, ["--user"], "process,firecracker", *with_walls)
+    assert "skipped" not in jailed.result() + rootless.result()
 
 
 @pytest.mark.lab_full
