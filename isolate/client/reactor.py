@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from .steps import Bell, Op, Wait
+from .steps import Op, result_of
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
@@ -38,11 +38,7 @@ def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
 
 def on_reactor(work: Callable[[], Coroutine[Any, Any, None]]) -> Op[None]:
     """Have the reactor see a coroutine through. If the caller is interrupted, it still does."""
-    bell = Bell()
-    future = asyncio.run_coroutine_threadsafe(work(), reactor())
-    future.add_done_callback(lambda _: bell.ring())
-    yield Wait(bell, future.done)
-    future.result()
+    yield from result_of(asyncio.run_coroutine_threadsafe(work(), reactor()))
 
 
 def _forget() -> None:

@@ -10,7 +10,7 @@ from ..backends.base import Checkpointing
 from ..errors import UnsupportedError
 from .link import Link
 from .session import Likeness, Session
-from .steps import Bell, Op, Wait, offload
+from .steps import Op, offload, result_of
 
 
 def take(session: Session) -> Op[Likeness]:
@@ -23,18 +23,15 @@ def take(session: Session) -> Op[Likeness]:
         )
     link = yield from session.link()
     yield from link.after_call()  # or both would bring the same changes back, and find them in conflict
+    taken = Future[Likeness]()
     yield from session.installing.acquire()
     try:
         # In a thread of its own, since an interruption halfway would cost the original its stream.
-        bell, taken = Bell(), Future[Likeness]()
-        taken.add_done_callback(lambda _: bell.ring())
         threading.Thread(target=_take, args=(session, link, taken), name="isolate-checkpoint").start()
-        try:
-            yield Wait(bell, taken.done)
-        except BaseException:
-            taken.add_done_callback(_discard)
-            raise
-        return taken.result()
+        return (yield from result_of(taken))
+    except BaseException:
+        taken.add_done_callback(_discard)
+        raise
     finally:
         session.installing.release()
 

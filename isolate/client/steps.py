@@ -18,6 +18,7 @@ from . import interrupts
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -84,6 +85,14 @@ def deadline_in(seconds: float | None) -> float | None:
 def offload(function: Callable[[], T]) -> Op[T]:
     result: T = yield Offload(function)
     return result
+
+
+def result_of(future: Future[T]) -> Op[T]:
+    """Wait for another thread's work. If the caller is interrupted, that work goes on."""
+    bell = Bell()
+    future.add_done_callback(lambda _: bell.ring())
+    yield Wait(bell, future.done)
+    return future.result()
 
 
 def run_blocking(operation: Op[T]) -> T:

@@ -61,10 +61,10 @@ def _find(key: object) -> _Template:
 def _make(backend: Backend, blank: Plan) -> Checkpoint | None:
     link = Link(backend, blank)
     try:
-        try:
-            run_blocking(warm_up.preload(link))
-        except PolicyError:
-            return None  # it may be in a mount. If not, the sandbox's own import fails too, and names it
+        run_blocking(warm_up.preload(link))
+    except PolicyError:
+        return None  # it may be in a mount. If not, the sandbox's own import fails too, and names it
+    else:
         return link.checkpoint()
     finally:
         link.destroy()
