@@ -1,7 +1,6 @@
 """The backends on what only the lab has: a KVM that works, cgroup v2, and Landlock ABI 2."""
 
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,22 +25,44 @@ def pytest_in_lab(options, backend, *arguments):
     }
     options = [*options, "--firecracker", "--memory=6144", f"--timeout={HOURS}"]
     options += (f"--env={name}={value}" for name, value in settings.items())
-    command = ["python", "-m", "pytest", "-q", "--timeout=1800", "--durations=5", *arguments]
-    done = subprocess.run([*RUN, *options, "--", *command], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
-    sys.stdout.write(done.stdout)
-    assert done.returncode == 0
-    return done.stdout
+    command = [*RUN, *options, "--", "python", "-m", "pytest", "-v", "--timeout=1800", "--durations=20"]
+    lines = []
+    with subprocess.Popen([*command, *arguments], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True) as lab:
+        for line in lab.stdout:  # as they come, so that `-s` shows how far an hour's run has got
+            print(f"{'user' if '--user' in options else 'root'} > {line}", end="", flush=True)
+            lines.append(line)
+    assert lab.returncode == 0
+    return "".join(lines)
+
+
+def jailed_and_rootless(jailed, rootless):
+    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
+    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
+    with ThreadPoolExecutor() as threads:
+        runs = [threads.submit(jailed, []), threads.submit(rootless, ["--user"])]
+    return "".join(run.result() for run in runs)
 
 
 @pytest.mark.lab
 def test_every_method_on_firecracker_jailed_and_rootless_and_the_limits_and_guards_of_process():
-    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
-    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
     with_walls = [MACHINE, *WALLS, "-k", "not [firecracker"]
-    with ThreadPoolExecutor() as threads:
-        jailed = threads.submit(pytest_in_lab, [], "firecracker", MACHINE)
-        rootless = threads.submit(pytest_in_lab, ["--user"], "process,firecracker", *with_walls)
-    assert "skipped" not in jailed.result() + rootless.result()
+    assert "skipped" not in jailed_and_rootless(
+        lambda who: pytest_in_lab(who, "firecracker", MACHINE),
+        lambda who: pytest_in_lab(who, "process,firecracker", *with_walls),
+    )
+
+
+@pytest.mark.lab_full
+def test_the_conformance_suite_on_firecracker_jailed_and_rootless():
+    for name in images.PACKAGES:
+        archives = images.archive(name).parent
+    assert archives.is_relative_to(CACHE), "the lab finds only the images that `tests/run` builds as root"
+
+    def suite(who):
+        tests = "tests/backends/test_firecracker_failures.py", "tests/conformance"
+        return pytest_in_lab([*who, f"--share={CACHE}"], "firecracker", *tests)
+
+    jailed_and_rootless(suite, suite)
 
 
 @pytest.mark.lab_full
@@ -53,18 +74,4 @@ def test_the_limits_and_guards_of_process_for_root():
 def test_setting_firecracker_up():
     assert "skipped" not in pytest_in_lab(
         [], "firecracker", "tests/cli/test_setup.py", "-k", "real_firecracker"
-    )
-
-
-@pytest.mark.lab_full
-@pytest.mark.parametrize("user", [[], ["--user"]], ids=["jailed", "rootless"])
-def test_the_conformance_suite_on_firecracker(user):
-    for name in images.PACKAGES:
-        archives = images.archive(name).parent
-    assert archives.is_relative_to(CACHE), "the lab finds only the images that `tests/run` builds as root"
-    pytest_in_lab(
-        [*user, f"--share={CACHE}"],
-        "firecracker",
-        "tests/backends/test_firecracker_failures.py",
-        "tests/conformance",
     )

@@ -1,4 +1,6 @@
-import tracemalloc
+import collections
+import gc
+import sys
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,10 +35,12 @@ def test_exactly_the_limit_is_not_truncated():
     assert fill(Capture(3), [b"abc", b"d"]).value() == b"acd"
 
 
+def size_with_contents(value):
+    inside = gc.get_referents(value) if isinstance(value, dict | list | tuple | collections.deque) else ()
+    return sys.getsizeof(value) + sum(map(size_with_contents, inside))
+
+
 def test_tiny_chunks_take_no_more_room_than_large_ones():
-    tracemalloc.start()
-    try:
-        fill(Capture(10_000), (b"%02d" % (n % 100) for n in range(20_000)))
-        assert tracemalloc.get_traced_memory()[1] < 30_000
-    finally:
-        tracemalloc.stop()
+    capture = fill(Capture(10_000), (b"%02d" % (n % 100) for n in range(20_000)))
+    # Not tracemalloc, which at this size is swayed by what other threads allocate meanwhile.
+    assert 10_000 <= size_with_contents(vars(capture)) < 30_000

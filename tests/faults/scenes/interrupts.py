@@ -103,9 +103,10 @@ async def _cancelled(work, number, *, twice=False):
     task = asyncio.create_task(work)
 
     def cancel():
-        if twice:
-            task.get_loop().call_later(0.001, task.cancel)
-        task.get_loop().call_soon(task.cancel)
+        loop = task.get_loop()
+        if twice:  # not from here, since the point may lie inside the loop's own work on its timers
+            loop.call_soon(loop.call_later, 0.001, task.cancel)
+        loop.call_soon(task.cancel)
 
     with Point(number, cancel) as point:
         await asyncio.wait([task])
