@@ -222,6 +222,10 @@ class Plan:
             "workload_seccomp": compile_filter("strict") if self.policy.syscalls == "strict" else None,
         }
 
+    def landlock_setup(self, abi: int) -> dict[str, Any]:
+        """For the agent to restrict itself with, on a kernel that has this ABI. Zero is none."""
+        return {"landlock": {"grants": self.landlock_grants(), "version": abi} if abi else None}
+
     def landlock_grants(self) -> dict[str, str]:
         writable = [
             mount.path

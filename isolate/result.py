@@ -11,6 +11,7 @@ import attrs
 
 from .errors import ExecutionError
 
+_JSON_VERSION = 1
 # Larger integers are beyond what `json` will write.
 _LARGEST_JSON_INTEGER = 2**4096
 
@@ -122,6 +123,7 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON. Bytes are `{"$bytes": base64}`; NaN is `{"$float": "nan"}`, and infinity likewise."""
         return {
+            "version": _JSON_VERSION,
             "ok": self.ok,
             "exit_code": self.exit_code,
             "reason": self.reason,

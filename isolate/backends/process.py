@@ -48,7 +48,7 @@ class Process:
             plan=plan,
             preamble=bundle.pack() if blueprint.argv else b"",
             preloaded=bool(blueprint.preload),
-            setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
+            setup=plan.landlock_setup(abi),
             wall=compartment.wall(blueprint, root=""),
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),

@@ -17,6 +17,7 @@ from typing import Self
 from ..errors import BackendUnavailableError
 from ..paths import cache_directory
 from ..rootfs.layout import Bind
+from .locking import locked
 
 _PIECE = 256 * 1024
 _ZEROS = bytes(_PIECE)
@@ -28,7 +29,7 @@ class Vault:
     def __init__(self) -> None:
         parent = cache_directory() / "checkpoints"
         parent.mkdir(exist_ok=True)
-        with _locked(parent):
+        with locked(parent):
             _sweep(parent)
             self._path = Path(os.path.realpath(tempfile.mkdtemp(dir=parent)))
             lock = os.open(self._path, os.O_RDONLY)
@@ -111,20 +112,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-@contextlib.contextmanager
-def _locked(path: Path, flags: int = 0) -> Iterator[None]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | flags)
-        yield
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough while a fork holds the descriptor
-        os.close(fd)
-
-
 def _sweep(parent: Path) -> None:
     for path in parent.iterdir():
-        with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_NB):
+        with contextlib.suppress(OSError), locked(path, wait=False):
             shutil.rmtree(path)
 
 

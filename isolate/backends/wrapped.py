@@ -80,7 +80,7 @@ def launch_wrapped(
     return Guest(
         stream=DescriptorStream(ours.fileno(), ours.fileno()),
         preamble=agent_bundle(),
-        setup={"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None},
+        setup=plan.landlock_setup(abi),
         wall=Wall(pid=pid, namespaces=NAMESPACES, root="", not_covered=not_covered or {}),
         mechanisms={"memory": WATCHDOG, "cpus": WATCHDOG, "processes": "rlimit", "disk": "tmpfs"},
         last_words=last_words,

@@ -120,7 +120,7 @@ class Call:
     def has_room(self) -> bool:
         return len(self.channel.lanes[STDIN].buffer) < frames.MAX_DATA
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         """Queue stdin, or end it with no data."""
         with self._connection.held():
             if data:

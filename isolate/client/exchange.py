@@ -63,29 +63,29 @@ class Capture:
 class Feed:
     """Stdin, as chunks. If `blocks`, getting the next one may take a while, as reading a disk does."""
 
-    def __init__(self, chunks: Iterator[bytes], *, blocks: bool) -> None:
+    def __init__(self, chunks: Iterator[bytes | memoryview], *, blocks: bool) -> None:
         self._chunks = chunks
         self._blocks = blocks
         self.done = False
 
     @classmethod
     def of(cls, data: bytes) -> Feed:
-        starts = range(0, len(data), frames.MAX_DATA)
-        return cls((data[at : at + frames.MAX_DATA] for at in starts), blocks=False)
+        view, step = memoryview(data), frames.MAX_DATA
+        return cls((view[at : at + step] for at in range(0, len(data), step)), blocks=False)
 
     def pass_on(self, call: Call) -> Op[None]:
         chunk = (yield from offload(self._next)) if self._blocks else self._next()
         self.done = not chunk
         call.write(chunk)
 
-    def _next(self) -> bytes:
+    def _next(self) -> bytes | memoryview:
         batch, size = [], 0
         for chunk in self._chunks:
             batch.append(chunk)
             size += len(chunk)
             if size >= frames.MAX_DATA:
                 break
-        return b"".join(batch)
+        return batch[0] if len(batch) == 1 else b"".join(batch)
 
 
 def write_all(call: Call, data: bytes, deadline: float | None = None) -> Op[bool]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import site
 import threading
 
 import attrs
@@ -12,6 +11,7 @@ import attrs
 from ..backends.base import Backend, Checkpoint, Checkpointing
 from ..errors import PolicyError
 from ..plan import Plan
+from ..rootfs.host import package_times
 from . import warm_up
 from .link import Link
 from .steps import run_blocking
@@ -39,16 +39,11 @@ def starting_point(backend: Backend, plan: Plan) -> Backend:
     blank = plan.as_template(secrets.token_hex(8))
     # What a mount shows is no part of a template, so the layout stands for the mounts.
     policy = attrs.evolve(blank.policy, mounts=())
-    template = _find((backend, policy, blank.layout, blank.preload, _packages_changed()))
+    template = _find((backend, policy, blank.layout, blank.preload, package_times()))
     with template.lock:
         if not template.is_made or (template.checkpoint and not template.checkpoint.suits(plan)):
             template.checkpoint, template.is_made = _make(backend, blank), True
         return template.checkpoint or backend
-
-
-def _packages_changed() -> list[int]:
-    directories = [*site.getsitepackages(), site.getusersitepackages()]
-    return [os.stat(path).st_mtime_ns for path in directories if os.path.exists(path)]
 
 
 def _find(key: object) -> _Template:

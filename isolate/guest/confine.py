@@ -27,6 +27,8 @@ _BPF_INSTRUCTION_SIZE = 8
 def apply(setup: dict[str, Any]) -> None:
     """Mounts and id maps need capabilities, and Landlock forbids mounts, hence this order."""
     allow_root = setup["allow_root"]
+    if setup.get("proc_options"):
+        libc.mount("proc", "/proc", "proc", 0, setup["proc_options"])
     new_root = storage.mount_scratch(**setup["storage"]) if setup.get("storage") else None
     for path in filter(os.path.exists, setup.get("disown", ())):
         os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)

@@ -92,40 +92,35 @@ class Sink:
         self._fd = fd
         self._channel = channel
         self._terminal = terminal
-        self._pending = memoryview(b"")
+        self._is_narrow = True
         self._open = True
         os.set_blocking(fd, False)
 
     def flush(self) -> None:
-        while self._open:
-            if not self._pending and not self._refill():
-                return
+        lane = self._channel.lanes[STDIN]
+        if self._terminal and lane.ended:
+            lane.buffer += _END_OF_TERMINAL_INPUT
+            self._terminal = False
+        if self._open and self._is_narrow and len(lane.buffer) > _NARROW_PIPE:
+            self._is_narrow = False
+            _widen(self._fd)
+        while self._open and lane.buffer:
             try:
-                self._pending = self._pending[os.write(self._fd, self._pending) :]
+                self._channel.skip(STDIN, os.write(self._fd, lane.buffer))
             except BlockingIOError:
                 self._loop.watch(self._fd, WRITE, self.flush)
                 return
             except OSError:
                 self.close()
-        # Nobody reads any more. Taking the data keeps the host's writes from blocking.
-        self._channel.read(STDIN)
+        if lane.ended:
+            self.close()
+        if self._open:
+            self._loop.unwatch(self._fd, WRITE)
+        else:  # Nobody reads any more. Taking the data keeps the host's writes from blocking.
+            self._channel.skip(STDIN)
 
     def close(self) -> None:
         if self._open:
             self._open = False
             self._loop.unwatch(self._fd, WRITE)
             os.close(self._fd)
-
-    def _refill(self) -> bool:
-        data = self._channel.read(STDIN)
-        if not data and self._channel.lanes[STDIN].ended:
-            if self._terminal:
-                data, self._terminal = _END_OF_TERMINAL_INPUT, False
-            else:
-                self.close()
-        if not data:
-            self._loop.unwatch(self._fd, WRITE)
-        elif len(data) > _NARROW_PIPE:
-            _widen(self._fd)
-        self._pending = memoryview(data)
-        return bool(data)

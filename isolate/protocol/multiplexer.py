@@ -61,7 +61,7 @@ class Channel:
         self._ours = ours
         self._closing = False
 
-    def write(self, lane: int, data: bytes) -> None:
+    def write(self, lane: int, data: bytes | memoryview) -> None:
         """Queue bytes. The queue is the writer's to bound: wait while `lanes[lane].buffer` is long."""
         if not self.closed:
             self.lanes[lane].buffer += data

@@ -63,6 +63,12 @@ def python_environment() -> dict[str, str]:
     return variables
 
 
+def package_times(*others: str) -> list[int]:
+    """These change when a package is installed or removed on the host, or an entry of `others` is."""
+    paths = [*site.getsitepackages(), site.getusersitepackages(), *others]
+    return [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
+
+
 def _user_packages() -> list[str]:
     directory = site.getusersitepackages()
     return [directory] if site.ENABLE_USER_SITE and os.path.isdir(directory) else []

@@ -51,6 +51,13 @@ def test_each_release_runs_code_commands_terminals_and_mounts(release, tmp_path,
     assert (tmp_path / "new").read_text() == "text"
 
 
+def test_proc_does_not_keep_dead_processes(release):
+    """They would count against limits.memory. `nox -s soak` measures the effect."""
+    with Sandbox(release) as sb:
+        mounts = [line.split() for line in sb.files.read_text("/proc/self/mounts").splitlines()]
+    assert "dentry_cache_limit=0" in [options for _, path, _, options, *_ in mounts if path == "/proc"][-1]
+
+
 def test_sockets_and_fifos_in_a_mount_do_not_lead_to_the_host(release, tmp_path_factory):
     directory = tmp_path_factory.mktemp("s")
     os.mkfifo(directory / "fifo")

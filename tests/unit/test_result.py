@@ -28,6 +28,7 @@ def test_to_dict_is_strict_json():
         2**70,
         "\ufffd",
     ]
+    assert made["version"] == 1
     assert made["value"] == {"a\ufffd": spelt}
     assert made["outputs"] == [{"image/png": {"$bytes": "cG5n"}}]
     assert (made["stdout"], made["error"]["name"], made["usage"]["cpu_time"]) == (

@@ -79,7 +79,7 @@ class Container:
         guest = Guest(
             stream=stream,
             plan=contents.plan,
-            setup={**contents.setup, **_landlock(contents.plan, report)},
+            setup={**contents.setup, **contents.plan.landlock_setup(report["landlock"])},
             wall=Wall(not_covered=gaps),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=lambda: stream.last_words() or container.engine_trouble(),
@@ -238,8 +238,3 @@ def _explain(fault: object, message: str) -> SandboxError:
         "It takes Linux 5.14 or later, and an engine that applies seccomp profiles and lets a container make "
         "a user namespace. On Ubuntu 24.04, AppArmor allows that to a rootless engine only.",
     )
-
-
-def _landlock(plan: Plan, report: dict[str, Any]) -> dict[str, Any]:
-    abi = report["landlock"]
-    return {"landlock": {"grants": plan.landlock_grants(), "version": abi} if abi else None}

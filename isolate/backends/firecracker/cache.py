@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ import attrs
 
 from ...errors import BackendUnavailableError
 from ...paths import cache_directory
+from ..locking import locked
 
 # Part of the directory's name, so that releases with different formats can share a cache.
 _FORMAT = 1
@@ -100,18 +100,14 @@ def save(
 def building() -> Iterator[None]:
     """One builder at a time, among threads and processes."""
     home = directory()
-    fd = os.open(home, os.O_RDONLY)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
+        with locked(home.resolve()):
+            yield
     except OSError as error:
         raise BackendUnavailableError(
             f"The microVM's files could not be built in {home}: {error}.",
             "If the disk is full, free some space or set ISOLATE_CACHE to another directory.",
         ) from error
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough while a fork holds the descriptor
-        os.close(fd)
 
 
 def _sweep(home: Path) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import site
 import stat
 import sys
 from collections.abc import Iterable, Mapping
 
 from ...errors import printable
+from ...rootfs.host import package_times
 from ...rootfs.layout import ancestors
 from ...rootfs.skeleton import SANDBOX_ID
 from . import cache, contents, squashfs
@@ -27,8 +27,7 @@ def root_disks(extra: tuple[str, ...], *, with_packages: bool = True) -> list[ca
 
     Every file is looked at once in a process, and again whenever a package has been installed or removed.
     """
-    signs = [*site.getsitepackages(), site.getusersitepackages(), "/usr/bin", "/etc/ld.so.cache"]
-    times = [os.stat(path).st_mtime_ns for path in signs if os.path.exists(path)]
+    times = package_times("/usr/bin", "/etc/ld.so.cache")
     key = cache.directory(), extra, with_packages
     seen, records = _compared.get(key, ([], []))
     if seen != times or not all(record.path("disk").exists() for record in records):

@@ -31,6 +31,9 @@ CHECKPOINT = "/checkpoint"
 
 _GVISORS_OWN = ("/proc", "/sys", "/dev", "/dev/pts")
 _STORAGE = f"{PRIVATE}/storage"
+# By default a thousand entries stay cached, and each keeps its dead process: 100 MiB of gVisor's heap in all.
+# runsc drops the options of a /proc in the bundle, so the agent mounts another.
+_PROC_OPTIONS = "dentry_cache_limit=0"
 # The agent gives these up before it runs any code. They are for its mounts and its user namespace.
 _SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
 
@@ -135,4 +138,4 @@ def agent_setup(plan: Plan) -> dict[str, Any]:
     # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's
     # stream can be opened through /proc by whoever owns it, whether or not the agent is dumpable.
     disown = ["/dev", "/dev/net", *(f"/proc/self/fd/{fd}" for fd in range(3))]
-    return {"storage": storage, "swap_ids": True, "disown": disown}
+    return {"storage": storage, "swap_ids": True, "disown": disown, "proc_options": _PROC_OPTIONS}
