@@ -92,14 +92,22 @@ def make_directory(parent: str | os.PathLike[str], name: str = "") -> str:
     try:
         mark(path)
     except BaseException:
-        shutil.rmtree(path)
+        remove_directory(path)
         raise
     return path
 
 
+def remove_directory(path: str, *names: str) -> None:
+    """For one that holds no more than its mark and these files. Unlike `rmtree`, it needs no descriptor."""
+    for name in (*names, MARK):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(path, name))
+    os.rmdir(path)
+
+
 @contextlib.contextmanager
-def temporary_directory(parent: str | os.PathLike[str], name: str = "") -> Iterator[str]:
-    path = make_directory(parent, name)
+def temporary_directory(parent: str | os.PathLike[str]) -> Iterator[str]:
+    path = make_directory(parent)
     try:
         yield path
     finally:

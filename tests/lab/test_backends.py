@@ -35,34 +35,15 @@ def pytest_in_lab(options, backend, *arguments):
     return "".join(lines)
 
 
-def jailed_and_rootless(jailed, rootless):
-    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
-    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
-    with ThreadPoolExecutor() as threads:
-        runs = [threads.submit(jailed, []), threads.submit(rootless, ["--user"])]
-    return "".join(run.result() for run in runs)
-
-
 @pytest.mark.lab
 def test_every_method_on_firecracker_jailed_and_rootless_and_the_limits_and_guards_of_process():
+    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
+    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
     with_walls = [MACHINE, *WALLS, "-k", "not [firecracker"]
-    assert "skipped" not in jailed_and_rootless(
-        lambda who: pytest_in_lab(who, "firecracker", MACHINE),
-        lambda who: pytest_in_lab(who, "process,firecracker", *with_walls),
-    )
-
-
-@pytest.mark.lab_full
-def test_the_conformance_suite_on_firecracker_jailed_and_rootless():
-    for name in images.PACKAGES:
-        archives = images.archive(name).parent
-    assert archives.is_relative_to(CACHE), "the lab finds only the images that `tests/run` builds as root"
-
-    def suite(who):
-        tests = "tests/backends/test_firecracker_failures.py", "tests/conformance"
-        return pytest_in_lab([*who, f"--share={CACHE}"], "firecracker", *tests)
-
-    jailed_and_rootless(suite, suite)
+    with ThreadPoolExecutor() as threads:
+        jailed = threads.submit(pytest_in_lab, [], "firecracker", MACHINE)
+        rootless = threads.submit(pytest_in_lab, ["--user"], "process,firecracker", *with_walls)
+    assert "skipped" not in jailed.result() + rootless.result()
 
 
 @pytest.mark.lab_full
@@ -74,4 +55,18 @@ def test_the_limits_and_guards_of_process_for_root():
 def test_setting_firecracker_up():
     assert "skipped" not in pytest_in_lab(
         [], "firecracker", "tests/cli/test_setup.py", "-k", "real_firecracker"
+    )
+
+
+@pytest.mark.lab_full
+@pytest.mark.parametrize("user", [[], ["--user"]], ids=["jailed", "rootless"])
+def test_the_conformance_suite_on_firecracker(user):
+    for name in images.PACKAGES:
+        archives = images.archive(name).parent
+    assert archives.is_relative_to(CACHE), "the lab finds only the images that `tests/run` builds as root"
+    pytest_in_lab(
+        [*user, f"--share={CACHE}"],
+        "firecracker",
+        "tests/backends/test_firecracker_failures.py",
+        "tests/conformance",
     )

@@ -33,6 +33,7 @@ _MODULES = (
     "backends.container.inside",
 )
 _SECONDS_TO_START = 120
+_PROFILE = "seccomp.json"
 
 
 @attrs.frozen(kw_only=True)
@@ -157,13 +158,15 @@ class _Container:
         if not folder:
             yield profile
             return
-        with leftovers.temporary_directory(parent, self._name):
-            path = os.path.join(folder, "seccomp.json")
+        path = os.path.join(leftovers.make_directory(parent, self._name), _PROFILE)
+        try:
             with open(path, "x") as file:
                 file.write(profile)
             os.chmod(path, 0o644)
             os.chmod(folder, 0o755)
             yield path
+        finally:
+            leftovers.remove_directory(folder, _PROFILE)
 
     def _tell_reaper(self, *, created: bool, folder: str = "") -> None:
         client = engines.client_arguments(self._engine)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from contextlib import ExitStack
 
@@ -30,7 +31,9 @@ def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
             return False
         listing = os.fsdecode(process.read("cgroup"))
         root = os.open(f"/proc/{pid}/root", os.O_PATH)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # a shortage of ours is no reason to take the engine's word
         return False
     cleanup.callback(os.close, root)
     cleanup.callback(_kill, pidfd)

@@ -12,7 +12,7 @@ from tests.lab.test_lab import lab
 from tests.support import archives, engines
 
 SYSTEM_PYTHON = "/usr/bin/python3"
-GUARDS = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/backends/landlock/test_guards.py"]
+GUARDS = ["-m", "pytest", "-q", "tests/backends/landlock/test_guards.py"]
 SLOWLY = ["--env", "ISOLATE_TEST_SLOWDOWN=10", "--env", "ISOLATE_TEST_REQUIRE_ALL=1"]
 
 # What a program sees that names no backend, and then `process`.
@@ -165,7 +165,7 @@ def test_a_root_that_cannot_give_up_its_id_is_refused(in_docker):
 
 
 def test_its_guards_hold_under_dockers_default_profile(in_docker):
-    status, output = in_docker("1000", *GUARDS)
+    status, output = in_docker("1000", *GUARDS, "-p", "no:cacheprovider")
     assert (status, "skipped" in output) == (0, False), output
 
 

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from isolate import ExecutionError, Mount, Sandbox, SandboxError
+from isolate import ExecutionError, Limits, Mount, Sandbox, SandboxError
+from isolate.backends import Container
 from isolate.guest import confine, landlock, libc
 from isolate.linux import namespaces
 from tests import census
@@ -147,17 +148,19 @@ def full_disk(backend, can_mount, can_take_image):
     disk, cache, tmp = Path("disk").absolute(), Path("cache").absolute(), tempfile.gettempdir()
     _mount_small_disks((disk, 755), (cache, 700), (tmp, 1777))
     os.environ["ISOLATE_CACHE"] = str(cache)
-    _download_to(backend, disk)
+    # From the scene's user namespace, an engine's container cannot be watched.
+    limits = Limits(memory=None) if isinstance(backend, Container) else Limits()
+    _download_to(backend, disk, limits)
     if can_mount:
         _write_to_mount(backend, disk)
-    _start_with_full(backend, tmp)
+    _start_with_full(backend, tmp, limits)
     if can_take_image:
         _unpack_to(backend, cache)
 
 
-def _download_to(backend, disk):
+def _download_to(backend, disk, limits):
     (disk / "file").write_bytes(life.OLD)
-    with Sandbox(backend) as sb:
+    with Sandbox(backend, limits=limits) as sb:
         sb.files.write_bytes("file", life.NEW)
         for room in {"pages": 0}, {"pages": 100}, {"inodes": 0}:
             with _filled(disk, **room):
@@ -178,9 +181,9 @@ def _write_to_mount(backend, disk):
     assert (disk / "file").read_text() == "again\n"
 
 
-def _start_with_full(backend, tmp):
+def _start_with_full(backend, tmp, limits):
     for room in [{"pages": 0}, *({"inodes": count} for count in (0, 1, 2, 5))]:
-        sb = Sandbox(backend)
+        sb = Sandbox(backend, limits=limits)
         with _filled(tmp, **room):
             try:
                 with sb:
