@@ -86,6 +86,8 @@ class RunningEngine:
     def restart(self):
         self.stop()
         self.socket.unlink(missing_ok=True)
+        # Docker takes a containerd that nobody has reaped yet for one that still runs.
+        (self.home.path / "run/docker/containerd/containerd.pid").unlink(missing_ok=True)
         _serve(self.kind, self.home, self._process)
 
 
