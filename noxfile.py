@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import nox
@@ -48,40 +47,26 @@ def lint(session: nox.Session) -> None:
     session.run("mypy")
 
 
+def main_tests(session: nox.Session) -> list[str]:
+    """`tests/run` has two sessions going at once, so each takes half of the cores."""
+    workers = len(os.sched_getaffinity(0)) // 2
+    options = ["-m", "not lab and not lab_full", "-n", str(workers if workers > 1 else 0), "--durations=15"]
+    return ["-m", "pytest", *options, *session.posargs]
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run pytest. Root runs it as an ordinary user too, side by side."""
+    """Run pytest."""
     session.install("-e", ".", *group("test"))
-    cores = len(os.sched_getaffinity(0)) // (2 if ROOT else 1)
-    args = [
-        "-m",
-        "pytest",
-        "-m",
-        "not lab and not lab_full",
-        "-n",
-        str(cores if cores > 1 else 0),
-        *session.posargs,
-    ]
+    session.run("python", *main_tests(session), env=pytest_env())
+
+
+@nox.session(name="tests-user", default=ROOT, venv_backend="none")
+def tests_user(session: nox.Session) -> None:
+    """Let root run the same tests as an ordinary user, who alone has the rootless engines."""
     if not ROOT:
-        session.run("python", *args, env=pytest_env())
-        return
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        account.start_python("test", group("test"), args, pytest_env(), log) as other,
-    ):
-        try:
-            session.run("python", *args, env=pytest_env())
-        except nox.command.CommandFailed:
-            failed = ["root"]
-        else:
-            failed = []
-        session.log(f"The same tests as {account.USER}:")
-        if other.wait():
-            failed.append(account.USER)
-        log.seek(0)
-        print(log.read(), end="", flush=True)
-    if failed:
-        session.error(f"pytest failed as {' and as '.join(failed)}")
+        session.skip("You are an ordinary user, so the session `tests` does this.")
+    as_ordinary_user(session, "test", main_tests(session), pytest_env())
 
 
 @nox.session(venv_backend="uv|venv")  # pip takes minutes over these 170 packages

@@ -15,7 +15,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 from . import CACHE, SYSTEM_PATH, say
 
@@ -69,7 +68,6 @@ def start_python(
     requirements: Sequence[str],
     args: Sequence[str],
     env: Mapping[str, str],
-    output: IO[str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start `python ARGS` as the user, in the venv `name` with the project and `requirements` installed."""
     with contextlib.ExitStack() as stack:
@@ -98,8 +96,6 @@ def start_python(
             group=user.pw_gid,
             extra_groups=[],
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
             start_new_session=True,  # Root's terminal is not the user's to control.
         )
         stack.callback(stop, process)

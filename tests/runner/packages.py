@@ -29,6 +29,7 @@ PACKAGES: dict[str, str | None] = {
     "podman": "podman",
     "procps": None,
     "python3-venv": None,
+    "qemu-system-x86": "qemu-system-x86_64",  # Now, so that nothing is installed while tests run.
     "rootlesskit": "rootlesskit",
     "runc": "runc",
     "runsc": "runsc",
