@@ -191,11 +191,7 @@ class Call:
             yield from offload(self.link.destroy)
             if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
                 raise self.link.error()
-        if (
-            ending
-            and (not self.outcome or ending.reason is None)
-            and not (self.channel.closed and self.outcome)
-        ):
+        if ending and not self._had_finished(ending):
             if ending.reason is None:
                 raise self.link.error()
             self.wall_time = time.monotonic() - self._started
@@ -203,6 +199,11 @@ class Call:
             return Outcome(), "memory" if ran_out else ending.reason
         assert self.outcome
         return self.outcome, self._reason(self.outcome)
+
+    def _had_finished(self, ending: Ending) -> bool:
+        """The outcome overtakes the output, so it is enough only for a handle, which asks for no more."""
+        is_handle = self.channel.request.get("follow") and ending.reason is not None
+        return self.outcome is not None and bool(self.channel.closed or is_handle)
 
     def _reason(self, outcome: Outcome) -> str:
         if self.timed_out:

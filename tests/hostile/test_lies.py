@@ -16,7 +16,7 @@ from isolate.protocol import frames, plain
 from isolate.protocol.multiplexer import QUESTIONS, STDIN, STDOUT
 from tests.waiting import eventually
 
-from .agent import CLOSE, CONTENT, DIRECTORY, END, entry, message, saved, survey
+from .agent import CLOSE, CONTENT, DIRECTORY, END, OUTCOME, entry, message, saved, survey
 from .conftest import OUTPUT, memory_below
 from .test_every_operation import OPERATIONS, needs
 
@@ -243,3 +243,14 @@ def test_any_reply_gives_a_result_or_a_typed_error(against, folder, operation, r
             json.dumps(outcome.to_dict(), allow_nan=False)
         str(outcome)
     assert os.listdir(folder) == []
+
+
+def test_a_call_whose_sandbox_dies_between_the_outcome_and_the_last_output_is_not_ok(against):
+    def act(request):
+        request.write(STDOUT, b"the first half")
+        request.tell(OUTCOME)
+        request.hang_up()
+
+    result = against(act).shell("true")
+    assert (result.ok, result.reason, result.state_lost) == (False, "signal", True)
+    assert result.stdout == "the first half"
