@@ -28,6 +28,8 @@ MODULES = """
 """.split()  # noqa: SIM905
 # For a machine that is emulated. These need no other file of the suite.
 SHORT = ["tempfile", "fileio", "mmap", "select", "epoll", "fcntl", "pty", "glob"]
+# With no IP sockets, as on landlock, these wait until their deadline for a server that could not start.
+NEED_LOOPBACK = ("test_multiprocessing", "test_asyncio")
 PAGE = CHECKOUT / "docs/reliability.md"
 # On this backend, every difference has to be on that page.
 ACCOUNTED_FOR = "process"
@@ -77,6 +79,11 @@ def differences(run, module, expected):
 
 def compare(name, suite, expected, pool, *, one_sandbox):
     """Print how `name` differs from the control, and return the cases that it does."""
+    if name == "landlock":
+        print(f"{name}: {' and '.join(NEED_LOOPBACK)} are left out, since it has no loopback")
+        expected = {
+            module: cases for module, cases in expected.items() if not module.startswith(NEED_LOOPBACK)
+        }
     with targets.prepare(name) as backend, contextlib.ExitStack() as stack:
         run = functools.partial(runs.in_a_new_sandbox, backend, suite)
         if one_sandbox:
@@ -87,7 +94,10 @@ def compare(name, suite, expected, pool, *, one_sandbox):
         print(f"  {name}: {case}: {' '.join(outcome.split())[:200]}")
     total = sum(map(len, expected.values()))
     passed, retried = total - len(missed), sum(count for _, count in results)
-    print(f"{name}: {passed} of {total} pass ({passed / total:.2%}), {retried} at a second try", flush=True)
+    print(
+        f"{name}: {passed} of {total} pass ({passed / (total or 1):.2%}), {retried} at a second try",
+        flush=True,
+    )
     return missed
 
 
