@@ -13,7 +13,8 @@ AT_ONCE = 16
 _AT_THE_LIMITS = {
     "output": "timeout 2 yes",
     "memory": "python -c 'x = bytearray(300 << 20)'",
-    "processes": "python -c 'import os, time\nfor _ in range(99): os.fork() or (time.sleep(1), os._exit(0))'",
+    # It stays until its children go, since a limit that is held by polling lets a short burst pass.
+    "processes": "python -c 'import os, time\nall(os.fork() for _ in range(99)); time.sleep(1)'",
     "disk": "head -c 100M /dev/zero > big; status=$?; rm big; exit $status",
     "cpus": "timeout 2 sh -c 'while :; do :; done'",
 }
