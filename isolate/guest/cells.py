@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _INTERRUPTS = 4
 # Of the host's patience, which is longer where the guest is slow.
 _SHARE_PER_INTERRUPT = 0.05
+# In a running copy no host waits for the cell, and the interpreter is slow until its memory has been read in.
+_SHARE_BEFORE_KILL_IN_A_COPY = 1.0
 # A cell's first output waits this long, 1 ms as a rule. A quick cell's then goes with its outcome, which
 # saves waking the agent and the host a second time.
 _SHARE_OF_SILENCE = 0.0002
@@ -180,7 +182,9 @@ class Cell(Job):
             processes.send(self.leader, signal.SIGINT)
             processes.send(self.leader, signal.SIGCONT)
             self.kill_members()
-            self.context.loop.call_later(self.context.setup["patience"] * _SHARE_PER_INTERRUPT, self.stop)
+            is_last_in_a_copy = self.channel.closed and self._interrupts == _INTERRUPTS
+            share = _SHARE_BEFORE_KILL_IN_A_COPY if is_last_in_a_copy else _SHARE_PER_INTERRUPT
+            self.context.loop.call_later(self.context.setup["patience"] * share, self.stop)
 
     def finish(self, **outcome: Any) -> None:
         self.context.loop.cancel(self.stop)

@@ -1,6 +1,8 @@
 import os
 import select
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,6 +12,7 @@ from isolate.backends.gvisor.runsc import Runsc
 from isolate.client import templates
 from tests import host
 from tests.backends import require
+from tests.waiting import seconds
 
 _FLAGS_OF_2022 = ("network", "ignore-cgroups", "host-uds", "host-fifo", "net-raw", "rootless")
 
@@ -56,6 +59,21 @@ def test_proc_does_not_keep_dead_processes(release):
     with Sandbox(release) as sb:
         mounts = [line.split() for line in sb.files.read_text("/proc/self/mounts").splitlines()]
     assert "dentry_cache_limit=0" in [options for _, path, _, options, *_ in mounts if path == "/proc"][-1]
+
+
+def test_a_copy_keeps_its_variables_if_the_interrupted_cell_is_slow_to_end():
+    """As it is in a microVM whose memory has yet to be read in. A timeout's grace would have run out."""
+    code = """import signal, time; kept = 42
+try:
+    print(flush=True); time.sleep(300)
+finally:
+    signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(3)"""
+    began = threading.Event()
+    with ThreadPoolExecutor() as threads, Sandbox(require(Gvisor())) as sb:
+        threads.submit(sb.run, code, on_stdout=lambda text: began.set())
+        assert began.wait(seconds(20))
+        with sb.fork(memory=True) as copy:
+            assert copy.run("kept").value == 42
 
 
 def test_sockets_and_fifos_in_a_mount_do_not_lead_to_the_host(release, tmp_path_factory):
