@@ -47,6 +47,10 @@ class Family:
         members = (self._read(int(name)) for (name, _), is_member in verdicts.items() if is_member)
         return {process.pid: process for process in members if process}
 
+    def forget(self) -> None:
+        """The verdicts grow with the host's process table, so they should not wait for the collector."""
+        self._verdicts = {}
+
     def _trace(self, pid: int) -> bool | None:
         """Follow the line of parents. None if one of them went away meanwhile."""
         process = self._read(pid)

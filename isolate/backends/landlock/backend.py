@@ -203,6 +203,7 @@ class _FamilyMeter(Meter):
     def __init__(self, compartment: Compartment, cleanup: ExitStack) -> None:
         super().__init__(compartment.root, cleanup)
         self._family = Family(self.proc, compartment.pid)
+        cleanup.callback(self._family.forget)
 
     def pids(self) -> list[int]:
         return list(self.table())
