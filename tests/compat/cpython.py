@@ -98,6 +98,8 @@ def compare(name, suite, expected, pool, *, one_sandbox):
         f"{name}: {passed} of {total} pass ({passed / (total or 1):.2%}), {retried} at a second try",
         flush=True,
     )
+    if total and not passed:
+        sys.exit(f"Nothing ran on {name}. A microVM has only the caller's Python, so call with the system's.")
     return missed
 
 
