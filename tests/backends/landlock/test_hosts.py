@@ -9,6 +9,7 @@ import pytest
 from tests import host
 from tests.backends import require
 from tests.lab.test_lab import lab
+from tests.runner import CACHE
 from tests.support import archives, engines
 
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -210,5 +211,5 @@ def test_it_holds_on_a_kernel_with_an_old_landlock():
 def test_the_whole_suite_passes_on_a_kernel_with_an_old_landlock(options):
     tests = ["tests/backends/landlock/test_life.py", "tests/conformance", "--timeout=900"]
     options = ["--user", "--timeout", "3400", "--env", "ISOLATE_TEST_BACKENDS=landlock", *SLOWLY, *options]
-    done = lab(*options, "--", "python", *GUARDS, *tests)
+    done = lab(*options, f"--share={CACHE}", "--", "python", *GUARDS, *tests)
     assert done.returncode == 0, done.stdout.decode()
