@@ -72,9 +72,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
+
 def shortage(error: OSError, cause: str) -> BackendUnavailableError | None:
     """The error for a start that failed for want of descriptors, processes or memory."""
-    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+    if error.errno in SHORTAGES:
         return BackendUnavailableError(
             f"The host ran short while starting the sandbox: {cause}.",
             "Close other sandboxes, or raise the limits on open files and processes (ulimit -n, -u).",

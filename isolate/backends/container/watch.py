@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 from contextlib import ExitStack
 
 import attrs
 
+from ...errors import SHORTAGES
 from ...guest import libc
 from ...linux import pidfds
 from ...linux.cgroups.ceilings import Ceiling, ceilings
@@ -32,7 +32,7 @@ def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
         listing = os.fsdecode(process.read("cgroup"))
         root = os.open(f"/proc/{pid}/root", os.O_PATH)
     except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        if error.errno in SHORTAGES:
             raise  # a shortage of ours is no reason to take the engine's word
         return False
     cleanup.callback(os.close, root)
