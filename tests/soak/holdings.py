@@ -1,6 +1,5 @@
 """How much this program and its helpers hold, and whether that has grown."""
 
-import ctypes
 import gc
 import glob
 import os
@@ -34,8 +33,6 @@ def _family(pid):
 def measure(backend, ids, spared):
     """`ids` are those of every sandbox so far. The processes `spared`, with their families, are an engine."""
     gc.collect()
-    # What is free in the arenas of sixteen threads swings by several MiB either way, and is not growth.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     ours = [pid for top in census.children(os.getpid()) if top not in spared for pid in (top, *_family(top))]
     living = list(filter(host.is_running, ours))
     # An engine starts a sandbox's processes elsewhere, and the agent's last argument is its id.

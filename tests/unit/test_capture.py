@@ -1,12 +1,9 @@
-import collections
-import gc
-import sys
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate.client.exchange import Capture
 from isolate.client.steps import run_blocking
+from tests import host
 
 
 def fill(capture, chunks):
@@ -35,12 +32,13 @@ def test_exactly_the_limit_is_not_truncated():
     assert fill(Capture(3), [b"abc", b"d"]).value() == b"acd"
 
 
-def size_with_contents(value):
-    inside = gc.get_referents(value) if isinstance(value, dict | list | tuple | collections.deque) else ()
-    return sys.getsizeof(value) + sum(map(size_with_contents, inside))
-
-
 def test_tiny_chunks_take_no_more_room_than_large_ones():
-    capture = fill(Capture(10_000), (b"%02d" % (n % 100) for n in range(20_000)))
-    # Not tracemalloc, which at this size is swayed by what other threads allocate meanwhile.
-    assert 10_000 <= size_with_contents(vars(capture)) < 30_000
+    """In a program of its own, since tracemalloc also counts what other tests' threads allocate."""
+    script = """
+        import tracemalloc
+        from tests.unit.test_capture import Capture, fill
+        tracemalloc.start()
+        fill(Capture(10_000), (b"%02d" % (n % 100) for n in range(20_000)))
+        print(tracemalloc.get_traced_memory()[1])
+    """
+    assert int(host.output_of(None, script)) < 30_000
