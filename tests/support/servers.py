@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import select
 import socketserver
 import ssl
 import threading
@@ -78,15 +79,28 @@ class Server(socketserver.ThreadingTCPServer):
         self.name, self.port = name, self.server_address[1]
         self.entry = f"{name}:{self.port}"
         self.url = f"{'https' if signer else 'http'}://{self.entry}"
-        self.connections, self.seen, self.routes = 0, [], {}
+        self.seen, self.routes = [], {}
+        self._accepted, self._accepting = 0, threading.Condition()
         self.fallback = lambda request: request.reply(name.encode())
         self._context = signer and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if signer:
             signer.issue_cert(name).configure_cert(self._context)
 
-    def verify_request(self, request, address):
-        self.connections += 1
-        return True
+    @property
+    def connections(self):
+        """How many there have been. A client is connected before it is accepted, so wait for the queue."""
+        queue = select.poll()
+        queue.register(self, select.POLLIN)
+        with self._accepting:
+            assert self._accepting.wait_for(lambda: not queue.poll(0), timeout=60)
+            return self._accepted
+
+    def get_request(self):
+        with self._accepting:
+            request = super().get_request()
+            self._accepted += 1
+            self._accepting.notify_all()
+        return request
 
     def finish_request(self, request, address):
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:  # a client has left
