@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 from tests.waiting import seconds
@@ -104,3 +105,14 @@ def own_python(prefix):
     """Make a virtual environment whose interpreter is a copy that this user owns."""
     subprocess.run([sys.executable, "-m", "venv", "--copies", "--without-pip", prefix], check=True)
     return prefix / "bin/python"
+
+
+@contextlib.contextmanager
+def memory_below(size):
+    """What Python allocates in the block, in any thread, stays below `size` at its peak."""
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < size
+    finally:
+        tracemalloc.stop()

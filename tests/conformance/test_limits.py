@@ -1,12 +1,12 @@
 """Every limit, by whichever mechanism the host gives. Each load is bounded, in case its limit fails."""
 
-import tracemalloc
 import warnings
 
 import pytest
 
 from isolate import Limits, Sandbox, SandboxClosedError, WeakerIsolationWarning
 from isolate.backends.base import WATCHDOG
+from tests.host import memory_below
 from tests.waiting import eventually, seconds, time_to_get_going
 
 MIB = 1024 * 1024
@@ -131,15 +131,10 @@ def test_output_and_the_default_timeout(make, sb):
     assert (error.reason, error.truncated, error.state_lost) == ("exception", True, False)
 
     assert sandbox.exec(["sleep", str(soon + 0.1)], timeout=None).ok
-    tracemalloc.start()
-    try:
+    with memory_below(10 * MIB):
         flood = sandbox.shell("echo head; yes")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert (flood.reason, flood.truncated, len(flood.stdout)) == ("timeout", True, 1000)
     assert flood.stdout.startswith("head\ny\n")
-    assert peak < 10 * MIB
 
 
 def test_lifetime(make, sb):

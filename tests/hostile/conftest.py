@@ -1,5 +1,4 @@
 import contextlib
-import tracemalloc
 
 import pytest
 
@@ -40,13 +39,3 @@ def against(monkeypatch):
             return sb
 
         yield start
-
-
-@contextlib.contextmanager
-def memory_below(size):
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < size
-    finally:
-        tracemalloc.stop()

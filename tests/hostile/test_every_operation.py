@@ -10,10 +10,10 @@ import pytest
 from isolate import AsyncSandbox, Mount, Network, ProtocolError, Result, SandboxError
 from isolate.protocol import frames
 from isolate.protocol.multiplexer import REPLY, STDERR, STDIN, WINDOW
+from tests.host import memory_below
 from tests.waiting import seconds
 
 from .agent import OUTCOME, Impostor, message
-from .conftest import memory_below
 
 CHUNK = bytes(frames.MAX_DATA)
 HURRY = 0.01

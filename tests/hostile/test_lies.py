@@ -14,10 +14,11 @@ from isolate import InstallError, Mount, Network, ProtocolError, SandboxError, S
 from isolate.guest.relay import MOST_CONNECTIONS
 from isolate.protocol import frames, plain
 from isolate.protocol.multiplexer import QUESTIONS, STDIN, STDOUT
+from tests.host import memory_below
 from tests.waiting import eventually
 
 from .agent import CLOSE, CONTENT, DIRECTORY, END, OUTCOME, entry, message, saved, survey
-from .conftest import OUTPUT, memory_below
+from .conftest import OUTPUT
 from .test_every_operation import OPERATIONS, needs
 
 HUGE = 10**5000  # too long for `str`

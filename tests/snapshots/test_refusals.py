@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import tracemalloc
 from unittest import mock
 
 import pytest
@@ -13,6 +12,7 @@ from isolate.backends import Process
 from isolate.snapshots import archive
 from isolate.snapshots.archive import Member
 from tests.backends import require
+from tests.host import memory_below
 
 from .files import packed
 
@@ -177,10 +177,5 @@ def test_installed_packages_reach_a_python_that_started_before_the_restore(make,
 def test_memory_does_not_grow_with_the_files(make):
     sb = make()
     sb.shell("head -c 40M /dev/zero > big").check()
-    tracemalloc.start()
-    try:
-        with sb.fork(memory=False) as twin:
-            assert twin.files.stat("big").size == 40 << 20
-        assert tracemalloc.get_traced_memory()[1] < 16 << 20
-    finally:
-        tracemalloc.stop()
+    with memory_below(16 << 20), sb.fork(memory=False) as twin:
+        assert twin.files.stat("big").size == 40 << 20
