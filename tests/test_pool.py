@@ -79,10 +79,10 @@ def test_one_that_expired_while_it_waited_is_replaced_and_lives_from_its_lease()
         with pool.sandbox() as sb:
             assert invert(sb, 2) == 0.5
         time.sleep(1)
+        asked = time.monotonic()
         with pool.sandbox() as sb:
-            leased = time.monotonic()
             assert eventually(lambda: not sb.alive)
-            assert time.monotonic() - leased > 1.4
+            assert time.monotonic() - asked > 1.49
 
 
 def test_bad_arguments_and_failed_starts_are_raised():

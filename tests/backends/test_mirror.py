@@ -15,6 +15,7 @@ from isolate.protocol import frames, plain
 from tests.backends import require
 from tests.backends.copying import VIEW, Copying
 from tests.host import contents, plant, token
+from tests.waiting import time_to_get_going
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::isolate.WeakerIsolationWarning")
 
@@ -67,7 +68,7 @@ def test_every_call_is_a_boundary(sb, shared, tmp_path):
     writers = [
         lambda: sb.run("open('new', 'w').close()"),
         lambda: sb.exec(["touch", "new"]),
-        lambda: sb.shell("touch new; sleep 300", timeout=0.3),
+        lambda: sb.shell("touch new; sleep 300", timeout=time_to_get_going(sb)),
         lambda: sb.files.write_text("new", ""),
         lambda: sb.files.upload(plant(tmp_path, {"up": ""}) / "up", "new"),
         waited,

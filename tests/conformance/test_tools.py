@@ -2,11 +2,11 @@ import asyncio
 import contextvars
 import sys
 import threading
-import time
 
 import pytest
 
 from isolate import AsyncSandbox, Limits, PolicyError, ProtocolError, Sandbox
+from tests.waiting import eventually, time_to_get_going
 
 
 class QuotaError(LookupError):
@@ -144,20 +144,20 @@ def test_eight_async_tools_run_at_once_and_no_more(tooled, on_host):
 
 def test_the_timeout_stops_the_code_while_a_plain_tool_is_busy(tooled, on_host):
     def busy():
-        deadline = time.monotonic() + 20
-        while not tooled.files.exists("stopped") and time.monotonic() < deadline:
-            time.sleep(0.02)
-        seen.append(tooled.files.exists("stopped"))
+        seen.append(eventually(lambda: tooled.files.exists("stopped")))
         return "late"
 
     seen = []
     on_host.append(busy)
-    result = tooled.run("try:\n    host()\nfinally:\n    open('stopped', 'w').close()", timeout=0.3)
+    code = "try:\n    host()\nfinally:\n    open('stopped', 'w').close()"
+    result = tooled.run(code, timeout=time_to_get_going(tooled))
     assert (result.reason, result.state_lost, seen) == ("timeout", False, [True])
     assert tooled.run("double(4)").value == 8
 
 
-def test_the_timeout_cancels_an_async_tool_on_the_callers_loop(backend):
+def test_the_timeout_cancels_an_async_tool_on_the_callers_loop(backend, tooled):
+    soon = time_to_get_going(tooled)
+
     async def main():
         cancelled, loop = asyncio.Event(), asyncio.get_running_loop()
 
@@ -170,7 +170,7 @@ def test_the_timeout_cancels_an_async_tool_on_the_callers_loop(backend):
 
         async with AsyncSandbox(backend, tools={"hang": hang, "double": double, "length": len}) as sb:
             assert (await sb.run("double(length('abc'))")).value == 6
-            assert (await sb.run("hang()", timeout=0.3)).reason == "timeout"
+            assert (await sb.run("hang()", timeout=soon)).reason == "timeout"
             await asyncio.wait_for(cancelled.wait(), 10)
 
     asyncio.run(main())

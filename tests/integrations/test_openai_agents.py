@@ -126,7 +126,7 @@ async def test_terminals(backend):
             await session.pty_write_stdin(session_id=piped.process_id, chars="x")
         launcher = await session.pty_exec_start("sleep 602 & echo left", yield_time_s=30)
         assert (launcher.output, launcher.exit_code) == (b"left\n", 0)
-        assert await output(session, "pgrep -cx sleep") == "2\n"
+        await output(session, "until [ $(pgrep -cx sleep) = 2 ]; do :; done", timeout=30)
         await session.pty_terminate_all()
         assert (await session.exec("pgrep -cx sleep")).stdout == b"0\n"
 
