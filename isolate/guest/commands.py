@@ -201,6 +201,9 @@ class Command(Worker):
 
     def stop(self) -> None:
         # Until the keeper has named the command, there is nothing to find; it is stopped then.
+        if self._pid and not self.finished:  # later, its number may be another's
+            # A group is killed in one step, which no fork outruns. The search is for those that left it.
+            processes.send(-self._pid, signal.SIGKILL)
         if self._pid and (self.leader or not self._keeper_adopts):
             self.kill_members()
         if self.leader:

@@ -14,6 +14,7 @@ from isolate.backends import Process
 from isolate.backends.base import WATCHDOG
 from tests import host
 from tests.backends import require
+from tests.conformance import targets
 from tests.host import plant, token
 from tests.support import images
 from tests.waiting import eventually
@@ -117,6 +118,26 @@ def test_a_stopped_agent_does_not_keep_a_detached_child_past_the_deadline(tmp_pa
         assert len(list(filter(host.is_running, pids))) > 1
         assert (sb.run("1", timeout=0.1).reason, sb.alive) == ("timeout", False)
         assert eventually(lambda: not any(map(host.is_running, pids)))
+
+
+@pytest.mark.parametrize("name", ["landlock", "process", "gvisor"])
+def test_stopping_a_command_finds_processes_that_keep_moving_to_new_sessions(name):
+    """No signal to a group reaches these eight chains. They end with the sandbox, or after a minute."""
+    code = """
+import os, time
+end = time.time() + 60
+for _ in range(3): os.fork()
+while time.time() < end:
+    if os.fork(): os._exit(0)
+    os.setsid(), os.utime("."), time.sleep(0.01)
+"""
+    with targets.prepare(name) as backend, Sandbox(require(backend)) as sb:
+        sb.shell("touch -d @0 .").check()
+        with sb.spawn(["sh", "-c", 'python -c "$0"; sleep 300', code]) as command:
+            assert eventually(lambda: sb.files.stat(".").modified)
+            command.kill()
+            assert command.wait() == 137
+        assert sb.shell("touch -d @0 .; sleep 0.2; stat -c %Y .").stdout == "0\n"
 
 
 def test_a_later_sandbox_finds_nothing_of_an_earlier_one_in_its_memory(tmp_path):
