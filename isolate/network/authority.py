@@ -76,6 +76,9 @@ def _server_context(leaf: x509.Certificate, key: ec.EllipticCurvePrivateKey) -> 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     context.options |= ssl.OP_NO_RENEGOTIATION
+    # From so near, a ticket arrives just as the client sends its request. One that reads in a second thread,
+    # as `websockets.sync` does, then enters OpenSSL twice at once and can lose the request.
+    context.num_tickets = 0
     # `ssl` loads a key only from a file, so the file gets it under a password that is never written.
     password = os.urandom(32).hex().encode()
     sealed = serialization.BestAvailableEncryption(password)

@@ -1,5 +1,6 @@
 """Secrets, and real programs that use them."""
 
+import asyncio
 import base64
 import logging
 import ssl
@@ -8,10 +9,11 @@ import threading
 
 import pytest
 import trustme
-from websockets.sync.server import serve as serve_websockets
+from websockets.asyncio.server import serve as serve_websockets
 
 from isolate import Network, Secret
 from isolate.client.connection import Connection
+from isolate.network.inside import PROXY_PORT
 from isolate.network.secrets import Substitution
 from tests.cli.command import isolate
 from tests.host import descendants, read_process, token
@@ -174,25 +176,40 @@ def test_events_are_not_held_back(make, serve):
 
 
 def test_a_websocket_gets_the_secret(make, serve):
+    # Both ends use asyncio: the library's threaded ones use a TLS socket from two threads, which is unsafe.
     context, keys = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
     authority().issue_cert("api.test").configure_cert(context)
 
-    def talk(peer):
+    async def talk(peer):
         keys.append(peer.request.headers["Key"])
-        peer.send(peer.recv()[::-1])
+        await peer.send((await peer.recv())[::-1])
 
-    with serve_websockets(talk, "127.0.0.1", 0, ssl=context) as server:
-        threading.Thread(target=server.serve_forever).start()
-        entry = f"api.test:{server.socket.getsockname()[1]}"
+    def ask_ten_times(entry):  # since the two ends race to close
         sb = make(network=Network([entry], {"api.test": "127.0.0.1"}), secrets=[Secret("KEY", KEY, [entry])])
         code = f"""
-import os; from websockets.sync.client import connect
-with connect("wss://{entry}", additional_headers={{"Key": os.environ["KEY"]}}) as peer:
-    peer.send("abc"); answer = peer.recv()
+import os; from websockets.asyncio.client import connect
+async with connect("wss://{entry}", additional_headers={{"Key": os.environ["KEY"]}}) as peer:
+    await peer.send("abc"); answer = await peer.recv()
 answer"""
-        # Many times, since the two ends race to close.
-        assert [sb.run(code).check().value for _ in range(10)] == ["cba"] * 10
+        return [sb.run(code).check().value for _ in range(10)]
+
+    async def main():
+        async with serve_websockets(talk, "127.0.0.1", 0, ssl=context) as server:
+            return await asyncio.to_thread(ask_ten_times, f"api.test:{server.sockets[0].getsockname()[1]}")
+
+    assert asyncio.run(main()) == ["cba"] * 10
     assert keys == [KEY] * 10
+
+
+def test_the_proxy_sends_no_session_ticket_for_a_threaded_client_to_trip_on(make, serve):
+    api = serve("api.test", tls=True)
+    code = f"""
+import http.client
+client = http.client.HTTPSConnection("127.0.0.1", {PROXY_PORT})
+client.set_tunnel("{api.entry}"); client.request("GET", "/")
+[client.getresponse().read(), client.sock.version(), client.sock.session.has_ticket]"""
+    assert make(**with_key(api)).run(code).check().value == [b"api.test", "TLSv1.3", False]
+    assert make(network=reaching(api)).run(code).check().value == [b"api.test", "TLSv1.3", True]
 
 
 def test_the_command_line(backend, serve, index, monkeypatch):
