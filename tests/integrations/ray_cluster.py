@@ -74,7 +74,7 @@ def scenario():
         SandboxClosedError,
         UnsupportedError,
     )
-    from isolate.integrations.ray import RayPool
+    from isolate.integrations.ray import RayPool, placement
     from tests.waiting import eventually
 
     def where(sb, number):
@@ -100,6 +100,7 @@ def scenario():
         assert type(failure) is ExecutionError
 
         doomed = second.node_id
+        to_map, to_lease = (RayPool(backend="gvisor", limits=small) for _ in range(2))
 
         def stall_on_second(sb, number):
             if ray.get_runtime_context().get_node_id() == doomed:
@@ -129,6 +130,13 @@ def scenario():
                 sb.run("1")
             with pytest.raises(BackendUnavailableError, match="runsc is not on PATH"):
                 list(deep.map(where, [1]))
+
+        # By now Ray knows that the node is dead. These two pools last looked while it lived.
+        with mock.patch.object(placement, "_SECONDS_BETWEEN_LOOKS", 600), to_map, to_lease:
+            with pytest.raises(BackendUnavailableError, match="runsc is not on PATH"):
+                list(to_map.map(where, [1]))
+            with pytest.raises(BackendUnavailableError, match="runsc is not on PATH"), to_lease.sandbox():
+                pass
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -77,9 +78,15 @@ class RemoteSandbox(_Proxy):
             return
 
 
-def answer(reference: Any) -> Any:
+@contextmanager
+def closed_if_lost() -> Iterator[None]:
     try:
-        outcome = ray.get(reference)
+        yield
     except RayError as error:
         raise SandboxClosedError(f"The sandbox is gone, with its lease or its node: {error}") from None
+
+
+def answer(reference: Any) -> Any:
+    with closed_if_lost():
+        outcome = ray.get(reference)
     return node.unwrap(outcome)

@@ -49,10 +49,10 @@ class Placement:
         nodes = self.able_nodes(wait_for_all=True)
         return sum(self._room(self._living.get(id, {})) for id in nodes) or 1
 
-    def able_nodes(self, *, wait_for_all: bool = False) -> list[str]:
+    def able_nodes(self, *, wait_for_all: bool = False, look_now: bool = False) -> list[str]:
         """Raises if there is none. A node that has just joined is used once its probe is through."""
         with self._lock:
-            if time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            if look_now or time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
                 self._look()
             for id in list(self._probes):
                 self._collect(id, _SECONDS_TO_PROBE if wait_for_all or not self._able() else 0)

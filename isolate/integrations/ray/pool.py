@@ -10,13 +10,13 @@ from typing import Any, Self, TypeVar, Unpack
 
 import attrs
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, RayError, RayTaskError, TaskUnschedulableError
 
 from ... import Policy, PolicyError, PolicyFields, Sandbox, SandboxArguments, SandboxClosedError
 from ...backends import Backend
 from ...pool.pool import Mapper
 from . import node, placement
-from .lease import RemoteSandbox, answer
+from .lease import RemoteSandbox, closed_if_lost
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -73,9 +73,10 @@ class RayPool(Mapper):
                 self._holders.add(holder)
                 cleanup.callback(self._dismiss, holder)
                 opening = holder.open.remote()
-                if self._arrives(opening, nodes, deadline):
-                    break
-            sandbox = RemoteSandbox(holder, *answer(opening))
+                with closed_if_lost():
+                    if outcome := self._outcome(opening, nodes, deadline):
+                        break
+            sandbox = RemoteSandbox(holder, *node.unwrap(outcome))
             cleanup.callback(sandbox.close)
             yield sandbox
 
@@ -102,7 +103,7 @@ class RayPool(Mapper):
                 task = placement.job.options(**self._placement.options(nodes))
                 reference = task.remote(self._arguments, function, item)
                 try:
-                    outcome = ray.get(reference) if self._arrives(reference, nodes, None) else None
+                    outcome = self._outcome(reference, nodes, None)
                 except RayTaskError:  # the function or its result could not be pickled
                     raise
                 except RayError as error:
@@ -117,15 +118,21 @@ class RayPool(Mapper):
                 ray.cancel(reference, force=True)
         raise SandboxClosedError(f"The job's worker or node died {_ATTEMPTS} times: {losses[-1]}")
 
-    def _arrives(self, reference: Any, nodes: list[str], deadline: float | None) -> bool:
-        """False if all the nodes that it could run on have gone, since Ray would wait for them for ever."""
+    def _outcome(self, reference: Any, nodes: list[str], deadline: float | None) -> node.Outcome | None:
+        """None if all the nodes that it could run on have gone. Ray then refuses it, or waits for ever."""
         while not ray.wait([reference], timeout=_SECONDS_BETWEEN_CHECKS)[0]:
             self._check_open()
             if deadline is not None and time.monotonic() > deadline:
                 raise TimeoutError("no node had room for a sandbox in time")
             if set(nodes).isdisjoint(self._placement.able_nodes()):
-                return False
-        return True
+                return None
+        try:
+            outcome: node.Outcome = ray.get(reference)
+        except (TaskUnschedulableError, ActorUnschedulableError):
+            if set(nodes).isdisjoint(self._placement.able_nodes(look_now=True)):
+                return None
+            raise
+        return outcome
 
     @contextmanager
     def _place(self, timeout: float | None) -> Iterator[None]:
