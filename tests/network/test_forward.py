@@ -35,7 +35,7 @@ def count(forward, size):
 def test_a_forward_works_once_the_server_listens_and_closing_cuts_it(make, address):
     sb = make()
     with sb.forward(9000) as forward:
-        with dial(forward) as early, pytest.raises(ConnectionResetError):
+        with pytest.raises(ConnectionResetError), dial(forward) as early:  # `connect` may see it already
             early.recv(1)
         sb.run(_COUNTER, variables={"address": address}).check()
         waiting = dial(forward)
