@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 
@@ -17,6 +18,18 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each test's collection would walk all that is imported
+
+
+@pytest.fixture(autouse=True)
+def _garbage_is_the_tests_own():
+    """What a test leaves open in a cycle fails that test, and not whichever runs at the next collection."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session", params=targets.chosen())

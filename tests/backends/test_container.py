@@ -224,6 +224,7 @@ def test_a_private_podman_service_and_its_container_go_with_the_owner():
 
 @ordinary_user
 @pytest.mark.parametrize("kind", engines.KINDS)
+@engines.sdk_may_fail_to_connect
 def test_an_engine_that_dies_in_a_call_and_stays_stopped(kind, monkeypatch):
     with engines.running(kind) as engine, ThreadPoolExecutor() as pool:
         for name, value in engine.home.env.items():

@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import hashlib
 import json
 import os
@@ -87,7 +86,7 @@ def test_without_skopeo_the_engine_pulls(kind, registry, pack, tmp_path, monkeyp
                 resolve(f"{registry.host}/absent", cleanup)
 
 
-@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")  # The SDK's, when it cannot connect.
+@engines.sdk_may_fail_to_connect
 @pytest.mark.parametrize("kind", engines.KINDS)
 def test_an_engine_that_stops_in_the_middle(kind, pack, monkeypatch, cleanup, refused):
     with engines.running(kind) as engine:
@@ -99,7 +98,6 @@ def test_an_engine_that_stops_in_the_middle(kind, pack, monkeypatch, cleanup, re
             resolve("localhost/app:1", cleanup)
         with refused(BackendUnavailableError, f"(?s){engine.url} failed to answer.*Start it"):
             resolve("localhost/app:1", cleanup)
-    gc.collect()
 
 
 @pytest.mark.parametrize("variable", ["ISOLATE_ENGINE", "DOCKER_HOST", "CONTAINER_HOST"])

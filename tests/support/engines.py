@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import attrs
+import pytest
 
 from isolate import tether
 from isolate.engine import discovery
@@ -27,6 +28,8 @@ SETTINGS = {
     "registries.conf": '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n',
     "daemon.json": "{}",
 }
+# The SDK leaves its socket open when it cannot connect, and a dying engine may still pass our probe.
+sdk_may_fail_to_connect = pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
 
 
 @attrs.frozen
