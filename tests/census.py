@@ -1,5 +1,7 @@
 """What this program and its sandboxes hold on the host. Nothing of anybody else's is counted."""
 
+import asyncio
+import contextlib
 import gc
 import glob
 import os
@@ -8,6 +10,7 @@ import threading
 
 from isolate.backends import Container
 from isolate.backends.container.spec import LABEL
+from isolate.client.reactor import reactor
 from isolate.guest import libc
 from tests import host
 from tests.waiting import eventually
@@ -42,8 +45,21 @@ def helpers():
     }
 
 
+def open_files():
+    """What each descriptor leads to. It is read on the reactor, between any watchdog's looks into /proc."""
+
+    async def look():
+        found = {}
+        for fd in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(FileNotFoundError):  # the listing's own
+                found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+        return found
+
+    return asyncio.run_coroutine_threadsafe(look(), reactor()).result()
+
+
 def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    return len(open_files())
 
 
 def containers(backend):

@@ -8,6 +8,7 @@ import tomllib
 import pytest
 
 from isolate import BackendUnavailableError, Mount, Sandbox, UnsupportedError
+from tests import census
 from tests.host import CHECKOUT, plant
 
 EXAMPLE = CHECKOUT / "examples/bubblewrap"
@@ -53,10 +54,10 @@ def test_what_cannot_start_or_be_honoured_is_named(tmp_path):
 
     failing = plant(tmp_path, {"bwrap": "#!/bin/sh\necho out of order >&2"}) / "bwrap"
     failing.chmod(0o755)
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = census.descriptors()
     with pytest.raises(BackendUnavailableError, match=r"did not start the agent\. out of order"):
         Sandbox(Bubblewrap(str(failing))).run("1")
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert census.descriptors() <= descriptors
     with pytest.raises(UnsupportedError, match=r"^mounts: /etc/mine is in /etc"):
         Sandbox("bubblewrap", mounts=[Mount(tmp_path, "/etc/mine")]).run("1")
 

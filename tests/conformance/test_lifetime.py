@@ -1,13 +1,12 @@
 import asyncio
 import gc
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from isolate import Mount, Sandbox, SandboxClosedError
-from tests import host
+from tests import census, host
 from tests.waiting import eventually, seconds
 
 
@@ -104,7 +103,7 @@ def test_signals_that_the_caller_ignores_or_blocks_do_not_carry_over(backend):
 
 def test_close_ends_calls_under_way_and_may_be_repeated(make):
     gc.collect()
-    earlier, descriptors = host.descendants(), len(os.listdir("/proc/self/fd"))
+    earlier, descriptors = host.descendants(), census.descriptors()
     sb, started = make(), threading.Event()
     with ThreadPoolExecutor() as pool:
         call = pool.submit(sb.shell, "echo started; sleep 300", on_stdout=lambda text: started.set())
@@ -116,7 +115,7 @@ def test_close_ends_calls_under_way_and_may_be_repeated(make):
     assert not sb.alive
     assert_none_is_left(sb.id, earlier)
     assert not host.cgroups_named(sb.id)
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert census.descriptors() <= descriptors
     for use in (lambda: sb.run("1"), sb.files.list, sb.changes, sb.__enter__):
         with pytest.raises(SandboxClosedError):
             use()
@@ -148,9 +147,9 @@ def test_a_failed_start_leaves_nothing(backend, tmp_path, mode):
     sb = Sandbox(backend, mounts=[Mount(source, "/data", mode)])
     source.rmdir()
     gc.collect()
-    earlier, descriptors = host.descendants(), len(os.listdir("/proc/self/fd"))
+    earlier, descriptors = host.descendants(), census.descriptors()
     with pytest.raises(ValueError, match=str(source)), sb:
         pass
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert census.descriptors() <= descriptors
     assert_none_is_left(sb.id, earlier)
     assert not host.cgroups_named(sb.id)

@@ -12,6 +12,7 @@ from isolate import PolicyError
 from isolate.cli.images import images as command
 from isolate.images import inventory, resolve
 from isolate.images.store import Store
+from tests import census
 from tests.support import archives, images
 from tests.waiting import eventually
 
@@ -101,11 +102,11 @@ def test_a_damaged_image_is_reported_and_prune_repairs_it(pack, cache, damage):
 
 def test_no_descriptor_stays_open(pack):
     bad = pack(archives.oci_files([archives.tar(archives.file("a/b"), archives.file("a/b/c"))]))
-    before = set(os.listdir("/proc/self/fd"))
+    before = census.open_files().keys()
     hello(pack(saying("one")))
     with pytest.raises(PolicyError):
         hello(bad)
-    assert set(os.listdir("/proc/self/fd")) <= before
+    assert census.open_files().keys() <= before
 
 
 def test_progress_goes_only_to_a_terminal(pack):

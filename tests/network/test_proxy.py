@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import threading
 
@@ -28,6 +27,7 @@ from isolate.client.steps import run_blocking
 from isolate.network import proxy, visit
 from isolate.plan import Plan
 from isolate.protocol.multiplexer import Multiplexer
+from tests import census
 from tests.host import token
 from tests.support.servers import echo, reaching
 from tests.waiting import eventually, seconds
@@ -51,7 +51,7 @@ def test_an_empty_list_is_no_network(make, serve, network):
 
 def test_each_sandbox_has_its_own_list_and_the_host_no_new_listener(make, serve):
     def listeners():
-        own = {os.readlink(e.path) for e in os.scandir("/proc/self/fd") if os.path.lexists(e.path)}
+        own = census.open_files().values()
         with open("/proc/self/net/tcp") as table:
             return {row[1] for row in map(str.split, table) if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
@@ -236,7 +236,7 @@ def test_connections_past_the_cap_wait_and_nothing_is_left_on_the_host(backend, 
     api = serve("api.test")
     with Sandbox(backend, network=reaching(api)):
         pass
-    descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
+    descriptors, threads = census.descriptors(), threading.active_count()
     with Sandbox(backend, network=reaching(api)) as sb:
         code = """
 held, late = [proxy() for _ in range(256)], proxy()
@@ -244,7 +244,7 @@ late.sendall(request); late.settimeout(0.3); late.recv(1)"""
         assert cell(sb, code, request=get(f"{api.url}/").encode()).error.name == "TimeoutError"
         assert threading.active_count() <= threads
         assert sb.run("held.pop().close(); late.settimeout(20); late.recv(12)").value == b"HTTP/1.1 200"
-    assert eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
+    assert eventually(lambda: census.descriptors() <= descriptors)
 
 
 def test_an_idle_connection_is_closed(make, serve, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 
 from isolate.errors import BackendUnavailableError, PolicyError
 from isolate.linux.cgroups import CgroupParent, delegation, hierarchies
+from tests import census
 
 MiB = 2**20
 
@@ -162,14 +163,14 @@ def test_a_child_joins_every_directory(launcher, parent, create):
 
 
 def test_entrances_are_not_inherited_and_nothing_else_stays_open(create):
-    before = os.listdir("/proc/self/fd")
+    before = census.open_files().keys()
     group = create(memory=64 * MiB, processes=8)
     group.oom_kills()
     group.memory_in_use()
     for fd in group.open_entrances():
         assert not os.get_inheritable(fd)
         os.close(fd)
-    assert os.listdir("/proc/self/fd") == before
+    assert census.open_files().keys() == before
 
 
 def test_memory_past_the_limit_is_killed_and_counted(launcher, create):

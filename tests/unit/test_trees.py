@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from isolate.client.transfer import _stays_inside
 from isolate.guest import trees
 from isolate.protocol import Violation, frames, plain
+from tests import census
 from tests.host import contents, plant
 
 CLOSE = frames.pack(frames.CLOSE)
@@ -41,11 +42,11 @@ def unpack(top, *chunks, **caps):
 def out(tmp_path):
     """A destination, beside a canary that has to stay as it is. No descriptor may be left open either."""
     plant(tmp_path, {"canary/file": "host"})
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = census.descriptors()
     yield plant(tmp_path / "out", {})
     assert sorted(os.listdir(tmp_path)) == ["canary", "out"]
     assert contents(tmp_path / "canary") == {"file": "host"}
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert census.descriptors() <= descriptors
 
 
 def test_a_tree_survives_being_fed_a_byte_at_a_time(out):
