@@ -6,11 +6,14 @@ import selectors
 import socket
 import sys
 import time
+from contextlib import suppress
 from typing import BinaryIO
 
 from .plan import DeadlineError, LabError, Plan
 
 _CODE_DIGITS = 3
+_SECONDS_BETWEEN_NUDGES = 1
+_XON = b"\x11"  # A terminal neither keeps nor echoes it.
 
 
 class Stream:
@@ -55,10 +58,11 @@ def relay(plan: Plan, marker: str, out: socket.socket, err: socket.socket, conso
                 raise DeadlineError(
                     f"The command did not end within {plan.timeout:g} s.{_excerpt(tail)}", "Raise --timeout."
                 )
-            for key, _ in selector.select(min(deadline - time.monotonic(), 60)):
+            if not (ready := selector.select(_SECONDS_BETWEEN_NUDGES)):
+                _nudge(console)
+            for key, _ in ready:
                 channel, stream = key.data
-                data = channel.recv(65536)
-                if not data:
+                if not (data := _receive(channel)):
                     selector.unregister(channel)
                 elif stream:
                     stream.feed(data)
@@ -67,6 +71,22 @@ def relay(plan: Plan, marker: str, out: socket.socket, err: socket.socket, conso
                     if plan.show_console:
                         print(_printable(data), end="", file=sys.stderr, flush=True)
     return stdout.exit_code
+
+
+def _nudge(console: socket.socket) -> None:
+    """While a nested guest runs, QEMU can lose an interrupt, and the kernel then sleeps until the next.
+
+    If it was the timer's, none would follow. A byte for the serial port causes one.
+    """
+    with suppress(BlockingIOError, ConnectionError):
+        console.send(_XON, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _receive(channel: socket.socket) -> bytes:
+    try:
+        return channel.recv(65536)
+    except ConnectionResetError:  # QEMU exited with a nudge unread.
+        return b""
 
 
 def _excerpt(console: bytes) -> str:

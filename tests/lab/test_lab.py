@@ -3,13 +3,17 @@
 import io
 import os
 import select
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from .relay import Stream
+from .plan import LabError
+from .relay import Stream, relay
 
 RUN = [sys.executable, str(Path(__file__).with_name("run"))]
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -131,6 +135,27 @@ def test_qemu_dies_with_the_runner():
     ended, _, _ = select.select([qemu], [], [], 10)
     os.close(qemu)
     assert ended
+
+
+@pytest.mark.lab_full
+def test_a_silent_machine_gets_interrupts_from_the_console_and_shows_nothing_of_it():
+    script = "count() { awk '/ttyS0/ { print $2 }' /proc/interrupts; }; a=$(count); sleep 6; echo $a $(count)"
+    done = lab("--console", "--", "sh", "-c", script)
+    before, after = map(int, done.stdout.split())
+    assert after >= before + 2
+    assert b"^Q" not in done.stderr
+
+
+def test_a_machine_that_stops_with_a_nudge_unread_shows_its_console():
+    ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+    with ours[0], ours[1], ours[2], ThreadPoolExecutor() as threads:
+        with theirs[0], theirs[1], theirs[2] as console:
+            relayed = threads.submit(relay, SimpleNamespace(timeout=60, show_console=False), "<end>", *ours)
+            console.settimeout(30)
+            assert console.recv(1, socket.MSG_PEEK) == b"\x11"
+            console.sendall(b"last words")
+        with pytest.raises(LabError, match=r"(?s)stopped before.*last words"):
+            relayed.result()
 
 
 @pytest.mark.lab
