@@ -54,14 +54,15 @@ def test_a_kernel_without_its_drivers(backend, tmp_path):
 
 
 def test_the_vmm_dies_even_if_the_fork_server_is_killed(backend):
-    script = "sb = Sandbox(backend); print(sb.describe().runtime['pid']); input()"
+    script = "sb = Sandbox(backend); print(sb.describe().runtime['pid']); input(); sb.close()"
     with host.caller(backend, script) as owner:
         vmm = int(owner.stdout.readline())
         processes = host.descendants(owner.pid)
         (server,) = (pid for pid in processes if host.status(pid)["PPid"] == [str(owner.pid)])
-        groups = host.cgroups_named(host.read_process(vmm, "cmdline").split("\0")[2])
+        id = host.read_process(vmm, "cmdline").split("\0")[2]
         os.kill(vmm, signal.SIGSTOP)  # so that it is not the guest that ends it
         os.kill(server, signal.SIGKILL)
         assert eventually(lambda: not any(map(host.is_running, processes)))
-    for group in groups:
-        group.rmdir()
+        owner.communicate("\n", timeout=seconds(20))
+    assert owner.returncode == 0
+    assert not host.cgroups_named(id)
