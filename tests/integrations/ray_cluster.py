@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-CHECKOUT = Path(__file__).parents[2]
+from tests.host import CHECKOUT, cgroups_named
+
 INSIDE = "ISOLATE_TEST_IN_RAY_NAMESPACE"
 
 
@@ -62,6 +63,14 @@ def grade(count):
         subprocess.run(command, check=True)
 
 
+def remove_cgroups(sandbox_id):
+    """A node's death takes the fork server too, and a later start would sweep only after a minute."""
+    for group in cgroups_named(sandbox_id):
+        with contextlib.suppress(OSError):  # its processes are still ending
+            group.rmdir()
+    return not cgroups_named(sandbox_id)
+
+
 def scenario():
     import pytest
     import ray
@@ -104,9 +113,9 @@ def scenario():
 
         def stall_on_second(sb, number):
             if ray.get_runtime_context().get_node_id() == doomed:
-                Path(marks, "stalled").touch()
+                Path(marks, sb.id).touch()
                 sb.run("import time; time.sleep(300)")
-            eventually(Path(marks, "stalled").exists)
+            eventually(lambda: os.listdir(marks))
             return where(sb, number)
 
         with deep, shallow, deep.sandbox() as sb:
@@ -121,7 +130,7 @@ def scenario():
                     getattr(sb, name)()
 
             results = shallow.map(stall_on_second, [1, 2, 3, 6])
-            assert eventually(Path(marks, "stalled").exists, within=60)
+            assert eventually(lambda: os.listdir(marks), within=60)
             cluster.remove_node(second, allow_graceful=False)
             assert list(results) == [(value, cluster.head_node.node_id) for value in (6, 3, 2, 1)]
             # Only the node's raylet was killed. Its workers exit when they notice.
@@ -137,6 +146,9 @@ def scenario():
                 list(to_map.map(where, [1]))
             with pytest.raises(BackendUnavailableError, match="runsc is not on PATH"), to_lease.sandbox():
                 pass
+
+        # The kernel removes only an empty group, so this shows too that the dead node's sandboxes ended.
+        assert eventually(lambda: all(map(remove_cgroups, [sb.id, *os.listdir(marks)])), within=60)
 
 
 if __name__ == "__main__":
