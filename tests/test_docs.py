@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import click
 import pytest
@@ -26,9 +27,8 @@ def each(pages):
 @pytest.fixture
 def _reader(tmp_path, monkeypatch):
     """What the examples take the reader to have."""
-    require("gvisor")
-    files = {"data/sales.csv": "region,amount\nnorth,120\nsouth,80\n", "project/.git/hooks/hook": ""}
-    monkeypatch.chdir(plant(tmp_path / "reader", {**files, "project/.git/config": ""}))
+    require("process")
+    monkeypatch.chdir(plant(tmp_path / "reader", {"project/.git/hooks/hook": "", "project/.git/config": ""}))
     monkeypatch.delenv("ISOLATE_BACKEND", raising=False)
     monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path / "cache"))
     for name in ("API_KEY", "MY_KEY"):
@@ -38,11 +38,15 @@ def _reader(tmp_path, monkeypatch):
 @each([page for page in docs.pages_with("python") if page.name not in docs.FRAMEWORKS])
 @pytest.mark.usefixtures("_reader")
 def test_python(page, internet, serve, index, capsys):  # noqa: F811
+    if 'Sandbox("gvisor"' in "".join(docs.blocks(page, "python")):
+        require("gvisor")
     api = internet.host(serve("api.example.com", tls=True), 443)
     index.add("rich", "13.0")
     docs.run_python(page)
-    if page.name == "README.md":
-        assert capsys.readouterr().out == "200\n3 /data/sales.csv\n\n"
+    if shown := "".join(docs.blocks(page, "output")):
+        assert [line for line in capsys.readouterr().out.splitlines() if line] == shown.splitlines()
+    if page.name == "data-chat.md":
+        assert Path("chart.png").read_bytes().startswith(b"\x89PNG")
     if page.name == "network.md":
         assert api.seen[0].headers["Authorization"] == "Bearer the key"
 

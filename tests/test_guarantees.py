@@ -1,6 +1,7 @@
-"""Each cell of docs/guarantees.md names a test that exists, and that runs on the cell's backend."""
+"""Each claim of docs/guarantees.md names a test that exists, and that runs on the claim's backend."""
 
 import ast
+import functools
 import re
 
 from isolate import backends
@@ -12,27 +13,37 @@ LINKS = {key: rest for key, *rest in re.findall(r'^\[(\w+)\]: (\S+) "(\w+)"$', T
 _FIXTURES = {"sb", "make", "backend", "here", "limited", "copied"}
 
 
-def tables():
-    for block in re.findall(r"(?:^\|.*\n)+", TEXT, re.MULTILINE):
-        head, _, *rows = ([cell.strip(" `") for cell in line.split("|")[2:-1]] for line in block.splitlines())
-        yield head, rows
+def section(title):
+    return TEXT.partition(f"## {title}\n")[2].partition("\n## ")[0]
+
+
+def table():
+    lines = re.findall(r"^\|.*", section("By backend"), re.MULTILINE)
+    head, _, *rows = ([cell.strip(" `") for cell in line.split("|")[2:-1]] for line in lines)
+    return head, rows
+
+
+def claims():
+    """Each claim with its backend, which is None for shared code."""
+    head, rows = table()
+    for row in rows:
+        yield from ((backend, cell) for backend, cell in zip(head, row, strict=True) if cell != "no")
+    for title, names in (("On every backend", head), ("In code that all backends share", [None])):
+        for item in re.findall(r"^- (.*)\.$", section(title), re.MULTILINE):
+            yield from ((backend, item) for backend in names)
 
 
 def test_there_is_a_column_for_each_backend():
-    assert sorted(next(tables())[0]) == sorted(backends.names_by_depth())
+    assert sorted(table()[0]) == sorted(backends.names_by_depth())
 
 
 def test_each_claim_names_a_test_that_runs_on_its_backend():
-    cells = [pair for head, rows in tables() for row in rows for pair in zip(head, row, strict=True)]
-    used = set()
-    for backend, cell in cells:
-        if cell == "no":
-            continue
-        key = re.fullmatch(r"\[[^]]+\]\[(\w+)\]", cell)[1]
+    used, parse = set(), functools.cache(lambda path: ast.parse(path.read_text()))
+    for backend, claim in claims():
+        key = re.fullmatch(r"\[[^]]+\]\[(\w+)\]", claim)[1]
         path, name = (PAGE.parent / LINKS[key][0]).resolve(), LINKS[key][1]
-        (test,) = (node for node in ast.parse(path.read_text()).body if getattr(node, "name", "") == name)
+        (test,) = (node for node in parse(path).body if getattr(node, "name", "") == name)
         is_everywhere = path.parent.name == "conformance" and _FIXTURES & {a.arg for a in test.args.args}
-        is_its_own = backend in path.name or backend == path.parent.name
-        assert backend == "Every backend" or is_everywhere or is_its_own, (backend, name)
+        assert not backend or is_everywhere or backend in path.name or backend == path.parent.name, name
         used.add(key)
     assert used == LINKS.keys()

@@ -12,7 +12,7 @@ from tests.test_examples import EXAMPLES
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    require("gvisor")
+    require("process")
     monkeypatch.chdir(tmp_path)
     return lambda page, **names: docs.run_python(CHECKOUT / "docs" / page, **names)
 
