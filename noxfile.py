@@ -8,8 +8,8 @@ import nox
 
 sys.path.insert(0, os.path.dirname(__file__))
 
-from tests.runner import account
-from tests.runner.packages import OLD_RUNSC
+from tools.runner import account
+from tools.runner.packages import OLD_RUNSC
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
@@ -115,7 +115,7 @@ def lab_suites(session: nox.Session) -> None:
     session.install("-e", ".", *group("integrations"), env={"UV_COMPILE_BYTECODE": "1"})
     # Its exact pins conflict with the frameworks', and its client needs only this.
     session.install("--no-deps", "firecracker-python", "requests-unixsocket")
-    lab = ["tests/lab/run", "--firecracker", "--memory=6144", "--timeout=7200"]
+    lab = ["tools/lab/run", "--firecracker", "--memory=6144", "--timeout=7200"]
     lab += (f"--env=ISOLATE_TEST_{s}" for s in ("BACKENDS=firecracker", "REQUIRE_ALL=1", "SLOWDOWN=30"))
     session.run("python", *lab, "--", "python", *SUITES, "--timeout=1800", *session.posargs)
 
@@ -151,7 +151,7 @@ def bubblewrap(session: nox.Session) -> None:
 @nox.session(default=False, venv_backend="none")
 def fresh(session: nox.Session) -> None:
     """Run ./try and tests/run in a new Debian root with only Python and git. Arguments go to tests/run."""
-    session.run(sys.executable, "-m", "tests.runner.fresh", *session.posargs)
+    session.run(sys.executable, "-m", "tools.runner.fresh", *session.posargs)
 
 
 @nox.session(default=False)
@@ -164,7 +164,7 @@ def suites(session: nox.Session) -> None:
 @nox.session(default=False)
 def fuzz(session: nox.Session) -> None:
     """Run atheris on each of our parsers, as an ordinary user. Arguments: [SECONDS] [TARGET...]."""
-    as_ordinary_user(session, "fuzz", ["-m", "tests.fuzz", *session.posargs], {})
+    as_ordinary_user(session, "fuzz", ["-m", "tools.fuzz", *session.posargs], {})
 
 
 @nox.session(default=False)
@@ -175,13 +175,13 @@ def compat(session: nox.Session) -> None:
         session.error("Name one of software, pythons and cpython, or nothing for all.")
     env = pytest_env()
     if part in (None, "software"):
-        as_ordinary_user(session, "compat", ["-m", "pytest", "tests/compat/check_software.py", *options], env)
+        as_ordinary_user(session, "compat", ["-m", "pytest", "tools/compat/check_software.py", *options], env)
     if part in (None, "pythons"):  # as whoever has pyenv
         session.install("-e", ".", *group("compat"))
-        session.run("python", "-m", "pytest", "tests/compat/check_pythons.py", *options, env=env)
+        session.run("python", "-m", "pytest", "tools/compat/check_pythons.py", *options, env=env)
     if part in (None, "cpython"):
-        session.run("python", "-m", "tests.compat.suite")
-        as_ordinary_user(session, "compat", ["-m", "tests.compat.cpython", *options], env)
+        session.run("python", "-m", "tools.compat.suite")
+        as_ordinary_user(session, "compat", ["-m", "tools.compat.cpython", *options], env)
 
 
 def as_both_users(session: nox.Session, args: list[str], env: dict[str, str]) -> None:
@@ -202,10 +202,10 @@ def faults(session: nox.Session) -> None:
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """Open thousands of sandboxes and make 100,000 calls, and check that nothing grows."""
-    as_both_users(session, ["-m", "tests.soak", *session.posargs], {})
+    as_both_users(session, ["-m", "tools.soak", *session.posargs], {})
 
 
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, always as an ordinary user."""
-    as_ordinary_user(session, "bench", ["-m", "tests.benchmarks", *session.posargs], {})
+    as_ordinary_user(session, "bench", ["-m", "tools.benchmarks", *session.posargs], {})

@@ -1,1 +1,0 @@
-"""The parsers that we wrote, under arbitrary input: briefly in CI, and at length in `nox -s fuzz`."""

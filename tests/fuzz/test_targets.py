@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .targets import TARGETS
+from tools.fuzz.targets import TARGETS
 
 pieces = st.binary(max_size=3) | st.sampled_from(
     [b"..", b"/", b"\0", b"\xff\xff", b"-", b"9" * 30, b":", b"*"]

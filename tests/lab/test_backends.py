@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.runner import CACHE
 from tests.support import images
+from tools.runner import CACHE
 
 from .test_lab import CHECKOUT, RUN
 

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from .plan import LabError
-from .relay import Stream, relay
+from tools.lab.plan import LabError
+from tools.lab.relay import Stream, relay
 
-RUN = [sys.executable, str(Path(__file__).with_name("run"))]
 CHECKOUT = Path(__file__).resolve().parents[2]
+RUN = [sys.executable, str(CHECKOUT / "tools/lab/run")]
 
 pytestmark = pytest.mark.timeout(900)  # The first boot on a machine installs QEMU and fetches a kernel.
 

@@ -7,7 +7,7 @@ import pytest
 
 from isolate.profiles import mac
 from tests.lab.test_lab import CHECKOUT, RUN
-from tests.runner import DAEMON_ROOT
+from tools.runner import DAEMON_ROOT
 
 from . import tools
 

@@ -4,7 +4,7 @@ import bz2
 import subprocess
 from pathlib import Path
 
-from tests.lab import debian
+from tools.lab import debian
 
 # The lab's shares cannot hold labels, so all of them get the one that /usr has by default.
 _SHARES = '(genfscon 9p "/" (system_u object_r usr_t ((s0) (s0))))'

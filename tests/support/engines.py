@@ -16,8 +16,8 @@ import pytest
 from isolate import tether
 from isolate.engine import discovery
 from tests.host import read_process
-from tests.runner import DAEMON_PATH, account
 from tests.waiting import eventually, seconds
+from tools.runner import DAEMON_PATH, account
 
 from .programs import require
 

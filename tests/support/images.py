@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.runner import CACHE, SYSTEM_PATH, say
+from tools.runner import CACHE, SYSTEM_PATH, say
 
 from . import archives
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.runner import DAEMON_PATH
+from tools.runner import DAEMON_PATH
 
 
 def require(name):

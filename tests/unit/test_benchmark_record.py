@@ -1,5 +1,5 @@
-from tests.benchmarks import record
-from tests.benchmarks.measure import Absent, Row
+from tools.benchmarks import record
+from tools.benchmarks.measure import Absent, Row
 
 
 def test_a_run_replaces_its_own_rows_and_keeps_the_others():

@@ -9,8 +9,8 @@ import pytest
 from tests import host
 from tests.backends import require
 from tests.lab.test_lab import lab
-from tests.runner import CACHE
 from tests.support import archives, engines
+from tools.runner import CACHE
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 GUARDS = ["-m", "pytest", "-q", "tests/backends/landlock/test_guards.py"]

@@ -1,4 +1,4 @@
-"""`python -m tests.benchmarks [WORD...]` runs the benchmarks whose names hold one of the words, or all.
+"""`python -m tools.benchmarks [WORD...]` runs the benchmarks whose names hold one of the words, or all.
 
 A word that is a whole name selects that one alone. `record` puts the printed rows into the docs.
 """

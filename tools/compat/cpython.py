@@ -128,7 +128,7 @@ def main():
     if os.geteuid() == 0:
         sys.exit("The control has to run as an ordinary user. `nox -s compat` sees to that.")
     if not SUITE.exists():
-        sys.exit("CPython's tests are not unpacked. Run `python -m tests.compat.suite` first.")
+        sys.exit("CPython's tests are not unpacked. Run `python -m tools.compat.suite` first.")
     modules = [f"test_{name}" for name in options.modules or (SHORT if options.short else MODULES)]
     chosen_suite = part_of_suite(modules) if options.short else contextlib.nullcontext(SUITE)
     with chosen_suite as suite, ThreadPoolExecutor(1 if options.short else options.jobs) as pool:

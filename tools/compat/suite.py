@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.runner import CACHE, say
-from tests.runner.packages import as_root, installed_version, output, unpacked, update_lists
+from tools.runner import CACHE, say
+from tools.runner.packages import as_root, installed_version, output, unpacked, update_lists
 
 PYTHON = "/usr/bin/python3"
 # It holds the package `test`.

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from isolate import Limits, Mount, Sandbox
-from tests.runner import SYSTEM_PATH
 from tests.waiting import seconds
+from tools.runner import SYSTEM_PATH
 
 from .suite import PYTHON
 

@@ -1,4 +1,4 @@
-"""`python -m tests.benchmarks.record < OUTPUT` puts printed rows into the docs, and draws the chart.
+"""`python -m tools.benchmarks.record < OUTPUT` puts printed rows into the docs, and draws the chart.
 
 It is a step of its own because the benchmarks run as a user who may not be able to write there.
 """

@@ -1,4 +1,4 @@
-"""The command line of tests/lab/run."""
+"""The command line of tools/lab/run."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def main() -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tests/lab/run",
+        prog="tools/lab/run",
         usage="%(prog)s [options] -- COMMAND...",
         description="Run a command on Debian's kernel under QEMU, with no network device.",
     )

@@ -1,4 +1,4 @@
-"""`python -m tests.fuzz [SECONDS] [TARGET...]` runs each under atheris, and keeps the inputs that fail."""
+"""`python -m tools.fuzz [SECONDS] [TARGET...]` runs each under atheris, and keeps the inputs that fail."""
 
 import subprocess
 import sys

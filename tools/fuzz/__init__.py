@@ -1,0 +1,1 @@
+"""The parsers that we wrote, under arbitrary input: briefly in CI, and at length in `nox -s fuzz`."""
