@@ -8,9 +8,8 @@ import attrs
 
 from .client import transfer
 from .client.steps import Op, offload
-from .guest import trees
-from .protocol import Violation
 from .rootfs.layout import Bind, Scratch
+from .shared import Violation, trees
 
 if TYPE_CHECKING:
     from .client.link import Link

@@ -17,11 +17,10 @@ from .client.arguments import guest_user
 from .client.exchange import Feed, Reader
 from .client.session import Session
 from .client.steps import Op, awaitable, blocking
-from .guest import trees
 from .policy import values
 from .policy.mount import StrPath
-from .protocol import Violation
-from .protocol.plain import field
+from .shared import Violation, trees
+from .shared.plain import field
 
 User = str | int | None
 

@@ -10,17 +10,17 @@ from typing import Any
 import attrs
 
 from .errors import PolicyError, UnsupportedError
-from .guest import packages
 from .network import inside
 from .policy import Network, Policy
 from .policy.network import rules_of
 from .profiles.seccomp import compile_filter
-from .protocol.frames import MAX_REQUEST
 from .rootfs.grants import Grant, check_placement, pins
 from .rootfs.host import Userland, host_userland
 from .rootfs.image import UNSEEN, check_reachable, image_userland
 from .rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
 from .rootfs.skeleton import HOME, skeleton
+from .shared.constants import PACKAGE_DIRECTORY
+from .shared.frames import MAX_REQUEST
 
 _FIXED_ENVIRONMENT = {
     "HOME": HOME,
@@ -70,7 +70,7 @@ class Plan:
     home: str = HOME
     tmp: str = "/tmp"
     own_root: str = ""
-    package_directory: str = packages.DIRECTORY
+    package_directory: str = PACKAGE_DIRECTORY
     differences: tuple[Difference, ...] = ()
 
     @classmethod
@@ -239,23 +239,23 @@ class Plan:
 
 def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, str]:
     variables = {**_FIXED_ENVIRONMENT, **of_userland}
-    variables["PATH"] = f"{packages.DIRECTORY}/bin:{variables['PATH']}"
+    variables["PATH"] = f"{PACKAGE_DIRECTORY}/bin:{variables['PATH']}"
     if policy.network.allow:
         variables |= inside.environment(rules_of(policy.network))
     variables |= {secret.name: secret.placeholder for secret in policy.secrets} | dict(policy.env)
-    variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), packages.DIRECTORY)))
+    variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), PACKAGE_DIRECTORY)))
     return variables
 
 
 def _for_the_outside(policy: Policy, userland: Userland) -> Iterator[Entry | Scratch]:
     """Where packages and certificates go. `sandbox` must not be able to plant what a root then runs."""
     owner: Owner = "root" if policy.allow_root else "sandbox"
-    yield Scratch(packages.DIRECTORY, owner=owner)
+    yield Scratch(PACKAGE_DIRECTORY, owner=owner)
     if policy.network.allow:
         yield Scratch(inside.DIRECTORY, owner=owner)
         # The caller's environment is read-only. This holds for its pip alone, not for a venv made inside.
         if userland.venv:
-            settings = f"[install]\ntarget = {packages.DIRECTORY}\n"
+            settings = f"[install]\ntarget = {PACKAGE_DIRECTORY}\n"
             yield Entry(f"{userland.venv}/pip.conf", "file", settings, mode=0o644)
 
 

@@ -13,7 +13,7 @@ from .client import arguments
 from .client.call import Call
 from .client.exchange import write_all
 from .client.steps import Op, awaitable, blocking, deadline_in
-from .protocol.multiplexer import STDERR, STDIN, STDOUT
+from .shared.multiplexer import STDERR, STDIN, STDOUT
 
 _SIGTERM, _SIGNALS = 15, range(65)
 

@@ -11,7 +11,7 @@ import threading
 from isolate.backends import Container
 from isolate.backends.container.spec import LABEL
 from isolate.client.reactor import reactor
-from isolate.guest import libc
+from isolate.shared import libc
 from tests import host
 from tests.waiting import eventually
 

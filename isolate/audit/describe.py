@@ -7,13 +7,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..guest.allowances import ROOT_CAPABILITIES
 from ..linux import procfs
 from ..linux.lsm import is_confining
 from ..network.rules import Rules
 from ..policy.policy import LAYERS
 from ..profiles.seccomp import oci_profile
 from ..rootfs.layout import AnyMount, Bind, Mask
+from ..shared.constants import ROOT_CAPABILITIES
 from .description import Description
 from .gaps import gaps
 from .posture import Posture

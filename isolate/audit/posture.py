@@ -13,16 +13,16 @@ from typing import Any, Literal, NamedTuple
 
 from ..backends.base import WATCHDOG, Guest
 from ..errors import BackendUnavailableError, ProtocolError, UnsupportedError
-from ..guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..linux import procfs
 from ..linux.cgroups.ceilings import Ceiling, ceilings
 from ..linux.idmap import is_privileged
 from ..linux.lsm import is_confining
 from ..linux.procfs import HostProcess, MountTable, Status
 from ..plan import Plan
-from ..protocol import Violation
-from ..protocol.plain import field
 from ..rootfs.layout import Bind, Mask, Scratch
+from ..shared import Violation
+from ..shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
+from ..shared.plain import field
 from . import labels
 
 Source = Literal["host", "guest", "policy"]

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ..client.runner import Runner
 from ..client.steps import run_blocking
-from ..guest.allowances import ROOT_CAPABILITIES
 from ..network.addresses import Target, parse_address
 from ..network.inside import PROXY_PORT
 from ..plan import Plan
 from ..rootfs.host import python_environment
+from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token
 from .prober import Answer, probe
 from .verification import Check

@@ -13,8 +13,8 @@ from typing import Any
 from ..client.runner import Runner
 from ..client.steps import run_blocking
 from ..errors import SandboxClosedError, UnsupportedError
-from ..guest import processes
 from ..policy import Mount
+from ..shared import processes
 from .canaries import Folder, Listener
 from .prober import Answer, probe, twin
 from .tables import size_text

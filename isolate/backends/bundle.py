@@ -57,8 +57,8 @@ def pack(*more: str) -> bytes:
 
 
 def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
-    """The protocol, the guest, and the modules named in `more`. Their parent packages are left empty."""
-    names = [*_members("protocol"), *_members("guest"), *more]
+    """The shared code, the guest, and the modules named in `more`. Their parent packages are left empty."""
+    names = [*_members("shared"), *_members("guest"), *more]
     found: dict[str, tuple[bool, str, bytes]] = {}
     for name in names:
         parts = name.split(".")

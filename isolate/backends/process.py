@@ -10,14 +10,14 @@ from contextlib import ExitStack
 import attrs
 
 from ..errors import UnsupportedError
-from ..guest import landlock
-from ..guest.allowances import SPARE_PROCESSES
 from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
 from ..rootfs.devices import device_parts
 from ..rootfs.layout import Bind, Entry, Layout
 from ..rootfs.skeleton import SANDBOX_ID
+from ..shared import landlock
+from ..shared.constants import SPARE_PROCESSES
 from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest
 from .launcher import installation

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
-from ..guest import landlock, libc
 from ..linux import mounts, pidfds
 from ..linux.meter import Meter
 from ..linux.procfs import NAMESPACES
 from ..plan import Plan
 from ..rootfs.host import python_environment
 from ..rootfs.layout import is_within
+from ..shared import landlock, libc
 from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest, Wall
 

@@ -11,8 +11,8 @@ from typing import Any, Final
 from ..errors import PolicyError
 from ..policy import Policy, values
 from ..policy.mount import StrPath
-from ..protocol import frames, plain
 from ..rootfs.skeleton import SANDBOX_ID
+from ..shared import frames, plain
 
 _MOST_ITEMS = 10_000_000
 

@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 
 from ..errors import ProtocolError
-from ..protocol import Violation, frames
-from ..protocol.multiplexer import QUESTIONS, STDIN
-from ..protocol.plain import field
+from ..shared import Violation, frames
+from ..shared.multiplexer import QUESTIONS, STDIN
+from ..shared.plain import field
 from .connection import Ending
 from .link import Link
 from .steps import Bell, Op, Wait, deadline_in, offload

@@ -11,8 +11,8 @@ import attrs
 
 from ..backends.base import Stream
 from ..errors import ProtocolError, SandboxClosedError, SandboxError
-from ..protocol import Violation, frames, plain
-from ..protocol.multiplexer import Channel, Multiplexer
+from ..shared import Violation, frames, plain
+from ..shared.multiplexer import Channel, Multiplexer
 from .reactor import reactor
 from .steps import Bell, Op, Wait, deadline_in, offload
 

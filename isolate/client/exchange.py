@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from ..protocol import frames
+from ..shared import frames
 from .call import Call
 from .steps import Notify, Op, deadline_in, offload, run_blocking
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..guest.light import signal  # the public module's enums would double the cost of all this
+from ..shared.c_modules import signal  # the public module's enums would double the cost of all this
 
 A = TypeVar("A")
 T = TypeVar("T")

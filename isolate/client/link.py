@@ -17,8 +17,8 @@ from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
 from ..network.rules import Rules
 from ..plan import Plan
 from ..policy.network import rules_of
-from ..protocol import frames
 from ..result import Denial
+from ..shared import frames
 from .connection import Connection, Ending
 from .reactor import on_reactor
 from .steps import Bell, Op, Wait, deadline_in, run_blocking

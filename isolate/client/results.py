@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import attrs
 
-from ..guest.evaluate import REPLY_PARTS
 from ..plan import Plan
-from ..protocol import Violation, outputs, plain
-from ..protocol.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
-from ..protocol.plain import field
 from ..result import ErrorInfo, Result, Usage
+from ..shared import Violation, outputs, plain
+from ..shared.constants import REPLY_PARTS
+from ..shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
+from ..shared.plain import field
 from .call import Call
 from .exchange import Capture, Feed, exchange, feed_from_file
 from .hints import hint

@@ -14,10 +14,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import PolicyError
-from ..guest.switchboard import MAX_IN_FLIGHT
-from ..protocol import Violation, frames, plain
-from ..protocol.multiplexer import ANSWERS
-from ..protocol.plain import field
+from ..shared import Violation, frames, plain
+from ..shared.constants import MAX_IN_FLIGHT
+from ..shared.multiplexer import ANSWERS
+from ..shared.plain import field
 from .call import Call
 from .steps import Notify, Op
 

@@ -11,13 +11,12 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from ..errors import PolicyError, printable
-from ..guest import trees
 from ..plan import Plan
-from ..protocol import Violation, plain
-from ..protocol.multiplexer import REPLY, STDERR, STDOUT
-from ..protocol.plain import field
 from ..rootfs.host import links_along
 from ..rootfs.layout import is_within
+from ..shared import Violation, plain, trees
+from ..shared.multiplexer import REPLY, STDERR, STDOUT
+from ..shared.plain import field
 from .call import Call
 from .exchange import Capture, Feed, Reader, exchange
 from .link import Link

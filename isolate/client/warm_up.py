@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..errors import preload_error
-from ..protocol.plain import field
 from ..result import Result
+from ..shared.plain import field
 from .exchange import Capture
 from .link import Link
 from .results import Streams, collect

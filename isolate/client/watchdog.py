@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..backends.base import Guest, Throttle
 from ..policy import Limits
-from ..protocol.multiplexer import Channel
+from ..shared.multiplexer import Channel
 from .connection import Connection, Ending
 
 _MIB = 1024 * 1024

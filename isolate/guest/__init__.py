@@ -4,5 +4,5 @@
            ├─ keeper ─ command  one subreaper per command, so that a timeout finds all that it started
            └─ file worker       one per file operation
 
-It imports nothing of ours but `isolate.protocol`, whose note on imports holds here too.
+It imports nothing of ours but `isolate.shared`, whose note on imports holds here too.
 """

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
-from ..protocol import frames
-from ..protocol.multiplexer import Channel, Multiplexer
-from . import confine, evaluate, libc, preload, processes, workload
-from .allowances import SPARE_PROCESSES
+from ..shared import frames, libc, processes
+from ..shared.c_modules import signal
+from ..shared.constants import SPARE_PROCESSES
+from ..shared.multiplexer import Channel, Multiplexer
+from . import confine, evaluate, preload, workload
 from .cells import Cells
 from .commands import Command, MirrorWorker, Worker
 from .job import Context
-from .light import signal
 from .loop import READ, WRITE, Loop
 from .relay import Dial, Door
 

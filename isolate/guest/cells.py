@@ -6,12 +6,12 @@ import marshal
 import os
 import struct
 
-from ..protocol import Violation, frames
-from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import interpreter, processes, workload
-from .evaluate import REPLY_PARTS
+from ..shared import Violation, frames, processes
+from ..shared.c_modules import signal, socket
+from ..shared.constants import REPLY_PARTS
+from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
+from . import interpreter, workload
 from .job import Context, Job, outcome_of
-from .light import signal, socket
 from .loop import READ, WRITE
 from .pipes import Sink, Source
 from .switchboard import Switchboard

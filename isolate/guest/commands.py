@@ -6,11 +6,11 @@ import fcntl
 import os
 import struct
 
-from ..protocol import Violation, frames, plain
-from ..protocol.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import files, libc, mirror, processes, script, workload
+from ..shared import Violation, frames, libc, plain, processes
+from ..shared.c_modules import signal
+from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
+from . import files, mirror, script, workload
 from .job import Context, Job, outcome_of
-from .light import signal
 from .loop import READ
 from .pipes import Sink, Source
 from .switchboard import Switchboard

@@ -8,8 +8,9 @@ import os
 import resource
 import struct
 
-from . import label, landlock, libc, storage
-from .allowances import ROOT_CAPABILITIES
+from ..shared import landlock, libc
+from ..shared.constants import ROOT_CAPABILITIES
+from . import label, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

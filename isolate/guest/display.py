@@ -6,7 +6,7 @@ import _io
 import builtins
 import sys
 
-from ..protocol import outputs, plain
+from ..shared import outputs, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

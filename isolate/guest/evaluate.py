@@ -8,9 +8,10 @@ import os
 import sys
 import time
 
-from ..protocol import plain
+from ..shared import plain
+from ..shared.c_modules import signal
+from ..shared.constants import REPLY_PARTS
 from . import display
-from .light import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 
 _OUR_PACKAGE = __name__.partition(".")[0] + "."
 _CO_COROUTINE = 0x80
-# A reply holds the outputs, and a value or an error's name, message and traceback.
-REPLY_PARTS = 4
 
 _sources: dict[str, str] = {}
 

@@ -6,8 +6,7 @@ import errno
 import os
 import stat
 
-from ..protocol import frames, plain
-from . import trees
+from ..shared import frames, plain, trees
 from .restoring import Restorer
 from .saving import Saver
 from .workload import PRIVATE_FD

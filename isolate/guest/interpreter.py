@@ -9,9 +9,9 @@ import resource
 import struct
 import sys
 
-from ..protocol import frames, plain
+from ..shared import frames, plain
+from ..shared.c_modules import signal, socket
 from . import display, evaluate, packages, preload, tools
-from .light import signal, socket
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False

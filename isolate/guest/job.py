@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ..protocol.multiplexer import Channel
-from . import processes, saving
+from ..shared import processes
+from ..shared.multiplexer import Channel
+from . import saving
 from .loop import Loop
 
 TYPE_CHECKING = False

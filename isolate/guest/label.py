@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import libc, processes
+from ..shared import libc, processes
 
 APPARMOR = "/proc/self/attr/apparmor/current"
 _SELINUX = "/proc/self/attr/current"

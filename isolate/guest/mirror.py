@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..shared.replica import Receiver, Replica
 from .files import chunks, write_all
-from .replica import Receiver, Replica
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-DIRECTORY = "/.isolate/packages"
-
 
 def enter(directory: str) -> None:
     """Do for a fork of the agent what PYTHONPATH does for a new Python."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 
-from ..protocol import frames
-from ..protocol.multiplexer import STDIN, Channel
+from ..shared import frames
+from ..shared.multiplexer import STDIN, Channel
 from .loop import READ, WRITE, Loop
 
 _F_SETPIPE_SZ = 1031

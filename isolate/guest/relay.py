@@ -5,17 +5,15 @@ from __future__ import annotations
 import errno
 import struct
 
-from ..protocol import frames
-from ..protocol.multiplexer import STDIN, STDOUT, WINDOW, Channel, Multiplexer
-from .light import socket
+from ..shared import frames
+from ..shared.c_modules import socket
+from ..shared.constants import MOST_CONNECTIONS
+from ..shared.multiplexer import STDIN, STDOUT, WINDOW, Channel, Multiplexer
 from .loop import READ, WRITE, Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-# To the proxy, and through each forward. More wait in the kernel's queue.
-MOST_CONNECTIONS = 256
 
 _BACKLOG = 1024
 # To close on a client that is still sending would reset it, before it has read why it was refused.

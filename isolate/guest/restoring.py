@@ -9,8 +9,7 @@ import errno
 import os
 import stat
 
-from ..protocol import frames, plain
-from . import trees
+from ..shared import frames, plain, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import gc
 import os
 import sys
 
-from ..protocol import plain
-from . import display, evaluate, libc, preload, tools
-from .light import signal
+from ..shared import libc, plain
+from ..shared.c_modules import signal
+from . import display, evaluate, preload, tools
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False

@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import struct
 
-from ..protocol import Violation, frames
-from ..protocol.multiplexer import ANSWERS, QUESTIONS, Channel
-from .light import socket
+from ..shared import Violation, frames
+from ..shared.c_modules import socket
+from ..shared.constants import MAX_IN_FLIGHT
+from ..shared.multiplexer import ANSWERS, QUESTIONS, Channel
 from .loop import READ, WRITE, Loop
-
-# More callers than this wait at the door.
-MAX_IN_FLIGHT = 8
 
 
 class Switchboard:

@@ -10,8 +10,8 @@ import builtins
 import os
 import struct
 
-from ..protocol import frames, plain
-from .light import socket
+from ..shared import frames, plain
+from ..shared.c_modules import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ import os
 import resource
 import sys
 
-from . import confine, libc, packages, preload
-from .light import signal
+from ..shared import libc
+from ..shared.c_modules import signal
+from . import confine, packages, preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ..guest import processes
-from ..guest.processes import Process
+from ..shared import processes
+from ..shared.processes import Process
 
 
 class Family:

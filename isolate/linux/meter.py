@@ -8,7 +8,7 @@ import os
 import signal
 from contextlib import ExitStack
 
-from ..guest import libc, processes
+from ..shared import libc, processes
 
 
 def kilobyte_fields(text: bytes, *names: bytes) -> int | None:

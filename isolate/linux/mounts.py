@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 
-from ..guest import libc
+from ..shared import libc
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
 MS_REC, MS_PRIVATE = 0x4000, 0x40000

@@ -7,8 +7,8 @@ import fcntl
 import os
 import struct
 
-from ..guest import libc
-from ..guest.light import signal, socket
+from ..shared import libc
+from ..shared.c_modules import signal, socket
 
 CLONE_FILES = 0x400
 CLONE_NEWNS = 0x20000

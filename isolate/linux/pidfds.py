@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 
-from ..guest import libc
+from ..shared import libc
 
 _SECONDS_TO_DIE = 30
 _SIGKILL = 9  # not every OS names it

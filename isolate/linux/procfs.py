@@ -139,7 +139,7 @@ def hides_processes() -> bool:
 
 def family(pid: int) -> list[int]:
     """`pid` and its living descendants, parents first."""
-    from ..guest import processes  # not on every OS
+    from ..shared import processes  # not on every OS
 
     table = processes.table()
     first = [process.pid for process in table.values() if process.parent == pid]
@@ -147,7 +147,7 @@ def family(pid: int) -> list[int]:
 
 
 def children(pid: int) -> list[int]:
-    from ..guest import processes
+    from ..shared import processes
 
     if not os.path.exists("/proc/thread-self/children"):  # a kernel option
         return [process.pid for process in processes.table().values() if process.parent == pid]

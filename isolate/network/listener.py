@@ -7,8 +7,8 @@ import contextlib
 import socket
 
 from ..client.connection import Connection
-from ..guest.relay import MOST_CONNECTIONS
-from ..protocol.multiplexer import STDIN
+from ..shared.constants import MOST_CONNECTIONS
+from ..shared.multiplexer import STDIN
 from .wires import ChannelWire, SocketWire, cancel, splice
 
 _PAUSE_AFTER_FAILURE = 0.1

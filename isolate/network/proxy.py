@@ -11,10 +11,10 @@ from typing import Any
 import h11
 
 from ..client.connection import Connection
-from ..guest.relay import MOST_CONNECTIONS
 from ..plan import Plan
-from ..protocol import Violation
-from ..protocol.multiplexer import Channel
+from ..shared import Violation
+from ..shared.constants import MOST_CONNECTIONS
+from ..shared.multiplexer import Channel
 from . import inside
 from .dial import Dialer
 from .gate import Gate

@@ -15,8 +15,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 from ..client.connection import Connection
-from ..protocol import frames
-from ..protocol.multiplexer import LANES, STDIN, STDOUT, Channel
+from ..shared import frames
+from ..shared.multiplexer import LANES, STDIN, STDOUT, Channel
 
 T = TypeVar("T")
 

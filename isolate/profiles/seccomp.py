@@ -207,7 +207,7 @@ def _compile(lib: Any, cases: list[tuple[str, str, _Pattern]], unlisted: str, ar
             call,
             *(lib.Arg(index, lib.MASKED_EQ, mask, value) for index, mask, value in pattern.comparisons()),
         )
-    from ..guest import libc  # Late: this module also serves systems that are not Linux.
+    from ..shared import libc  # Late: this module also serves systems that are not Linux.
 
     with open(libc.memfd_create("seccomp"), "rb") as file:
         program.export_bpf(file)

@@ -158,7 +158,7 @@ def sockets_to_mask(mount: Mount, hidden: Collection[str]) -> Iterator[str]:
     """The sockets in a live mount, relative to its source. The search is spared where Landlock stops them."""
     if mount.mode == "copy" or sys.platform != "linux":
         return
-    from ..guest import landlock
+    from ..shared import landlock
 
     waiting = [""] if landlock.abi() < LANDLOCK_STOPS_SOCKETS else []
     while waiting:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from ..errors import PolicyError
-from ..guest.accounts import MERGED, merge
-from ..guest.trees import open_regular
+from ..shared.accounts import MERGED, merge
+from ..shared.trees import open_regular
 from .host import SYSTEM_PATH, Userland
 from .layout import Entry, ancestors
 from .skeleton import skeleton

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import attrs
 
-from ..guest.trees import MAX_DEPTH
-from ..protocol.frames import MAX_DATA
 from ..rootfs.skeleton import SANDBOX_ID
+from ..shared.frames import MAX_DATA
+from ..shared.trees import MAX_DEPTH
 
 FORMAT, VERSION = "isolate-snapshot", 1
 ROLES = ("workdir", "home", "tmp", "packages")

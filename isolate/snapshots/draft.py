@@ -8,7 +8,7 @@ import os
 import secrets
 import stat
 
-from ..guest import trees
+from ..shared import trees
 
 
 class Draft:

@@ -13,12 +13,11 @@ from ..client.exchange import Feed
 from ..client.link import Link
 from ..client.steps import Op
 from ..errors import InstallError, SnapshotError, printable
-from ..guest import trees
 from ..network import inside
 from ..plan import Plan
-from ..protocol import frames, plain
 from ..rootfs.layout import Scratch, ancestors, is_within
 from ..rootfs.skeleton import SANDBOX_ID
+from ..shared import frames, plain, trees
 from .archive import Defect, Member, Reader, as_bytes
 from .places import NOT_FILES, Places
 

@@ -13,13 +13,12 @@ from ..client import transfer
 from ..client.link import Link
 from ..client.steps import Op, offload
 from ..errors import UnsupportedError
-from ..guest import trees
 from ..network import inside
 from ..plan import Plan
-from ..protocol import Violation, frames, plain
-from ..protocol.plain import field
 from ..rootfs.layout import Scratch, is_within
 from ..rootfs.skeleton import SANDBOX_ID
+from ..shared import Violation, frames, plain, trees
+from ..shared.plain import field
 from .archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from .places import NOT_FILES, Places
 

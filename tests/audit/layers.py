@@ -11,10 +11,10 @@ import pytest
 
 from isolate.backends import bundle, process
 from isolate.backends.launcher import client
-from isolate.guest import landlock
 from isolate.linux import namespaces
 from isolate.linux.cgroups import Cgroup
 from isolate.rootfs.layout import Bind, Layout
+from isolate.shared import landlock
 
 
 class Layers:

@@ -82,7 +82,7 @@ def own_terminals(layers):
 
 
 def closing_of_descriptors(layers):
-    layers.guest_code("guest.libc", "close_all_but = lambda *kept, close=close_all_but: close(*kept, 90)")
+    layers.guest_code("shared.libc", "close_all_but = lambda *kept, close=close_all_but: close(*kept, 90)")
     layers.agent("apply = lambda setup, apply=apply: (apply(setup), os.dup2(os.open('/', os.O_PATH), 90))")
 
 

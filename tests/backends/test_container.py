@@ -30,7 +30,7 @@ from isolate.backends import Container
 from isolate.backends.container import engines as connections
 from isolate.backends.container import local, spec
 from isolate.backends.container.stream import AttachStream, as_socket
-from isolate.guest import landlock
+from isolate.shared import landlock
 from tests import host
 from tests.support import archives, engines, images
 from tests.waiting import eventually, seconds
@@ -265,7 +265,7 @@ def test_a_remote_engine_needs_nothing_of_linux(engine):
                 print(sb.describe().limits["memory"]["mechanism"])
         except UnsupportedError as error:
             print(error)
-        linux_only = "pyseccomp", "isolate.linux.mounts", "isolate.guest.libc", "isolate.guest.processes"
+        linux_only = "pyseccomp", "isolate.linux.mounts", "isolate.shared.libc", "isolate.shared.processes"
         print([name for name in sys.modules if name.startswith(linux_only)])
     """
     lines = host.output_of(Container(engine=engine.url), script).splitlines()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from isolate import AsyncSandbox, Mount, ProtocolError, Sandbox
 from isolate.client.mirror.remote import Remote
 from isolate.client.steps import run_blocking
-from isolate.protocol import frames, plain
+from isolate.shared import frames, plain
 from tests.backends import require
 from tests.backends.copying import VIEW, Copying
 from tests.host import contents, plant, token

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from isolate import Limits, Mount, Sandbox, UnsupportedError
-from isolate.guest import landlock
+from isolate.shared import landlock
 from tests import host
 from tests.backends import require
 

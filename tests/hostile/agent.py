@@ -5,8 +5,8 @@ import socket
 import threading
 
 from isolate.backends.base import DescriptorStream, Guest
-from isolate.protocol import frames, plain
-from isolate.protocol.multiplexer import REPLY, WINDOW
+from isolate.shared import frames, plain
+from isolate.shared.multiplexer import REPLY, WINDOW
 from tests.waiting import seconds
 
 OUTCOME = {"exit_code": 0, "signal": 0, "cpu_time": 0.0, "peak_memory": 0}

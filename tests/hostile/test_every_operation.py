@@ -8,8 +8,8 @@ import time
 import pytest
 
 from isolate import AsyncSandbox, Mount, Network, ProtocolError, Result, SandboxError
-from isolate.protocol import frames
-from isolate.protocol.multiplexer import REPLY, STDERR, STDIN, WINDOW
+from isolate.shared import frames
+from isolate.shared.multiplexer import REPLY, STDERR, STDIN, WINDOW
 from tests.host import memory_below
 from tests.waiting import seconds
 

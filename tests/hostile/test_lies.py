@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from isolate import InstallError, Mount, Network, ProtocolError, SandboxError, SnapshotError
-from isolate.guest.relay import MOST_CONNECTIONS
-from isolate.protocol import frames, plain
-from isolate.protocol.multiplexer import QUESTIONS, STDIN, STDOUT
+from isolate.shared import frames, plain
+from isolate.shared.constants import MOST_CONNECTIONS
+from isolate.shared.multiplexer import QUESTIONS, STDIN, STDOUT
 from tests.host import memory_below
 from tests.waiting import eventually
 

@@ -9,10 +9,10 @@ import pytest
 from isolate import Policy, PolicyError, Sandbox, UnsupportedError
 from isolate.audit import labels
 from isolate.backends.launcher import installation, installer
-from isolate.guest.allowances import ROOT_CAPABILITIES
 from isolate.linux import lsm
 from isolate.profiles import mac
 from isolate.profiles.mac import install
+from isolate.shared.constants import ROOT_CAPABILITIES
 from tests.cli.command import isolate
 
 

@@ -26,7 +26,7 @@ from isolate.client.reactor import on_reactor
 from isolate.client.steps import run_blocking
 from isolate.network import proxy, visit
 from isolate.plan import Plan
-from isolate.protocol.multiplexer import Multiplexer
+from isolate.shared.multiplexer import Multiplexer
 from tests import census
 from tests.host import token
 from tests.support.servers import echo, reaching

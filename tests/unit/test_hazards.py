@@ -11,10 +11,10 @@ import pytest
 
 from isolate import Mount, Policy, PolicyError
 from isolate.cli.options import _mount
-from isolate.guest import landlock
 from isolate.plan import Plan
 from isolate.rootfs import hazards
 from isolate.rootfs.layout import Mask
+from isolate.shared import landlock
 from tests.host import CHECKOUT, plant
 
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from isolate.guest import libc
 from isolate.linux.meter import Meter
+from isolate.shared import libc
 
 
 def test_a_process_that_exits_between_two_looks_no_longer_counts(tmp_path, monkeypatch):

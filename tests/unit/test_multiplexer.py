@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.protocol import Violation, frames, plain
-from isolate.protocol.frames import CLOSE, CREDIT, DATA, END, MESSAGE, OPEN, PAUSE, PING, RENEW, RESUME, pack
-from isolate.protocol.multiplexer import (
+from isolate.shared import Violation, frames, plain
+from isolate.shared.frames import CLOSE, CREDIT, DATA, END, MESSAGE, OPEN, PAUSE, PING, RENEW, RESUME, pack
+from isolate.shared.multiplexer import (
     MAX_MESSAGE,
     MAX_UNREAD_MESSAGES,
     STDERR,

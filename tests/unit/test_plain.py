@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.protocol import Violation, plain
+from isolate.shared import Violation, plain
 
 texts = st.text(st.characters())
 values = st.recursive(

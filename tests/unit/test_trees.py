@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate.client.transfer import _stays_inside
-from isolate.guest import trees
-from isolate.protocol import Violation, frames, plain
+from isolate.shared import Violation, frames, plain, trees
 from tests import census
 from tests.host import contents, plant
 

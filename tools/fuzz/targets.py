@@ -17,7 +17,6 @@ from isolate import InstallError, Policy, PolicyError, Result, Usage, rendering
 from isolate.audit.setups import targets as setups
 from isolate.audit.setups.report import UnreadableError
 from isolate.client import results, transfer
-from isolate.guest import trees
 from isolate.images import layers, reference
 from isolate.images.budget import Budget
 from isolate.images.image import Defect as BadImage
@@ -29,9 +28,9 @@ from isolate.network.wires import Rewound
 from isolate.packages.target import Target
 from isolate.plan import Plan
 from isolate.policy import values
-from isolate.protocol import Violation, frames, plain
-from isolate.protocol.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
 from isolate.rootfs.layout import Scratch
+from isolate.shared import Violation, frames, plain, trees
+from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
 from isolate.snapshots import archive
 from isolate.snapshots.archive import Member
 from isolate.snapshots.saving import Recorder

@@ -18,7 +18,7 @@ from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
 from ...plan import Plan
 from ...policy import Limits
-from ...protocol import Violation, plain
+from ...shared import Violation, plain
 from .. import bundle
 from ..base import Guest, Wall
 from . import engines, reaper, remote, spec

@@ -10,9 +10,9 @@ import errno
 import os
 import stat
 
-from ...guest import accounts, libc
 from ...guest.confine import SANDBOX_ID
 from ...linux import mounts
+from ...shared import accounts, libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import ctypes
 import errno
 import os
 
-from ...guest import agent, confine, landlock, libc, processes
+from ...guest import agent, confine
 from ...linux import mounts, namespaces
-from ...protocol import plain
+from ...shared import landlock, libc, plain, processes
 from ..launcher import child
 from .graft import Graft
 

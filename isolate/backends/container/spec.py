@@ -11,12 +11,12 @@ import attrs
 from ... import leftovers
 from ...engine import Engine
 from ...errors import UnsupportedError
-from ...guest.allowances import SPARE_PROCESSES
 from ...plan import Plan
 from ...policy import Limits
 from ...profiles.seccomp import oci_profile
 from ...rootfs.layout import Bind, Layout
 from ...rootfs.skeleton import SANDBOX_ID
+from ...shared.constants import SPARE_PROCESSES
 from .. import bundle
 from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
 

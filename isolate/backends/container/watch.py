@@ -9,13 +9,13 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import SHORTAGES
-from ...guest import libc
 from ...linux import pidfds
 from ...linux.cgroups.ceilings import Ceiling, ceilings
 from ...linux.cgroups.group import Cgroup, CgroupV1, CgroupV2
 from ...linux.meter import Meter
 from ...linux.procfs import NAMESPACES, HostProcess
 from ...plan import Plan
+from ...shared import libc
 from ..base import WATCHDOG, Guest
 from . import spec
 

@@ -14,9 +14,9 @@ from ...errors import BackendUnavailableError, UnsupportedError
 from ...plan import Plan
 from ...policy import values
 from ...policy.mount import StrPath
-from ...protocol import plain
 from ...rootfs.host import python_environment
 from ...rootfs.layout import Bind
+from ...shared import plain
 from .. import bundle
 from ..base import Guest, Stream
 from ..launcher.compartment import explaining_failures

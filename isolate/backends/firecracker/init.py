@@ -14,10 +14,10 @@ import select
 import struct
 import time
 
-from ...guest import agent, confine, libc, storage, workload
-from ...guest.light import socket
+from ...guest import agent, confine, storage, workload
 from ...linux import mounts, namespaces
-from ...protocol import plain
+from ...shared import libc, plain
+from ...shared.c_modules import socket
 from ..launcher import child
 
 TYPE_CHECKING = False

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ...errors import BackendUnavailableError, printable
-from ...guest import trees
 from ...plan import Plan
 from ...rootfs.layout import Bind
+from ...shared import trees
 from ..vault import copy_sparsely
 from . import contents, drafts
 from .spec import MIRROR

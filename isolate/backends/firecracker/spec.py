@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
-from ...guest.allowances import SPARE_PROCESSES
 from ...plan import Plan
 from ...policy import Limits
 from ...rootfs.devices import device_parts
 from ...rootfs.layout import AnyMount, Bind, Layout, ancestors
 from ...rootfs.skeleton import SANDBOX_ID
+from ...shared.constants import SPARE_PROCESSES
 from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
 from . import init
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...errors import BackendUnavailableError, printable
-from ...guest.trees import open_regular
+from ...shared.trees import open_regular
 from . import contents
 
 

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import UnsupportedError
-from ...guest import libc, processes
 from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...linux.meter import Meter
 from ...plan import Plan
 from ...rootfs.layout import Bind
+from ...shared import libc, processes
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
 from ..launcher import installation

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 
 from ...errors import UnsupportedError
-from ...guest import processes
 from ...linux.meter import Meter, kilobyte_fields
+from ...shared import processes
 
 
 class GuestMemory:

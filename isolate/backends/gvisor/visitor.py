@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ...guest import libc
 from ...linux import namespaces
+from ...shared import libc
 
 
 def main() -> int:

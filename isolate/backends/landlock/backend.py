@@ -14,8 +14,6 @@ import attrs
 
 from ... import leftovers
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable, shortage
-from ...guest import landlock, processes
-from ...guest.allowances import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
 from ...linux.family import Family
@@ -24,6 +22,8 @@ from ...linux.meter import Meter
 from ...plan import Plan
 from ...profiles.seccomp import compile_landlock_filter
 from ...rootfs.host import host_userland
+from ...shared import landlock, processes
+from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..base import WATCHDOG, DescriptorStream, Guest, Wall
 from ..launcher import wire
 from ..launcher.client import ForkServer, fork_server

@@ -5,9 +5,10 @@ from __future__ import annotations
 import fcntl
 import os
 
-from ...guest import agent, libc, storage
-from ...guest.light import signal, socket
+from ...guest import agent, storage
 from ...linux import mounts, namespaces
+from ...shared import libc
+from ...shared.c_modules import signal, socket
 from . import wire
 
 TYPE_CHECKING = False

@@ -14,10 +14,10 @@ from contextlib import ExitStack
 import attrs
 
 from ...errors import BackendUnavailableError, preload_error, printable
-from ...guest import libc
 from ...linux import pidfds
 from ...linux.cgroups import CgroupParent
 from ...rootfs.host import python_environment
+from ...shared import libc
 from .. import bundle
 from . import wire
 

@@ -9,9 +9,10 @@ import select
 import sys
 import time
 
-from ...guest import evaluate, libc, preload, workload
-from ...guest.light import signal, socket
+from ...guest import evaluate, preload, workload
 from ...linux import mounts, namespaces
+from ...shared import libc
+from ...shared.c_modules import signal, socket
 from ..landlock.warden import life
 from . import child, priming, wire
 

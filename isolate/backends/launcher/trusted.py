@@ -10,8 +10,9 @@ import errno
 import os
 import sys
 
-from ...guest import label, libc
+from ...guest import label
 from ...linux import namespaces
+from ...shared import libc
 from . import child, server, wire
 
 TYPE_CHECKING = False

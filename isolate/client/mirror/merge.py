@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ...guest.replica import CLOSED
 from ...rootfs.layout import ancestors
+from ...shared.replica import CLOSED
 
 if TYPE_CHECKING:
-    from ...guest.replica import Stamp
+    from ...shared.replica import Stamp
 
 
 @attrs.define

@@ -10,15 +10,15 @@ import secrets
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from ...guest.replica import Receiver, Replica
 from ...linux.idmap import is_privileged
-from ...protocol import Violation
 from ...rootfs.layout import Bind
+from ...shared import Violation
+from ...shared.replica import Receiver, Replica
 from .merge import Side, decide, is_beneath
 from .remote import Remote
 
 if TYPE_CHECKING:
-    from ...guest.replica import Stamp
+    from ...shared.replica import Stamp
 
 # What is known of the host's side and the guest's.
 Knowledge = tuple[Side, Side]

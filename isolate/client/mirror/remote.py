@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ...guest import trees
-from ...guest.replica import Receiver, Replica, checked_stamp
 from ...plan import Plan
-from ...protocol import Violation
-from ...protocol.plain import field
+from ...shared import Violation, trees
+from ...shared.plain import field
+from ...shared.replica import Receiver, Replica, checked_stamp
 from .. import transfer
 from ..exchange import Feed, Reader
 from ..link import Link
 from ..steps import Op, run_blocking
 
 if TYPE_CHECKING:
-    from ...guest.replica import Stamp
+    from ...shared.replica import Stamp
 
 _PATHS_AT_ONCE = 2000
 _SLOWEST_BYTES_PER_SECOND = 1024 * 1024

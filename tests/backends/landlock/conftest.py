@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from isolate import Sandbox
-from isolate.guest import landlock
+from isolate.shared import landlock
 from tests.backends import require
 from tests.conformance import targets
 

@@ -19,7 +19,7 @@ from isolate import (
     UnsupportedError,
     WeakerIsolationWarning,
 )
-from isolate.guest import landlock
+from isolate.shared import landlock
 from tests import host
 from tests.host import contents, plant, succeeding, token
 from tests.waiting import eventually, seconds

@@ -11,8 +11,9 @@ from unittest import mock
 
 from isolate import ExecutionError, Limits, Mount, Sandbox, SandboxError
 from isolate.backends import Container
-from isolate.guest import confine, landlock, libc
+from isolate.guest import confine
 from isolate.linux import namespaces
+from isolate.shared import landlock, libc
 from tests import census
 from tests.faults.points import Point, naming, spread
 from tests.support import archives

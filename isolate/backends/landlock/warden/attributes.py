@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import os
 
-from ....guest import libc
+from ....shared import libc
 from .notify import AT_FDCWD, Call, lies_in, refusal
 
 TYPE_CHECKING = False

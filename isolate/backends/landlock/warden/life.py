@@ -12,10 +12,11 @@ import resource
 import sys
 import time
 
-from ....guest import agent, confine, landlock, libc, storage, workload
-from ....guest.light import signal, socket
+from ....guest import agent, confine, storage, workload
 from ....linux import mounts
 from ....linux.family import Family
+from ....shared import landlock, libc
+from ....shared.c_modules import signal, socket
 from ...launcher import child, wire
 from . import notify, patrol
 from .supervisor import Supervisor

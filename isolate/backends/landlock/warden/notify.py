@@ -8,8 +8,8 @@ import fcntl
 import os
 import struct
 
-from ....guest import libc
 from ....linux import mounts
+from ....shared import libc
 
 AT_FDCWD = -100
 

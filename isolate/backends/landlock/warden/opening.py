@@ -10,8 +10,8 @@ import fcntl
 import os
 import struct
 
-from ....guest import libc, processes
 from ....linux.family import Family
+from ....shared import libc, processes
 from .notify import AT_FDCWD, Call, is_number, own_descriptor, refusal
 
 TYPE_CHECKING = False

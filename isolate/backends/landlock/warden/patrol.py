@@ -8,8 +8,8 @@ import stat
 import time
 
 from ....guest import workload
-from ....guest.trees import MAX_DEPTH
 from ....linux.family import Family
+from ....shared.trees import MAX_DEPTH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import errno
 import os
 import struct
 
-from ....guest import processes
-from ....guest.light import socket
 from ....linux.family import Family
+from ....shared import processes
+from ....shared.c_modules import socket
 from .notify import AT_FDCWD, Call, lies_in, refusal
 
 TYPE_CHECKING = False

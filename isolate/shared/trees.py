@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 
-from ..protocol import Violation, frames, plain
+from . import Violation, frames, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

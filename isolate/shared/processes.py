@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from .light import signal
+from .c_modules import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

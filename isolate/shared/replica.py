@@ -11,8 +11,7 @@ import os
 import stat
 import time
 
-from ..protocol import Violation, frames, plain
-from . import trees
+from . import Violation, frames, plain, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,0 +1,28 @@
+"""What the host and the guest agent have to agree on. This module imports on any OS."""
+
+# Where `install` puts packages.
+PACKAGE_DIRECTORY = "/.isolate/packages"
+
+# A reply holds the outputs, and a value or an error's name, message and traceback.
+REPLY_PARTS = 4
+
+# To the proxy, and through each forward. More wait in the kernel's queue.
+MOST_CONNECTIONS = 256
+
+# Calls of host tools that are answered at once. Further callers wait.
+MAX_IN_FLIGHT = 8
+
+# Room for the agent to fork keepers and file workers when the workload has used up its processes.
+SPARE_PROCESSES = 16
+
+# What root of the compartment keeps: enough to manage its files, users and processes.
+ROOT_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
