@@ -162,7 +162,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         """How a notebook shows it. Nothing of the code's can run in the page."""
-        from .rendering import page
+        from .host.rendering import page
 
         is_told = self.error is not None and self.error.traceback in self.stderr
         ending = [self.error.traceback] if self.error and not is_told else []
@@ -171,7 +171,7 @@ class Result:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """How IPython shows it as text."""
-        from .rendering import safe_text
+        from .host.rendering import safe_text
 
         printer.text(safe_text(self.to_text()))
 

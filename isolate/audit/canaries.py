@@ -12,8 +12,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from .. import leftovers
 from ..errors import UnsupportedError
+from ..host import leftovers
 from ..plan import Plan
 from ..rootfs.layout import Bind, is_within
 

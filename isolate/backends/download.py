@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from .. import leftovers
 from ..errors import BackendUnavailableError, PolicyError, printable
+from ..host import leftovers
 from .installed import home_of
 
 _SECONDS_OF_SILENCE = 60

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from ..errors import BackendUnavailableError
-from ..paths import cache_directory, cache_location
+from ..host.paths import cache_directory, cache_location
 
 
 def home_of(name: str) -> Path:

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import attrs
 
-from .. import leftovers
 from ..errors import BackendUnavailableError, WeakerIsolationWarning
-from ..paths import cache_directory
+from ..host import leftovers
+from ..host.paths import cache_directory
 from . import starts
 from .starts import Start
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import BackendUnavailableError
-from ..paths import cache_directory
+from ..host.locks import locked
+from ..host.paths import cache_directory
 from ..rootfs.layout import Bind
-from .locking import locked
 
 _PIECE = 256 * 1024
 _ZEROS = bytes(_PIECE)

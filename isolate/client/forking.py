@@ -7,7 +7,7 @@ import tempfile
 
 import attrs
 
-from ..paths import cache_directory
+from ..host.paths import cache_directory
 from . import running_copy, snapshots
 from .link import Link
 from .runner import Runner

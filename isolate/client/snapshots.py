@@ -20,7 +20,7 @@ def snapshot(session: Session, path: StrPath) -> Op[None]:
 
     The file is private, and appears whole or not at all. Variables and processes are not saved.
     """
-    from ..snapshots.draft import Draft
+    from ..host.atomic_file import Draft
 
     destination = os.path.abspath(values.path("path", path))
     with (

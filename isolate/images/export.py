@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..engine import Engine
+from ..host.engine import Engine
 from . import progress
 from .budget import Budget
 from .image import Defect

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import attrs
 
-from .. import engine as engines
 from ..errors import BackendUnavailableError
+from ..host import engine as engines
 from . import blobs, export, manifests, progress, skopeo
 from .budget import Budget
 from .image import Defect, Image

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from .locks import lock
+from ..host.locks import lock
 from .store import Store
 
 

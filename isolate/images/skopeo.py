@@ -7,7 +7,7 @@ import os
 import subprocess
 import tempfile
 
-from .. import tether
+from ..host import lifeline
 from . import progress
 from .budget import Budget
 from .manifests import architecture
@@ -38,7 +38,7 @@ def copy(program: str, name: Name, folder: str) -> None:
     terminal = progress.terminal()
     with tempfile.TemporaryFile(dir=os.path.dirname(folder)) as log, contextlib.ExitStack() as running:
         stdout = subprocess.DEVNULL if terminal is None else terminal
-        process = tether.start(command(program, name, folder), running, stdout=stdout, stderr=log)
+        process = lifeline.start(command(program, name, folder), running, stdout=stdout, stderr=log)
         while process.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)

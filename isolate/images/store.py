@@ -23,9 +23,9 @@ from typing import Literal
 import attrs
 
 from ..errors import PolicyError, UnsupportedError
-from ..paths import cache_directory
+from ..host.locks import lock
+from ..host.paths import cache_directory
 from .image import Image
-from .locks import lock
 
 # Raise this when the layout changes, or when the same image would unpack to a different tree.
 VERSION = 1

@@ -13,8 +13,8 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ..errors import ProtocolError, UnsupportedError
+from ..host.rendering import safe_text
 from ..integrations import _needs_extra
-from ..rendering import safe_text
 from ..sandbox import AsyncSandbox, Sandbox
 from ..spawned import AsyncSpawned
 from . import messages

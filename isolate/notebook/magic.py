@@ -15,8 +15,8 @@ from ..cli.options import sandbox_arguments, sandbox_options
 from ..client.arguments import FROM_POLICY
 from ..client.runner import Language
 from ..errors import SandboxError
+from ..host.rendering import safe_bundles, safe_text
 from ..policy import Limits
-from ..rendering import safe_bundles, safe_text
 from ..result import Result
 from ..sandbox import Sandbox
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..rendering import safe_bundles, safe_text
+from ..host.rendering import safe_bundles, safe_text
 
 # Gives the value to pass on, whatever it is given.
 Rule = Callable[[Any], Any]

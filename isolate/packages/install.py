@@ -16,14 +16,14 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
 from installer.sources import WheelFile
 
-from .. import leftovers
 from ..client import transfer
 from ..client.exchange import Capture
 from ..client.link import Link
 from ..client.results import Streams, collect
 from ..client.steps import Notify, Op, deadline_in, offload, run_blocking
 from ..errors import InstallError, SandboxClosedError, printable
-from ..paths import cache_directory
+from ..host import leftovers
+from ..host.paths import cache_directory
 from .resolver import Resolver
 from .target import Target
 

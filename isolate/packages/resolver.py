@@ -18,10 +18,10 @@ import attrs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from .. import tether
 from ..client.steps import Bell, Notify, Op, Wait, deadline_in, offload
 from ..errors import InstallError, PolicyError, printable
-from ..paths import cache_directory
+from ..host import lifeline
+from ..host.paths import cache_directory
 from .target import Target
 
 _CACHE = "wheels/v1"
@@ -122,7 +122,7 @@ class Resolver:
             reader = cleanup.enter_context(open(self.work / "pip.log", "rb"))
             # However the caller has set pip up, its warnings are needed here.
             environment = {**os.environ, "PIP_QUIET": "0", "TMPDIR": os.fspath(self.work)}
-            pip = tether.start(argv, cleanup, stdout=log, stderr=log, env=environment)
+            pip = lifeline.start(argv, cleanup, stdout=log, stderr=log, env=environment)
             status = None
             while status is None:
                 if self.deadline is not None and time.monotonic() > self.deadline:

@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import BackendUnavailableError, PolicyError
+from ..host.paths import cache_location
 from ..linux.procfs import unescape
-from ..paths import cache_location
 from ..policy.mount import Mount
 from .layout import ancestors, is_within
 

@@ -215,7 +215,7 @@ def test_killing_the_owner_leaves_no_container(engine):
 def test_a_private_podman_service_and_its_container_go_with_the_owner():
     with engines.home() as home:
         prelude = home.path / "sitecustomize.py"
-        prelude.write_text("from isolate.engine import discovery; discovery.SYSTEM_SOCKETS = ()")
+        prelude.write_text("from isolate.host.engine import discovery; discovery.SYSTEM_SOCKETS = ()")
         env = {**home.env, "PYTHONPATH": f"{home.path}:{host.CHECKOUT}", "PYTHONDONTWRITEBYTECODE": "1"}
         kill_owner_of_stopped_agent("container", env=env)
         listed = [shutil.which("podman"), "ps", "--all", "--quiet"]

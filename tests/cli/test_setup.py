@@ -16,7 +16,7 @@ from isolate.backends.firecracker import cache as firecracker_cache
 from isolate.backends.firecracker import initramfs, programs
 from isolate.backends.firecracker import setup as firecracker_setup
 from isolate.backends.gvisor import runsc
-from isolate.paths import cache_location
+from isolate.host.paths import cache_location
 from tests.backends import require, test_firecracker
 from tests.cli.command import isolate
 

@@ -13,7 +13,7 @@ import pytest
 
 from isolate.backends import Container, Firecracker
 from isolate.backends.landlock.places import closed_to_others
-from isolate.paths import cache_directory
+from isolate.host.paths import cache_directory
 from tests.backends.copying import Copying
 from tests.support import engines
 from tests.waiting import seconds

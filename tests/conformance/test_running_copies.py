@@ -19,7 +19,7 @@ from isolate import (
 )
 from isolate.backends import vault
 from isolate.backends.base import Checkpointing
-from isolate.paths import cache_directory
+from isolate.host.paths import cache_directory
 from tests import host
 from tests.support.servers import echo, reaching
 from tests.waiting import eventually, seconds

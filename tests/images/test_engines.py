@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from isolate import BackendUnavailableError, PolicyError
-from isolate.engine import connect, find
+from isolate.host.engine import connect, find
 from isolate.images import export, pull, resolve
 from isolate.images.reference import Name
 from tests.support import archives, engines, images
@@ -190,7 +190,7 @@ def test_a_private_podman_service_ends_with_its_cleanup(podman):
 def test_a_private_podman_service_dies_with_its_owner(podman):
     code = """if True:
         import contextlib, sys
-        from isolate.engine import discovery
+        from isolate.host.engine import discovery
         discovery.SYSTEM_SOCKETS = ()
         cleanup = contextlib.ExitStack()
         print(discovery.connect(cleanup).url, flush=True)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from isolate import BackendUnavailableError
-from isolate.paths import cache_directory
+from isolate.host.paths import cache_directory
 
 
 def test_where_the_cache_is(tmp_path, cache, monkeypatch):

@@ -85,6 +85,6 @@ def test_importing_needs_nothing_heavy_or_particular_to_unix():
         sys.modules.update(dict.fromkeys(["fcntl", "docker", "tarfile", "isolate.images.fetch"]))
         for name in [name for name in sys.modules if name.startswith("isolate.images") and sys.modules[name]]:
             del sys.modules[name]
-        import isolate.images, isolate.engine
+        import isolate.images, isolate.host.engine
     """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from isolate import tether
-from isolate.engine import discovery
+from isolate.host import lifeline
+from isolate.host.engine import discovery
 from tests.host import read_process
 from tests.waiting import eventually, seconds
 from tools.runner import DAEMON_PATH, account
@@ -136,7 +136,7 @@ def _serve(kind, place, process):
     path, argv = {"podman": _podman, "docker": _docker}[kind](place)
     log = place.path / "log"
     with log.open("wb") as file:
-        keeper = tether.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
+        keeper = lifeline.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
     eventually(lambda: keeper.poll() is not None or _accepts(path), within=60)
     assert _accepts(path), log.read_text()
     assert _answers(path), log.read_text()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import attrs
 
-from isolate import tether
+from isolate.host import lifeline
 from tests.waiting import eventually
 
 from .programs import require
@@ -49,7 +49,7 @@ def running():
         (folder / "config.yml").write_text(json.dumps(settings))
         log = folder / "log"
         with log.open("wb") as file:
-            tether.start([program, "serve", str(folder / "config.yml")], cleanup, stderr=file, env={})
+            lifeline.start([program, "serve", str(folder / "config.yml")], cleanup, stderr=file, env={})
         listening = eventually(lambda: re.search(r"listening on (127\.0\.0\.1:\d+)", log.read_text()))
         assert listening, log.read_text()
         yield Registry(listening[1], folder / "storage")

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from isolate import ErrorInfo, Result, Usage
-from isolate.rendering import safe_bundles, safe_text
+from isolate.host.rendering import safe_bundles, safe_text
 
 MARKUP = "<script>mark()</script><b>&"
 

@@ -13,10 +13,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from isolate import InstallError, Policy, PolicyError, Result, Usage, rendering
+from isolate import InstallError, Policy, PolicyError, Result, Usage
 from isolate.audit.setups import targets as setups
 from isolate.audit.setups.report import UnreadableError
 from isolate.client import results, transfer
+from isolate.host import rendering
 from isolate.images import layers, reference
 from isolate.images.budget import Budget
 from isolate.images.image import Defect as BadImage

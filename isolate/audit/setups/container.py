@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ...engine import Engine, connect
+from ...host.engine import Engine, connect
 from .checks import Checks, is_root
 from .report import Place, Report, UnreadableError
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import attrs
 
-from ... import leftovers
-from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
+from ...host import leftovers
+from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits
 from ...shared import Violation, plain

@@ -12,9 +12,9 @@ from typing import Any
 
 import attrs
 
-from ... import engine as discovery
-from ...engine import Engine
 from ...errors import BackendUnavailableError
+from ...host import engine as discovery
+from ...host.engine import Engine
 from . import orphans
 
 _SETTINGS = ("ISOLATE_ENGINE", "DOCKER_", "CONTAINER", "XDG_", "HOME")

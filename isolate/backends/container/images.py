@@ -17,8 +17,8 @@ from typing import IO
 
 import attrs
 
-from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
+from ...host.engine import Engine
 from ...images import export, resolve
 from ...images.image import Defect
 from ...images.reference import Archive, Name, RootDirectory, parse

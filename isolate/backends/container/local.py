@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
+from ...host.engine import Engine
 from ...plan import Plan
 from ...rootfs.devices import device_parts
 from ...rootfs.host import host_userland, python_environment

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from ... import leftovers
-from ...engine import Engine
+from ...host import leftovers
+from ...host.engine import Engine
 from . import spec
 
 

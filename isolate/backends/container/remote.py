@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from ...engine import Engine
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
+from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits, Policy
 from ...profiles.seccomp import compile_filter

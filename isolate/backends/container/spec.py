@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from ... import leftovers
-from ...engine import Engine
 from ...errors import UnsupportedError
+from ...host import leftovers
+from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits
 from ...profiles.seccomp import oci_profile

@@ -12,8 +12,8 @@ from pathlib import Path
 import attrs
 
 from ...errors import BackendUnavailableError
-from ...paths import cache_directory
-from ..locking import locked
+from ...host.locks import locked
+from ...host.paths import cache_directory
 
 # Part of the directory's name, so that releases with different formats can share a cache.
 _FORMAT = 1

@@ -10,8 +10,8 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ... import leftovers
 from ...errors import BackendUnavailableError, printable
+from ...host import leftovers
 from .. import download
 from . import cache, disks, initramfs, kernel
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import attrs
 
-from ... import leftovers
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable, shortage
+from ...host import leftovers
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
 from ...linux.family import Family

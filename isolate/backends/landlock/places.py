@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from ... import leftovers
 from ...errors import UnsupportedError
+from ...host import leftovers
 from ...linux.idmap import is_privileged
 from ...plan import Difference, Plan
 from ...policy import Policy

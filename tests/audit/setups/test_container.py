@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from isolate.audit.setups import container
-from isolate.engine import connect
+from isolate.host.engine import connect
 from tests.support import archives, engines, images
 
 # These depend on the host that the engine runs on.

@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from isolate import Sandbox, leftovers
+from isolate import Sandbox
 from isolate.backends import Container
-from isolate.paths import cache_directory
+from isolate.host import leftovers
+from isolate.host.paths import cache_directory
 from tests import census, host
 from tests.waiting import eventually
 

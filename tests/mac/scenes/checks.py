@@ -104,7 +104,7 @@ def as_user(*scenes):
 @contextlib.contextmanager
 def engine(kind):
     from isolate.backends import Container
-    from isolate.engine import client
+    from isolate.host.engine import client
     from tests.support import engines
     from tests.waiting import seconds
 

@@ -8,8 +8,8 @@ import tempfile
 import time
 from contextlib import ExitStack
 
-from .. import leftovers, tether
-from ..errors import BackendUnavailableError, printable
+from ...errors import BackendUnavailableError, printable
+from .. import leftovers, lifeline
 
 _START_SECONDS = 30
 
@@ -21,7 +21,7 @@ def serve(program: str, cleanup: ExitStack) -> str:
     path = os.path.join(directory, "socket")
     with tempfile.TemporaryFile() as log:
         argv = [program, "system", "service", "--time=0", f"unix://{path}"]
-        service = tether.start(argv, cleanup, stderr=log, remove=directory)
+        service = lifeline.start(argv, cleanup, stderr=log, remove=directory)
         deadline = time.monotonic() + _START_SECONDS
         while service.poll() is None and time.monotonic() < deadline:
             with socket.socket(socket.AF_UNIX) as probe:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from ..errors import BackendUnavailableError, printable
+from ...errors import BackendUnavailableError, printable
 
 if TYPE_CHECKING:
     from docker import APIClient

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 
 def lock(path: str, cleanup: ExitStack, *, exclusive: bool, wait: bool = True) -> int | None:
@@ -45,3 +47,17 @@ def _unlock(fd: int, holder: int) -> None:
 
     if os.getpid() == holder:
         fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+@contextmanager
+def locked(directory: Path, *, wait: bool = True) -> Iterator[None]:
+    """Lock a directory. Without `wait`, a lock that is taken raises `BlockingIOError`."""
+    import fcntl
+
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough while a fork holds the descriptor
+        os.close(fd)

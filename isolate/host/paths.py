@@ -7,7 +7,7 @@ import stat
 import sys
 from pathlib import Path
 
-from .errors import BackendUnavailableError
+from ..errors import BackendUnavailableError
 
 _ELSEWHERE = "Set ISOLATE_CACHE to a directory of your own."
 

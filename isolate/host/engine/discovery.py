@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ..errors import BackendUnavailableError
+from ...errors import BackendUnavailableError
 from . import podman
 from .client import INSTALL_SDK, Engine, has_sdk
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .shared.outputs import IMAGE_SIGNATURES
+from ..shared.outputs import IMAGE_SIGNATURES
 
 if TYPE_CHECKING:
     import nh3
