@@ -8,7 +8,7 @@ import attrs
 
 from .client import transfer
 from .client.steps import Op, offload
-from .rootfs.layout import Bind, Scratch
+from .plan.layout import Bind, Scratch
 from .shared import Violation, trees
 
 if TYPE_CHECKING:

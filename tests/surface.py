@@ -10,7 +10,8 @@ import click
 import isolate
 from isolate import backends, spawned
 from isolate.backends import toolkit
-from isolate.cli import main, options
+from isolate.cli import main
+from isolate.policy import flags
 from tests.host import CHECKOUT
 
 PAGE = CHECKOUT / "docs/reference.md"
@@ -92,7 +93,7 @@ def flags(command):
 
 
 def commands(command=main, words="isolate"):
-    common = flags(click.command()(options.sandbox_options(lambda: None)))
+    common = flags(click.command()(flags.sandbox_options(lambda: None)))
     if command is main:
         yield "POLICY", " ".join(f"`{flag}`" for flag in common)
     own = flags(command)

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..errors import UnsupportedError
 from ..host import leftovers
 from ..plan import Plan
-from ..rootfs.layout import Bind, is_within
+from ..plan.layout import Bind, is_within
 
 # A socket's path has 108 bytes, of which ours take about 50.
 _LONGEST_PLACE = 50

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..linux import procfs
 from ..linux.lsm import is_confining
-from ..network.rules import Rules
+from ..plan.layout import AnyMount, Bind, Mask
 from ..policy.policy import LAYERS
+from ..policy.rules import Rules
 from ..profiles.seccomp import oci_profile
-from ..rootfs.layout import AnyMount, Bind, Mask
 from ..shared.constants import ROOT_CAPABILITIES
 from .description import Description
 from .gaps import gaps

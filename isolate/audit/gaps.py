@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from ..backends.base import WATCHDOG
 from ..linux.cgroups.group import CgroupV1
-from ..rootfs.hazards import LANDLOCK_STOPS_SOCKETS
-from ..rootfs.layout import Bind, is_within
+from ..plan.layout import Bind, is_within
+from ..plan.sensitive_paths import LANDLOCK_STOPS_SOCKETS
 from .posture import Posture
 
 _KERNEL = {

@@ -19,7 +19,7 @@ from ..linux.idmap import is_privileged
 from ..linux.lsm import is_confining
 from ..linux.procfs import HostProcess, MountTable, Status
 from ..plan import Plan
-from ..rootfs.layout import Bind, Mask, Scratch
+from ..plan.layout import Bind, Mask, Scratch
 from ..shared import Violation
 from ..shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..shared.plain import field

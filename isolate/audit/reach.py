@@ -12,10 +12,10 @@ from pathlib import Path
 
 from ..client.runner import Runner
 from ..client.steps import run_blocking
-from ..network.addresses import Target, parse_address
-from ..network.inside import PROXY_PORT
 from ..plan import Plan
-from ..rootfs.host import python_environment
+from ..plan.host import python_environment
+from ..plan.proxy_settings import PROXY_PORT
+from ..policy.addresses import Target, parse_address
 from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token
 from .prober import Answer, probe

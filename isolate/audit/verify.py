@@ -13,7 +13,7 @@ from ..client.link import Link
 from ..client.runner import Runner
 from ..client.steps import run_blocking
 from ..linux.idmap import is_privileged
-from ..rootfs.skeleton import SANDBOX_ID
+from ..plan.skeleton import SANDBOX_ID
 from .canaries import private_directory
 from .reach import Reach
 from .trials import LIMITS, ROOTS_LIMITS, Trials

@@ -13,9 +13,9 @@ from ..errors import UnsupportedError
 from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
-from ..rootfs.devices import device_parts
-from ..rootfs.layout import Bind, Entry, Layout
-from ..rootfs.skeleton import SANDBOX_ID
+from ..plan.devices import device_parts
+from ..plan.layout import Bind, Entry, Layout
+from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
 from . import bundle

@@ -1,7 +1,7 @@
 """What a third party's backend is written with. It is provisional: it may change between releases."""
 
 from ..plan import Difference, Plan
-from ..rootfs.layout import Bind, Entry, Layout, Mask, Scratch
+from ..plan.layout import Bind, Entry, Layout, Mask, Scratch
 from .base import WATCHDOG, DescriptorStream, Guest, Wall
 from .wrapped import agent_bundle, agent_command, launch_wrapped, open_source
 

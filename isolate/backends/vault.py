@@ -17,7 +17,7 @@ from typing import Self
 from ..errors import BackendUnavailableError
 from ..host.locks import locked
 from ..host.paths import cache_directory
-from ..rootfs.layout import Bind
+from ..plan.layout import Bind
 
 _PIECE = 256 * 1024
 _ZEROS = bytes(_PIECE)

@@ -16,8 +16,8 @@ from ..linux import mounts, pidfds
 from ..linux.meter import Meter
 from ..linux.procfs import NAMESPACES
 from ..plan import Plan
-from ..rootfs.host import python_environment
-from ..rootfs.layout import is_within
+from ..plan.host import python_environment
+from ..plan.layout import is_within
 from ..shared import landlock, libc
 from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest, Wall

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..errors import PolicyError, UnsupportedError
-from .options import Command
+from ..policy.flags import Command
 
 _FLAGS_OF = {"apparmor": ("name", "read", "write"), "selinux": (), "launcher": ("runsc",)}
 _OPTIONS = (

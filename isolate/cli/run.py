@@ -21,10 +21,10 @@ from ..client.results import Streams
 from ..client.runner import Language
 from ..client.steps import Notify, Op, run_blocking
 from ..errors import PolicyError
-from ..network.addresses import parse_port
+from ..policy.addresses import parse_port
+from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
 from ..sandbox import Sandbox
-from .options import sandbox_arguments, sandbox_options
 
 _LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
 _TIMED_OUT = 124

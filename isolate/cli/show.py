@@ -10,8 +10,8 @@ import click
 
 from ..audit.verification import Verification
 from ..policy import values
+from ..policy.flags import sandbox_arguments, sandbox_options
 from ..sandbox import Sandbox
-from .options import sandbox_arguments, sandbox_options
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 

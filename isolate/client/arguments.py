@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from ..errors import PolicyError
+from ..plan.skeleton import SANDBOX_ID
 from ..policy import Policy, values
 from ..policy.mount import StrPath
-from ..rootfs.skeleton import SANDBOX_ID
 from ..shared import frames, plain
 
 _MOST_ITEMS = 10_000_000

@@ -14,9 +14,9 @@ from ..audit import labels
 from ..audit.posture import Posture
 from ..backends.base import Backend, Checkpoint, Stream
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
-from ..network.rules import Rules
 from ..plan import Plan
 from ..policy.network import rules_of
+from ..policy.rules import Rules
 from ..result import Denial
 from ..shared import frames
 from .connection import Connection, Ending

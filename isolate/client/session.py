@@ -14,10 +14,10 @@ from ..audit.description import Description
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..changes import Changes, Tracker
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
-from ..network.rules import Rules
 from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
+from ..policy.rules import Rules
 from . import templates, warm_up
 from .connection import Ending
 from .link import Link

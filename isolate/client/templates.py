@@ -11,7 +11,7 @@ import attrs
 from ..backends.base import Backend, Checkpoint, Checkpointing
 from ..errors import PolicyError
 from ..plan import Plan
-from ..rootfs.host import package_times
+from ..plan.host import package_times
 from . import warm_up
 from .link import Link
 from .steps import run_blocking

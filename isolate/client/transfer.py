@@ -12,8 +12,8 @@ from typing import Any
 
 from ..errors import PolicyError, printable
 from ..plan import Plan
-from ..rootfs.host import links_along
-from ..rootfs.layout import is_within
+from ..plan.host import links_along
+from ..plan.layout import is_within
 from ..shared import Violation, plain, trees
 from ..shared.multiplexer import REPLY, STDERR, STDOUT
 from ..shared.plain import field

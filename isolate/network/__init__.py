@@ -1,5 +1,4 @@
 """The only ways through the wall for a socket: the egress proxy, and forwards. Both use the agent's stream.
 
-`addresses`, `rules` and `inside` are pure, and the policy imports them. The rest is imported only by a
-sandbox that needs it, and runs on the reactor.
+This package is imported only by a sandbox that needs it, and runs on the reactor.
 """

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from .addresses import Host
+from ..policy.addresses import Host
 
 _YEAR = datetime.timedelta(days=365)
 _PEM = serialization.Encoding.PEM

@@ -17,8 +17,8 @@ import attrs
 import h11
 
 from ..errors import UnsupportedError
+from ..policy.addresses import Address, Host, Target, parse_address, parse_host
 from . import trust
-from .addresses import Address, Host, Target, parse_address, parse_host
 from .messages import Peer
 from .wires import SocketWire, TlsWire, Wire, cancel
 

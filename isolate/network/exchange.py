@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import h11
 
-from .addresses import Target, parse_target, spell
+from ..policy.addresses import Target, parse_target, spell
 from .dial import HostProxy, Unreachable, describe
 from .messages import Peer
 from .secrets import Substitution

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from ..policy import Policy, Secret
+from ..policy.addresses import Target
 from ..policy.network import rules_of
+from ..policy.rules import Rule
 from ..result import Denial
-from .addresses import Target
 from .dial import Dialer, Route
-from .rules import Rule
 
 logger = logging.getLogger("isolate.network")
 logger.addHandler(logging.NullHandler())

@@ -11,14 +11,13 @@ from typing import Any
 import h11
 
 from ..client.connection import Connection
-from ..plan import Plan
+from ..plan import Plan, proxy_settings
+from ..policy.rules import Rules
 from ..shared import Violation
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import Channel
-from . import inside
 from .dial import Dialer
 from .gate import Gate
-from .rules import Rules
 from .visit import Visit
 from .wires import ChannelWire, cancel, race
 
@@ -46,7 +45,7 @@ class Proxy:
             self._certificates += authority
 
     def agent_setup(self) -> dict[str, Any]:
-        return {"port": inside.PROXY_PORT, "files": inside.files(self._certificates)}
+        return {"port": proxy_settings.PROXY_PORT, "files": proxy_settings.files(self._certificates)}
 
     def attach(self, connection: Connection) -> None:
         def accept(channel: Channel) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ipaddress import ip_address
 
-from .addresses import Target, parse_host, parse_port
+from ..policy.addresses import Target, parse_host, parse_port
 from .wires import Rewound
 
 VERSION = b"\x05"

@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator
 
 import h11
 
+from ..policy.addresses import Target, parse_host, parse_target
+from ..policy.rules import WEB_PORTS
 from . import hello, socks
-from .addresses import Target, parse_host, parse_target
 from .dial import Dialer, Route, Unreachable, Upstream, describe
 from .exchange import Mismatch, Origin, exchange, locate, rewrite
 from .gate import Gate, Refused
 from .messages import Peer
-from .rules import WEB_PORTS
 from .secrets import Substitution
 from .wires import Rewound, TlsWire, Wire, race, splice
 

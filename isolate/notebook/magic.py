@@ -11,12 +11,12 @@ import attrs
 import click
 from IPython.core.error import UsageError
 
-from ..cli.options import sandbox_arguments, sandbox_options
 from ..client.arguments import FROM_POLICY
 from ..client.runner import Language
 from ..errors import SandboxError
 from ..host.rendering import safe_bundles, safe_text
 from ..policy import Limits
+from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
 from ..sandbox import Sandbox
 

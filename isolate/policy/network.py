@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 import attrs
 
 from ..errors import PolicyError
-from ..network.addresses import parse_host
-from ..network.rules import Rule, Rules
 from . import values
+from .addresses import parse_host
+from .rules import Rule, Rules
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

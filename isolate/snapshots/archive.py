@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import attrs
 
-from ..rootfs.skeleton import SANDBOX_ID
+from ..plan.skeleton import SANDBOX_ID
 from ..shared.frames import MAX_DATA
 from ..shared.trees import MAX_DEPTH
 

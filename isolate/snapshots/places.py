@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..plan import Plan
-from ..rootfs.layout import is_within
-from ..rootfs.skeleton import PRIVATE
+from ..plan.layout import is_within
+from ..plan.skeleton import PRIVATE
 from .archive import ROLES, ROOT
 
 # Beneath a writable root, these are still not the sandbox's files.

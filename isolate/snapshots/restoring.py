@@ -13,10 +13,9 @@ from ..client.exchange import Feed
 from ..client.link import Link
 from ..client.steps import Op
 from ..errors import InstallError, SnapshotError, printable
-from ..network import inside
-from ..plan import Plan
-from ..rootfs.layout import Scratch, ancestors, is_within
-from ..rootfs.skeleton import SANDBOX_ID
+from ..plan import Plan, proxy_settings
+from ..plan.layout import Scratch, ancestors, is_within
+from ..plan.skeleton import SANDBOX_ID
 from ..shared import frames, plain, trees
 from .archive import Defect, Member, Reader, as_bytes
 from .places import NOT_FILES, Places
@@ -146,7 +145,7 @@ class Restoration:
         holder = next((self._mounts[step] for step in (path, *ancestors(path)) if step in self._mounts), None)
         if holder is None:
             return self._plan.has_writable_root and not any(is_within(path, top) for top in NOT_FILES)
-        return isinstance(holder, Scratch) and holder.path != inside.DIRECTORY
+        return isinstance(holder, Scratch) and holder.path != proxy_settings.DIRECTORY
 
     def _check_place(self, path: str, kind: str) -> None:
         if not self._is_writable(path):

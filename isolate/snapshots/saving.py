@@ -13,10 +13,9 @@ from ..client import transfer
 from ..client.link import Link
 from ..client.steps import Op, offload
 from ..errors import UnsupportedError
-from ..network import inside
-from ..plan import Plan
-from ..rootfs.layout import Scratch, is_within
-from ..rootfs.skeleton import SANDBOX_ID
+from ..plan import Plan, proxy_settings
+from ..plan.layout import Scratch, is_within
+from ..plan.skeleton import SANDBOX_ID
 from ..shared import Violation, frames, plain, trees
 from ..shared.plain import field
 from .archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
@@ -57,7 +56,9 @@ def save(link: Link, file: IO[bytes]) -> Op[None]:
 def _areas(plan: Plan) -> Iterator[Scratch]:
     if plan.has_writable_root:
         yield Scratch("/", layered=True)
-    yield from (m for m in plan.layout.mounts if isinstance(m, Scratch) and m.path != inside.DIRECTORY)
+    yield from (
+        m for m in plan.layout.mounts if isinstance(m, Scratch) and m.path != proxy_settings.DIRECTORY
+    )
 
 
 def _manifest(plan: Plan, areas: list[Scratch]) -> Manifest:

@@ -13,7 +13,7 @@ from isolate.backends import bundle, process
 from isolate.backends.launcher import client
 from isolate.linux import namespaces
 from isolate.linux.cgroups import Cgroup
-from isolate.rootfs.layout import Bind, Layout
+from isolate.plan.layout import Bind, Layout
 from isolate.shared import landlock
 
 

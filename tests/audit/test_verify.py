@@ -19,7 +19,7 @@ from isolate.client.watchdog import Watchdog
 from isolate.linux import namespaces
 from isolate.linux.meter import Meter
 from isolate.network.gate import Gate
-from isolate.rootfs.layout import Bind, Layout, Mask
+from isolate.plan.layout import Bind, Layout, Mask
 from tests.audit.layers import removing
 from tests.backends import require
 from tests.host import token

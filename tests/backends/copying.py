@@ -6,7 +6,7 @@ import attrs
 
 from isolate.backends import Process
 from isolate.guest import storage
-from isolate.rootfs.layout import Bind, Layout
+from isolate.plan.layout import Bind, Layout
 
 VIEW = "/.isolate/mirror"
 

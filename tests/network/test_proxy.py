@@ -25,7 +25,7 @@ from isolate.client.connection import Connection
 from isolate.client.reactor import on_reactor
 from isolate.client.steps import run_blocking
 from isolate.network import proxy, visit
-from isolate.plan import Plan
+from isolate.plan.plan import Plan
 from isolate.shared.multiplexer import Multiplexer
 from tests import census
 from tests.host import token

@@ -13,7 +13,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from isolate import Network, Policy, PolicyError, Secret
-from isolate.network.addresses import is_public, parse_host, parse_target, spell
+from isolate.policy.addresses import is_public, parse_host, parse_target, spell
 from isolate.policy.network import rules_of
 from tests.host import CHECKOUT
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from isolate import Mount, Policy, PolicyError
-from isolate.cli.options import _mount
-from isolate.plan import Plan
-from isolate.rootfs import hazards
-from isolate.rootfs.layout import Mask
+from isolate.plan import sensitive_paths
+from isolate.plan.layout import Mask
+from isolate.plan.plan import Plan
+from isolate.policy.flags import _mount
 from isolate.shared import landlock
 from tests.host import CHECKOUT, plant
 
@@ -86,7 +86,7 @@ def test_an_engines_socket_is_refused_with_the_directories_above_it(top, monkeyp
     if named_by.isupper():
         monkeypatch.setenv(named_by, f"unix://{path}")
     else:
-        monkeypatch.setattr(hazards, "_SYSTEM_SOCKETS", [str(path)])
+        monkeypatch.setattr(sensitive_paths, "_SYSTEM_SOCKETS", [str(path)])
     for source in (path, *spellings(path.parent, top)[:-2], top / "link", top / "engine"):
         with pytest.raises(PolicyError, match="control the host"):
             plan(source)

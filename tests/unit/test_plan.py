@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from isolate import Limits, Mount, Policy, PolicyError
-from isolate.plan import Plan
-from isolate.rootfs.layout import Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
-from isolate.rootfs.patterns import matches
+from isolate.plan.layout import Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
+from isolate.plan.patterns import matches
+from isolate.plan.plan import Plan
 from tests.host import plant
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from isolate import ErrorInfo, ExecutionError, Limits, Policy, Result, Usage
 from isolate.client.hints import hint
-from isolate.plan import Plan
+from isolate.plan.plan import Plan
 
 ERROR = ErrorInfo("ValueError", "bad", "Traceback\nValueError: bad\n")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from isolate import BackendUnavailableError, Limits, Sandbox
 from isolate.backends import Firecracker
 from isolate.backends.firecracker import disks, initramfs, kernel, programs, spec
-from isolate.rootfs.host import python_environment
+from isolate.plan.host import python_environment
 
 from . import peers
 from .measure import Row, benchmark, in_turns

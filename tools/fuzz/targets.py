@@ -23,13 +23,13 @@ from isolate.images.budget import Budget
 from isolate.images.image import Defect as BadImage
 from isolate.images.streams import TarStream
 from isolate.images.tree import Tree
-from isolate.network import addresses, hello, socks
-from isolate.network.rules import Rule
+from isolate.network import hello, socks
 from isolate.network.wires import Rewound
 from isolate.packages.target import Target
-from isolate.plan import Plan
-from isolate.policy import values
-from isolate.rootfs.layout import Scratch
+from isolate.plan.layout import Scratch
+from isolate.plan.plan import Plan
+from isolate.policy import addresses, values
+from isolate.policy.rules import Rule
 from isolate.shared import Violation, frames, plain, trees
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
 from isolate.snapshots import archive

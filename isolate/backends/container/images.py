@@ -22,7 +22,7 @@ from ...host.engine import Engine
 from ...images import export, resolve
 from ...images.image import Defect
 from ...images.reference import Archive, Name, RootDirectory, parse
-from ...rootfs.layout import Entry
+from ...plan.layout import Entry
 
 # The digit is the version of what these images hold.
 _REPOSITORY = "localhost/isolate-v1"

@@ -12,10 +12,10 @@ import attrs
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
 from ...host.engine import Engine
 from ...plan import Plan
-from ...rootfs.devices import device_parts
-from ...rootfs.host import host_userland, python_environment
-from ...rootfs.layout import Bind, Layout, ancestors, is_within
-from ...rootfs.skeleton import PRIVATE, skeleton
+from ...plan.devices import device_parts
+from ...plan.host import host_userland, python_environment
+from ...plan.layout import Bind, Layout, ancestors, is_within
+from ...plan.skeleton import PRIVATE, skeleton
 from ..wrapped import open_source
 from . import engines, images, spec
 

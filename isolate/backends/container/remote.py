@@ -12,12 +12,12 @@ import attrs
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
 from ...host.engine import Engine
 from ...plan import Plan
+from ...plan.devices import device_parts
+from ...plan.host import SYSTEM_PATH
+from ...plan.layout import Bind, Layout, Scratch
+from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits, Policy
 from ...profiles.seccomp import compile_filter
-from ...rootfs.devices import device_parts
-from ...rootfs.host import SYSTEM_PATH
-from ...rootfs.layout import Bind, Layout, Scratch
-from ...rootfs.skeleton import SANDBOX_ID
 from ..base import Guest
 from . import images, spec
 

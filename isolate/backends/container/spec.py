@@ -12,10 +12,10 @@ from ...errors import UnsupportedError
 from ...host import leftovers
 from ...host.engine import Engine
 from ...plan import Plan
+from ...plan.layout import Bind, Layout
+from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...profiles.seccomp import oci_profile
-from ...rootfs.layout import Bind, Layout
-from ...rootfs.skeleton import SANDBOX_ID
 from ...shared.constants import SPARE_PROCESSES
 from .. import bundle
 from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders

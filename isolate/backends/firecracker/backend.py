@@ -12,10 +12,10 @@ import attrs
 
 from ...errors import BackendUnavailableError, UnsupportedError
 from ...plan import Plan
+from ...plan.host import python_environment
+from ...plan.layout import Bind
 from ...policy import values
 from ...policy.mount import StrPath
-from ...rootfs.host import python_environment
-from ...rootfs.layout import Bind
 from ...shared import plain
 from .. import bundle
 from ..base import Guest, Stream

@@ -17,8 +17,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from ...errors import BackendUnavailableError, PolicyError
-from ...rootfs.host import SYSTEM_PATH, host_userland, links_along
-from ...rootfs.layout import AnyMount, Bind, Entry, ancestors, is_within
+from ...plan.host import SYSTEM_PATH, host_userland, links_along
+from ...plan.layout import AnyMount, Bind, Entry, ancestors, is_within
 
 _PROGRAMS = """
     sh bash env [ arch b2sum base32 base64 basename cat chgrp chmod chown cksum comm cp csplit cut date dd

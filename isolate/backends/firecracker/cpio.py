@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from ...rootfs.layout import ancestors
+from ...plan.layout import ancestors
 
 
 class Archive:

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from ...errors import printable
-from ...rootfs.host import package_times
-from ...rootfs.layout import ancestors
-from ...rootfs.skeleton import SANDBOX_ID
+from ...plan.host import package_times
+from ...plan.layout import ancestors
+from ...plan.skeleton import SANDBOX_ID
 from . import cache, contents, squashfs
 from .contents import Selection
 

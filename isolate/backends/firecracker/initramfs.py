@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...errors import BackendUnavailableError
-from ...rootfs.host import SYSTEM_PATH
+from ...plan.host import SYSTEM_PATH
 from ..installed import find_installed
 from . import cache, contents
 from .cpio import Archive

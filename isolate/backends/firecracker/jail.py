@@ -15,9 +15,9 @@ import attrs
 
 from ...linux import procfs
 from ...linux.idmap import IdMap, Ids, is_privileged
-from ...rootfs.devices import device_parts
-from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Scratch
-from ...rootfs.skeleton import SANDBOX_ID
+from ...plan.devices import device_parts
+from ...plan.layout import AnyMount, Bind, Entry, Layout, Scratch
+from ...plan.skeleton import SANDBOX_ID
 from ..base import Wall
 from ..launcher.compartment import Blueprint, Compartment, launch
 from ..launcher.orders import PROC

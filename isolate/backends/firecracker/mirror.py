@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...errors import BackendUnavailableError, printable
 from ...plan import Plan
-from ...rootfs.layout import Bind
+from ...plan.layout import Bind
 from ...shared import trees
 from ..vault import copy_sparsely
 from . import contents, drafts

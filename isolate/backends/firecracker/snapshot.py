@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ...errors import BackendUnavailableError
-from ...rootfs.layout import Bind
+from ...plan.layout import Bind
 from ..vault import Vault
 from . import control, drafts
 from .machine import MEMORY, STATE, Machine, Silence

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 
 from ...plan import Plan
+from ...plan.devices import device_parts
+from ...plan.layout import AnyMount, Bind, Layout, ancestors
+from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
-from ...rootfs.devices import device_parts
-from ...rootfs.layout import AnyMount, Bind, Layout, ancestors
-from ...rootfs.skeleton import SANDBOX_ID
 from ...shared.constants import SPARE_PROCESSES
 from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
 from . import init

@@ -12,7 +12,7 @@ import attrs
 from ...errors import BackendUnavailableError, SandboxClosedError
 from ...linux.meter import Meter
 from ...plan import Plan
-from ...rootfs.layout import Bind
+from ...plan.layout import Bind
 from ..base import WATCHDOG, Guest, Stream
 from ..launcher.compartment import explaining_failures
 from ..vault import Vault

@@ -12,7 +12,7 @@ from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...linux.meter import Meter
 from ...plan import Plan
-from ...rootfs.layout import Bind
+from ...plan.layout import Bind
 from ...shared import libc, processes
 from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest

@@ -15,11 +15,11 @@ from typing import Any
 import attrs
 
 from ...plan import Plan
-from ...rootfs.devices import device_parts
-from ...rootfs.host import python_environment
-from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
-from ...rootfs.runtime import portable_runtime
-from ...rootfs.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
+from ...plan.devices import device_parts
+from ...plan.host import python_environment
+from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
+from ...plan.runtime import portable_runtime
+from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from ...shared.constants import ROOT_CAPABILITIES
 from .. import bundle
 

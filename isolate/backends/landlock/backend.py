@@ -20,8 +20,8 @@ from ...linux.family import Family
 from ...linux.idmap import IdMap, is_guest_id, is_privileged
 from ...linux.meter import Meter
 from ...plan import Plan
+from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter
-from ...rootfs.host import host_userland
 from ...shared import landlock, processes
 from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..base import WATCHDOG, DescriptorStream, Guest, Wall

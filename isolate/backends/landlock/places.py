@@ -15,12 +15,12 @@ from ...errors import UnsupportedError
 from ...host import leftovers
 from ...linux.idmap import is_privileged
 from ...plan import Difference, Plan
+from ...plan.devices import HARMLESS
+from ...plan.grants import Grant
+from ...plan.host import host_userland
+from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
+from ...plan.skeleton import PRIVATE, skeleton
 from ...policy import Policy
-from ...rootfs.devices import HARMLESS
-from ...rootfs.grants import Grant
-from ...rootfs.host import host_userland
-from ...rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
-from ...rootfs.skeleton import PRIVATE, skeleton
 from .differences import HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
 
 WORKSPACE = Policy().workdir

@@ -16,7 +16,7 @@ import attrs
 from ...errors import BackendUnavailableError, preload_error, printable
 from ...linux import pidfds
 from ...linux.cgroups import CgroupParent
-from ...rootfs.host import python_environment
+from ...plan.host import python_environment
 from ...shared import libc
 from .. import bundle
 from . import wire

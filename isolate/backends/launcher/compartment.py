@@ -23,7 +23,7 @@ from ...linux import idmap, mounts, namespaces
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap
 from ...linux.procfs import NAMESPACES, HostProcess
-from ...rootfs.layout import Bind, Layout
+from ...plan.layout import Bind, Layout
 from ..base import Wall
 from . import installation, wire
 from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces

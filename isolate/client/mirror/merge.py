@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ...rootfs.layout import ancestors
+from ...plan.layout import ancestors
 from ...shared.replica import CLOSED
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ...linux.idmap import is_privileged
-from ...rootfs.layout import Bind
+from ...plan.layout import Bind
 from ...shared import Violation
 from ...shared.replica import Receiver, Replica
 from .merge import Side, decide, is_beneath

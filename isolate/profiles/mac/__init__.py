@@ -9,8 +9,8 @@ from importlib import resources
 from string import Template
 
 from ...errors import PolicyError
-from ...rootfs.host import host_userland
-from ...rootfs.layout import Bind, is_within
+from ...plan.host import host_userland
+from ...plan.layout import Bind, is_within
 
 APPARMOR_DIRECTORY = "/etc/apparmor.d"
 

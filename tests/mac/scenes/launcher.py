@@ -15,7 +15,7 @@ from isolate import BackendUnavailableError, Policy, Sandbox
 from isolate.backends import process
 from isolate.backends.launcher import client, installation
 from isolate.backends.launcher.compartment import launch
-from isolate.plan import Plan
+from isolate.plan.plan import Plan
 
 from .apparmor import OWN_LABEL, isolate, load
 from .checks import as_user, canary, protects_canary, refused, root_is_held_too, works

@@ -12,10 +12,10 @@ import attrs
 
 from ..errors import PolicyError
 from ..policy.mount import Mount, check_source
-from .hazards import check_reach, sockets_to_mask
 from .host import callers_code
 from .layout import AnyMount, Bind, Layout, Mask, Scratch, ancestors, is_within
 from .patterns import matches
+from .sensitive_paths import check_reach, sockets_to_mask
 from .skeleton import PRIVATE
 
 _RESERVED = ("/proc", "/sys", "/dev", PRIVATE)

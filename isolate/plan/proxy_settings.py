@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..rootfs.skeleton import HOSTNAME, PRIVATE
-from .rules import Rules
+from ..policy.rules import Rules
+from .skeleton import HOSTNAME, PRIVATE
 
 # On the sandbox's own loopback, above the ports that Linux hands out.
 PROXY_PORT = 61080

@@ -11,9 +11,9 @@ import attrs
 import click
 
 from ..errors import PolicyError, suggest
-from ..policy import Limits, Mount, Network, Policy, Secret
-from ..policy.mount import MODES
-from ..policy.network import secret_from_environment
+from . import Limits, Mount, Network, Policy, Secret
+from .mount import MODES
+from .network import secret_from_environment
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

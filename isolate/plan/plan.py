@@ -9,18 +9,18 @@ from typing import Any
 
 import attrs
 
-from .errors import PolicyError, UnsupportedError
-from .network import inside
-from .policy import Network, Policy
-from .policy.network import rules_of
-from .profiles.seccomp import compile_filter
-from .rootfs.grants import Grant, check_placement, pins
-from .rootfs.host import Userland, host_userland
-from .rootfs.image import UNSEEN, check_reachable, image_userland
-from .rootfs.layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
-from .rootfs.skeleton import HOME, skeleton
-from .shared.constants import PACKAGE_DIRECTORY
-from .shared.frames import MAX_REQUEST
+from ..errors import PolicyError, UnsupportedError
+from ..policy import Network, Policy
+from ..policy.network import rules_of
+from ..profiles.seccomp import compile_filter
+from ..shared.constants import PACKAGE_DIRECTORY
+from ..shared.frames import MAX_REQUEST
+from . import proxy_settings
+from .grants import Grant, check_placement, pins
+from .host import Userland, host_userland
+from .image import UNSEEN, check_reachable, image_userland
+from .layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
+from .skeleton import HOME, skeleton
 
 _FIXED_ENVIRONMENT = {
     "HOME": HOME,
@@ -84,7 +84,7 @@ class Plan:
         """The plan for a backend that mounts the image itself. This may pull; `cleanup` holds the tree."""
         if self.image is None:
             return self
-        from .images import resolve
+        from ..images import resolve
 
         image = resolve(self.image, cleanup)
         root, workdir = os.fspath(image.root), self.policy.workdir
@@ -241,7 +241,7 @@ def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, st
     variables = {**_FIXED_ENVIRONMENT, **of_userland}
     variables["PATH"] = f"{PACKAGE_DIRECTORY}/bin:{variables['PATH']}"
     if policy.network.allow:
-        variables |= inside.environment(rules_of(policy.network))
+        variables |= proxy_settings.environment(rules_of(policy.network))
     variables |= {secret.name: secret.placeholder for secret in policy.secrets} | dict(policy.env)
     variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), PACKAGE_DIRECTORY)))
     return variables
@@ -252,7 +252,7 @@ def _for_the_outside(policy: Policy, userland: Userland) -> Iterator[Entry | Scr
     owner: Owner = "root" if policy.allow_root else "sandbox"
     yield Scratch(PACKAGE_DIRECTORY, owner=owner)
     if policy.network.allow:
-        yield Scratch(inside.DIRECTORY, owner=owner)
+        yield Scratch(proxy_settings.DIRECTORY, owner=owner)
         # The caller's environment is read-only. This holds for its pip alone, not for a venv made inside.
         if userland.venv:
             settings = f"[install]\ntarget = {PACKAGE_DIRECTORY}\n"

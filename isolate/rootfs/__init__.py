@@ -1,1 +1,0 @@
-"""What the guest sees: its file system, worked out from the policy without any privilege."""
