@@ -2,9 +2,8 @@
 
 from typing import Any as _Any
 
-from .audit.description import Description
-from .audit.verification import Check, Verification
 from .changes import Changes
+from .describe.description import Description
 from .errors import (
     BackendUnavailableError,
     ExecutionError,
@@ -24,6 +23,7 @@ from .pool import AsyncPool, Pool
 from .result import Denial, ErrorInfo, Result, Usage
 from .sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from .spawned import AsyncSpawned, Spawned
+from .verify.verification import Check, Verification
 
 __all__ = [
     "AsyncFiles",

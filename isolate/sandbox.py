@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import attrs
 
-from . import backends, checking
+from . import backends
 from .client import forking, outside, snapshots
 from .client.call import Call
 from .client.reactor import tool_loop
@@ -23,6 +23,7 @@ from .forward import AsyncForward, Forward, Forwarding
 from .policy import Policy, PolicyFields, values
 from .policy.mount import StrPath
 from .spawned import AsyncSpawned, Spawned
+from .verify import operation
 
 P = ParamSpec("P")
 Handle = TypeVar("Handle")
@@ -159,7 +160,7 @@ class Sandbox(_Base):
     changes = blocking(Runner.changes)
     sync = blocking(Runner.sync)
     describe = blocking(Runner.describe)
-    verify = blocking(checking.verify)
+    verify = blocking(operation.verify)
     restrict = blocking(outside.restrict)
     install = blocking(outside.install)
     forward = blocking(_wrapped(outside.forward, Forward))
@@ -199,7 +200,7 @@ class AsyncSandbox(_Base):
     changes = awaitable(Runner.changes)
     sync = awaitable(Runner.sync)
     describe = awaitable(Runner.describe)
-    verify = awaitable(checking.verify)
+    verify = awaitable(operation.verify)
     restrict = awaitable(outside.restrict)
     install = awaitable(outside.install)
     forward = awaitable(_wrapped(outside.forward, AsyncForward))

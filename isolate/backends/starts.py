@@ -23,7 +23,7 @@ from ..errors import printable
 DEADLINE = 15.0
 
 _ENTRY = (
-    "import sys; sys.path[:] = sys.argv[3:]; from isolate.audit.starter import main; main(*sys.argv[1:3])"
+    "import sys; sys.path[:] = sys.argv[3:]; from isolate.doctor.start_one import main; main(*sys.argv[1:3])"
 )
 
 

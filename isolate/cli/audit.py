@@ -48,7 +48,7 @@ def audit_command(targets: tuple[str, ...], as_json: bool, **flags: Any) -> NoRe
     TARGET is a file, a directory, `-` for stdin, or a container's name or id. Further Compose files
     override the first. The exit code is 0 for no findings, 1 for findings, and 2 for unreadable input.
     """
-    from ..audit.setups.targets import Options, audit
+    from ..audit.targets import Options, audit
 
     try:
         report = audit(targets, Options(**flags))

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ..audit.verification import Verification
 from ..policy import values
 from ..policy.flags import sandbox_arguments, sandbox_options
 from ..sandbox import Sandbox
+from ..verify.verification import Verification
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
@@ -26,7 +26,7 @@ def _print(report: Any, as_json: bool) -> None:
 @click.option("--seccomp", is_flag=True, help="Print only the seccomp profile, as Docker and Podman take it.")
 def describe_command(as_json: bool, seccomp: bool, **flags: Any) -> None:
     """Start a sandbox, and show what it enforces."""
-    from ..audit.describe import profile_text
+    from ..describe.describe import profile_text
 
     with Sandbox(**sandbox_arguments(flags)) as sandbox:
         description = sandbox.describe()
@@ -45,7 +45,7 @@ def verify_command(as_json: bool, everywhere: bool, **flags: Any) -> None:
 
     The probes are harmless. They aim only at files, processes and listeners that this command makes.
     """
-    from ..audit.comparison import Comparison, compare
+    from .comparison import Comparison, compare
 
     arguments = sandbox_arguments(flags)
     report: Comparison | Verification
@@ -68,8 +68,8 @@ def doctor_command(as_json: bool, deadline: str | None) -> None:
 
     It exits with 1 if none works.
     """
-    from ..audit.doctor import diagnose
     from ..backends.starts import DEADLINE
+    from ..doctor.doctor import diagnose
 
     diagnosis = diagnose(DEADLINE if deadline is None else values.seconds("--deadline", deadline))
     _print(diagnosis, as_json)

@@ -10,9 +10,9 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..audit import labels
-from ..audit.posture import Posture
 from ..backends.base import Backend, Checkpoint, Stream
+from ..describe import labels
+from ..describe.start_check import Posture
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
 from ..plan import Plan
 from ..policy.network import rules_of

@@ -10,9 +10,9 @@ import weakref
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from ..audit.description import Description
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..changes import Changes, Tracker
+from ..describe.description import Description
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
 from ..plan import Plan
 from ..policy import Policy
@@ -124,7 +124,7 @@ class Session:
 
     def describe(self) -> Op[Description]:
         """What is enforced, read back from the running system."""
-        from ..audit.describe import describe
+        from ..describe.describe import describe
 
         link = yield from self.link()
         return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))

@@ -9,10 +9,11 @@ import pytest
 from click.testing import CliRunner
 
 from isolate import BackendUnavailableError, Sandbox, WeakerIsolationWarning, backends
-from isolate.audit import comparison, starter, verify
 from isolate.backends import starts, strongest
 from isolate.backends.starts import Start
-from isolate.cli import main
+from isolate.cli import comparison, main
+from isolate.doctor import start_one
+from isolate.verify import verify
 from tests import host
 from tests.audit.layers import removing
 from tests.backends import require
@@ -92,7 +93,7 @@ def test_a_backend_that_can_give_up_in_time_says_why(monkeypatch, capsys):
         raise BackendUnavailableError(f"Silent after {self.boot_timeout} s.", "Use another host.")
 
     monkeypatch.setattr(backends.Firecracker, "launch", launch)
-    starter.main("firecracker", str(starts.DEADLINE))
+    start_one.main("firecracker", str(starts.DEADLINE))
     start = Start(**json.loads(capsys.readouterr().out))
     assert (start.works, start.cause, start.remedy) == (False, "Silent after 7.5 s.", "Use another host.")
 

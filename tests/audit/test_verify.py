@@ -8,18 +8,18 @@ import attrs
 import pytest
 
 from isolate import AsyncSandbox, Limits, Mount, Network, Sandbox, Secret, UnsupportedError
-from isolate.audit import trials, verify
-from isolate.audit.posture import Posture
-from isolate.audit.reach import _CALLS
 from isolate.backends import Process
 from isolate.backends.launcher import client
 from isolate.client import exchange
 from isolate.client.call import Call
 from isolate.client.watchdog import Watchdog
+from isolate.describe.start_check import Posture
 from isolate.linux import namespaces
 from isolate.linux.meter import Meter
 from isolate.network.gate import Gate
 from isolate.plan.layout import Bind, Layout, Mask
+from isolate.verify import mounts_and_limits, verify
+from isolate.verify.reach import _CALLS
 from tests.audit.layers import removing
 from tests.backends import require
 from tests.host import token
@@ -39,7 +39,7 @@ def layers():
     with removing() as layers:
         layers.patch.setattr(Posture, "faults", lambda self, **options: iter(()))
         layers.patch.setattr(verify, "LIMITS", ())
-        layers.patch.setattr(trials, "_DWELL", 0.6)
+        layers.patch.setattr(mounts_and_limits, "_DWELL", 0.6)
         yield layers
 
 
@@ -167,14 +167,14 @@ def no_watchdog(layers, check):
 
 def no_cpu_limit(layers):
     no_watchdog(layers, "_check_cpu")
-    layers.patch.setattr(trials, "_CPUS", 0.01)  # far less than even a busy host gives
+    layers.patch.setattr(mounts_and_limits, "_CPUS", 0.01)  # far less than even a busy host gives
 
 
 def no_lifetime(layers):
     after = Watchdog._after
 
     def only_checks(self, seconds, check):
-        if seconds != trials._BRIEF:
+        if seconds != mounts_and_limits._BRIEF:
             after(self, seconds, check)
 
     layers.patch.setattr(Watchdog, "_after", only_checks)
@@ -196,7 +196,7 @@ _LIMITS = {
 }
 
 
-@pytest.mark.parametrize("limit", trials.LIMITS)
+@pytest.mark.parametrize("limit", mounts_and_limits.LIMITS)
 def test_without_its_mechanism_a_limits_check_fails(layers, limit):
     layers.patch.setattr(verify, "LIMITS", [limit])
     _LIMITS[limit](layers)
@@ -206,8 +206,8 @@ def test_without_its_mechanism_a_limits_check_fails(layers, limit):
 
 def test_a_host_too_busy_to_tell_does_not_pass_the_cpu_check(layers):
     layers.patch.setattr(verify, "LIMITS", ["cpus"])
-    layers.patch.setattr(trials, "_CPUS", 1)  # which one loop cannot exceed
-    layers.patch.setattr(trials, "_SPIN", 0.2)
+    layers.patch.setattr(mounts_and_limits, "_CPUS", 1)  # which one loop cannot exceed
+    layers.patch.setattr(mounts_and_limits, "_SPIN", 0.2)
     with Sandbox("process") as sb:
         assert "too busy" in sb.verify().skipped["limits.cpus"]
 

@@ -2,7 +2,7 @@ import hashlib
 import json
 import os
 
-from isolate.audit.tables import as_html, as_text
+from isolate.describe.tables import as_html, as_text
 from isolate.profiles.seccomp import oci_profile
 from tests.backends import require
 from tests.cli.command import isolate

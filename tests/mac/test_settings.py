@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from isolate import Policy, PolicyError, Sandbox, UnsupportedError
-from isolate.audit import labels
 from isolate.backends.launcher import installation, installer
+from isolate.describe import labels
 from isolate.linux import lsm
 from isolate.profiles import mac
 from isolate.profiles.mac import install

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from isolate import Mount, Sandbox
-from isolate.audit.posture import Posture
+from isolate.describe.start_check import Posture
 from tests.host import plant
 
 from . import peers

@@ -13,9 +13,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from isolate.formats.place import UnreadableError
+
 from isolate import InstallError, Policy, PolicyError, Result, Usage
-from isolate.audit.setups import targets as setups
-from isolate.audit.setups.report import UnreadableError
+from isolate.audit import targets as setups
 from isolate.client import results, transfer
 from isolate.host import rendering
 from isolate.images import layers, reference

@@ -3,7 +3,7 @@ import contextlib
 import attrs
 import pytest
 
-from isolate.audit.setups import container
+from isolate.audit import container
 from isolate.host.engine import connect
 from tests.support import archives, engines, images
 

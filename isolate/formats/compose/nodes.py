@@ -9,8 +9,9 @@ from typing import Any
 import attrs
 import yaml
 
+from ...audit.report import Report
 from .. import variables
-from ..report import Place, Report, UnreadableError
+from ..place import Place, UnreadableError
 
 RESET, OVERRIDE = "!reset", "!override"
 _NULLS = ("", "~", "null", "Null", "NULL")

@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 
 from .. import backends
+from ..describe.start_check import WallError
+from ..describe.tables import as_text
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
 from ..sandbox import Sandbox
-from .posture import WallError
-from .tables import as_text
-from .verification import VERSION, Check, Verification, verdict
+from ..verify.verification import VERSION, Check, Verification, verdict
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ from ..backends.base import WATCHDOG
 from ..linux.cgroups.group import CgroupV1
 from ..plan.layout import Bind, is_within
 from ..plan.sensitive_paths import LANDLOCK_STOPS_SOCKETS
-from .posture import Posture
+from .start_check import Posture
 
 _KERNEL = {
     "shared": "A fault in the host's kernel, within the allowed system calls, can break the wall.",

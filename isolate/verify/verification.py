@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import attrs
 
-from .tables import Rows, Tabular
+from ..describe.tables import Rows, Tabular
 
 VERSION = 1
 

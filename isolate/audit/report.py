@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from ...errors import SandboxError, printable
+from ..errors import SandboxError, printable
 
 Kind = Literal["dockerfile", "compose", "container"]
 Severity = Literal["high", "medium", "low"]

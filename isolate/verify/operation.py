@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from .audit.verification import Verification
-from .client.runner import Runner
-from .client.steps import Op, offload
-from .errors import UnsupportedError
+from ..client.runner import Runner
+from ..client.steps import Op, offload
+from ..errors import UnsupportedError
+from .verification import Verification
 
 
 def verify(runner: Runner) -> Op[Verification]:
@@ -17,6 +17,6 @@ def verify(runner: Runner) -> Op[Verification]:
     """
     if sys.platform != "linux":
         raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's host.")
-    from .audit import verify
+    from . import verify
 
     return (yield from offload(lambda: verify.verify(runner)))

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ...host.engine import Engine, connect
+from ..formats.place import Place, UnreadableError
+from ..host.engine import Engine, connect
 from .checks import Checks, is_root
-from .report import Place, Report, UnreadableError
+from .report import Report
 
 _NAMESPACES = (
     ("PID", "PidMode", "--pid"),

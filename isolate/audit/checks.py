@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 
+from ..formats.place import Place
 from . import host_paths
-from .report import Finding, Place, Report, Rule, Severity
+from .report import Finding, Report, Rule, Severity
 
 # What Docker grants unasked.
 _DEFAULT_CAPABILITIES = re.compile(

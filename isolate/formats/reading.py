@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 from typing import IO
 
-from .report import Place, UnreadableError
+from .place import Place, UnreadableError
 
 _LARGEST = 2**20
 

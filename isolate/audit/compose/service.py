@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from .. import dockerfile, reading, variables
+from ...formats import reading, variables
+from ...formats.compose.keys import SERVICE_KEYS
+from ...formats.compose.merging import long_form
+from ...formats.compose.nodes import Node, is_remote
+from ...formats.place import Place, UnreadableError
+from .. import dockerfile
 from ..checks import Checks, is_root
-from ..report import Place, UnreadableError
-from .keys import SERVICE_KEYS
-from .merging import long_form
 from .mounts import host_sources
-from .nodes import Node, is_remote
 
 _NAMESPACES = {
     "pid": "PID",

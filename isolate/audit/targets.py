@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from . import reading
-from .report import Kind, Report, UnreadableError
+from ..formats import reading
+from ..formats.place import UnreadableError
+from .report import Kind, Report
 
 _PARSERS = ("e2b_dockerfile_utils", "yaml", "dotenv")
 _COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")

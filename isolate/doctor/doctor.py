@@ -10,7 +10,7 @@ import attrs
 from .. import backends
 from ..backends import strongest
 from ..backends.starts import Start, try_starting
-from .tables import as_text
+from ..describe.tables import as_text
 
 VERSION = 1
 

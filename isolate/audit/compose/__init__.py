@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...formats.compose.project import Loader
 from ..checks import Checks
 from ..report import Report
-from .project import Loader
 from .service import Service
 
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 import attrs
 from e2b_dockerfile_utils import DockerfileAst, DockerfileInstruction, parse_dockerfile_ast
 
-from ...errors import suggest
-from . import variables
+from ..errors import suggest
+from ..formats import variables
+from ..formats.place import Place, UnreadableError
 from .checks import Checks, is_root
-from .report import Place, Report, UnreadableError
+from .report import Report
 
 _ONBUILD = re.compile(r"^[ \t]*ONBUILD[ \t]", re.IGNORECASE | re.MULTILINE)
 _SET_USER = "end the stage with `USER 10001`"

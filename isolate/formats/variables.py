@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from e2b_dockerfile_utils import ShellLex
 
-from .report import Place, UnreadableError
+from .place import Place, UnreadableError
 
 _NEEDS_VALUE = re.compile(r"\$(?:\{(\w+)(?:\}|:?\?)|([A-Za-z_]\w*))")
 _HAS_DEFAULT = re.compile(r"\$\{(\w+):?[-+]")

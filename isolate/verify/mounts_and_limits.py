@@ -12,12 +12,12 @@ from typing import Any
 
 from ..client.runner import Runner
 from ..client.steps import run_blocking
+from ..describe.tables import size_text
 from ..errors import SandboxClosedError, UnsupportedError
 from ..policy import Mount
 from ..shared import processes
 from .canaries import Folder, Listener
 from .prober import Answer, probe, twin
-from .tables import size_text
 from .verification import Check
 
 LIMITS = ("processes", "disk", "output", "timeout", "memory", "cpus", "lifetime")

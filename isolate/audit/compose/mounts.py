@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..report import Place, UnreadableError
-from .nodes import Node
+from ...formats.compose.nodes import Node
+from ...formats.place import Place, UnreadableError
 
 # A drive letter's colon separates nothing.
 _SHORT_FORM = re.compile(r"((?:[A-Za-z]:(?=[\\/].*:))?[^:]+):((?:[A-Za-z]:(?=\\))?[^:]+)(?::[^:]*)?")

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 import attrs
 from dotenv.parser import parse_stream
 
-from ....errors import suggest
+from ...audit.report import Report
+from ...errors import suggest
 from .. import reading, variables
-from ..report import Place, Report, UnreadableError
+from ..place import Place, UnreadableError
 from .merging import merge, settled
 from .nodes import Node, Scope, parse
 

@@ -16,7 +16,7 @@ from ..profiles.seccomp import oci_profile
 from ..shared.constants import ROOT_CAPABILITIES
 from .description import Description
 from .gaps import gaps
-from .posture import Posture
+from .start_check import Posture
 
 _CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items()}
 _READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")

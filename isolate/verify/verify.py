@@ -15,8 +15,8 @@ from ..client.steps import run_blocking
 from ..linux.idmap import is_privileged
 from ..plan.skeleton import SANDBOX_ID
 from .canaries import private_directory
+from .mounts_and_limits import LIMITS, ROOTS_LIMITS, Trials
 from .reach import Reach
-from .trials import LIMITS, ROOTS_LIMITS, Trials
 from .verification import Check, Verification
 
 

@@ -1,0 +1,1 @@
+"""`isolate doctor`: which backends work on this host."""

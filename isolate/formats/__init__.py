@@ -1,0 +1,1 @@
+"""Readers of Dockerfiles and Compose files. They judge nothing and run nothing."""

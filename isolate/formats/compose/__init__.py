@@ -1,0 +1,1 @@
+"""A Compose project: parsed in `nodes`, and put together in `project`."""
