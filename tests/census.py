@@ -16,7 +16,7 @@ from tests import host
 from tests.waiting import eventually
 
 # These serve all of a caller's sandboxes, and stay until it exits.
-_HELPERS = ("backends.launcher.server", "container/reaper.py")
+_HELPERS = ("backends.support.launcher.server", "container/reaper.py")
 
 
 def adopt_orphans():

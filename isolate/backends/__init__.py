@@ -45,7 +45,7 @@ def resolve(backend: str | Backend | None) -> Backend:
     if isinstance(backend, Backend) and not isinstance(backend, type):
         return backend
     if backend is None and not os.environ.get("ISOLATE_BACKEND") and sys.platform == "linux":
-        from .default import default_backend
+        from .selection.default import default_backend
 
         return default_backend()
     field = "backend" if backend is not None else "ISOLATE_BACKEND"
@@ -53,7 +53,7 @@ def resolve(backend: str | Backend | None) -> Backend:
     if not isinstance(name, str):
         raise PolicyError(f"backend: {name!r} is neither a name nor a backend object.")
     if name == _STRONGEST:
-        from .strongest import strongest
+        from .selection.strongest import strongest
 
         name = strongest(names_by_depth())
     if name in _BUILT_IN and name != "container" and sys.platform != "linux":

@@ -18,11 +18,11 @@ from ..plan.layout import Bind, Entry, Layout
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
-from . import bundle
 from .base import WATCHDOG, DescriptorStream, Guest
-from .launcher import installation
-from .launcher.compartment import Blueprint, explaining_failures, launch
-from .launcher.orders import DEVPTS, PROC
+from .support import bundle
+from .support.launcher import installation
+from .support.launcher.compartment import Blueprint, explaining_failures, launch
+from .support.launcher.orders import DEVPTS, PROC
 
 
 @attrs.frozen
@@ -118,7 +118,7 @@ def _blueprint(plan: Plan) -> Blueprint:
 
 def _with_new_python(blueprint: Blueprint, plan: Plan) -> Blueprint:
     """The installed launcher never becomes the agent, so a Python starts in the root, before seccomp."""
-    from . import wrapped
+    from .support import wrapped
 
     python = wrapped.python_in_root(plan, "sandboxes start through the installed launcher here")
     return attrs.evolve(

@@ -3,7 +3,7 @@
 from ..plan import Difference, Plan
 from ..plan.layout import Bind, Entry, Layout, Mask, Scratch
 from .base import WATCHDOG, DescriptorStream, Guest, Wall
-from .wrapped import agent_bundle, agent_command, launch_wrapped, open_source
+from .support.wrapped import agent_bundle, agent_command, launch_wrapped, open_source
 
 __all__ = [
     "WATCHDOG",

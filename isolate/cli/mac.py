@@ -47,7 +47,7 @@ def show(kind: str, **flags: Any) -> None:
 def install(kind: str, **flags: Any) -> None:
     """Install a profile and load it. This takes root."""
     text = _text(kind, flags)
-    from ..backends.launcher import installer
+    from ..backends.support.launcher import installer
     from ..profiles.mac import install as loading
 
     if kind == "apparmor":
@@ -63,7 +63,7 @@ def install(kind: str, **flags: Any) -> None:
 def _text(kind: str, flags: dict[str, Any]) -> str:
     if sys.platform != "linux":
         raise UnsupportedError(f"AppArmor and SELinux are Linux's, and this is {sys.platform}.")
-    from ..backends.launcher import installer
+    from ..backends.support.launcher import installer
     from ..profiles import mac as profiles
 
     given = {name: value for name, value in flags.items() if value not in (None, ())}

@@ -68,7 +68,7 @@ def doctor_command(as_json: bool, deadline: str | None) -> None:
 
     It exits with 1 if none works.
     """
-    from ..backends.starts import DEADLINE
+    from ..backends.selection.starts import DEADLINE
     from ..doctor.doctor import diagnose
 
     diagnosis = diagnose(DEADLINE if deadline is None else values.seconds("--deadline", deadline))

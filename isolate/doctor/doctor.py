@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from .. import backends
-from ..backends import strongest
-from ..backends.starts import Start, try_starting
+from ..backends.selection import strongest
+from ..backends.selection.starts import Start, try_starting
 from ..describe.tables import as_text
 
 VERSION = 1

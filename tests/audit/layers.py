@@ -9,8 +9,9 @@ import tempfile
 import attrs
 import pytest
 
-from isolate.backends import bundle, process
-from isolate.backends.launcher import client
+from isolate.backends import process
+from isolate.backends.support import bundle
+from isolate.backends.support.launcher import client
 from isolate.linux import namespaces
 from isolate.linux.cgroups import Cgroup
 from isolate.plan.layout import Bind, Layout

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from isolate import BackendUnavailableError, Sandbox, WeakerIsolationWarning, backends
-from isolate.backends import starts, strongest
-from isolate.backends.starts import Start
+from isolate.backends.selection import starts, strongest
+from isolate.backends.selection.starts import Start
 from isolate.cli import comparison, main
 from isolate.doctor import start_one
 from isolate.verify import verify

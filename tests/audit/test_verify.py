@@ -9,7 +9,7 @@ import pytest
 
 from isolate import AsyncSandbox, Limits, Mount, Network, Sandbox, Secret, UnsupportedError
 from isolate.backends import Process
-from isolate.backends.launcher import client
+from isolate.backends.support.launcher import client
 from isolate.client import exchange
 from isolate.client.call import Call
 from isolate.client.watchdog import Watchdog

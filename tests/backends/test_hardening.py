@@ -85,7 +85,7 @@ def test_nothing_that_the_guest_leaves_in_the_callers_directory_is_run_or_obeyed
     monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path / "cache"))
     script = f"""
         sys.path.remove("")
-        from isolate.backends.starts import try_starting
+        from isolate.backends.selection.starts import try_starting
         with Sandbox(backend, mounts=[Mount(".", mode="rw")], workdir=os.getcwd()) as sb:
             for name, text in {planted!r}.items():
                 sb.files.write_text(name, text)

@@ -17,8 +17,8 @@ from isolate import (
     Secret,
     UnsupportedError,
 )
-from isolate.backends import vault
 from isolate.backends.base import Checkpointing
+from isolate.backends.support import checkpoint_files
 from isolate.host.paths import cache_directory
 from tests import host
 from tests.support.servers import echo, reaching
@@ -138,7 +138,7 @@ def test_a_failed_or_cancelled_fork_leaves_the_original_and_nothing_else(copied,
         async with AsyncSandbox(backend, limits=SMALL) as sb:
             await sb.run("kept = 42")
             with monkeypatch.context() as patch:
-                patch.setattr(vault, "copy_sparsely", full)
+                patch.setattr(checkpoint_files, "copy_sparsely", full)
                 with pytest.raises(BackendUnavailableError, match=r"(?s)No space.*ISOLATE_CACHE"):
                     await sb.fork(memory=True)
             forking = asyncio.create_task(sb.fork(memory=True))
@@ -148,8 +148,8 @@ def test_a_failed_or_cancelled_fork_leaves_the_original_and_nothing_else(copied,
             await asyncio.wait([forking])
             assert (forking.cancelled(), (await sb.run("kept")).value) == (True, 42)
 
-    made, start = [], vault.Vault.__init__
-    monkeypatch.setattr(vault.Vault, "__init__", spy)
+    made, start = [], checkpoint_files.Vault.__init__
+    monkeypatch.setattr(checkpoint_files.Vault, "__init__", spy)
     asyncio.run(main())
     assert all(path.is_relative_to(cache_directory().resolve()) for path in made)
     assert eventually(lambda: not any(path.exists() for path in made))

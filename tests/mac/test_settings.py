@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from isolate import Policy, PolicyError, Sandbox, UnsupportedError
-from isolate.backends.launcher import installation, installer
+from isolate.backends.support.launcher import installation, installer
 from isolate.describe import labels
 from isolate.linux import lsm
 from isolate.profiles import mac

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from isolate import BackendUnavailableError
-from isolate.backends.vault import Vault
+from isolate.backends.support.checkpoint_files import Vault
 
 CONTENT = b"start" + bytes(4 << 20) + b"end"
 
@@ -64,7 +64,9 @@ def test_a_runtime_cannot_have_a_link_a_fifo_or_too_large_a_file_kept(tmp_path):
 
 def test_what_a_killed_owner_left_is_swept_and_what_a_live_one_has_is_not(cache):
     vault, path = keeping(b"pages")
-    script = "import os; from isolate.backends.vault import Vault; kept = Vault(); os._exit(0)"
+    script = (
+        "import os; from isolate.backends.support.checkpoint_files import Vault; kept = Vault(); os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert len(os.listdir(cache)) == 2
     Vault()

@@ -19,17 +19,17 @@ from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits
 from ...shared import Violation, plain
-from .. import bundle
 from ..base import Guest, Wall
+from ..support import bundle
 from . import engines, reaper, remote, spec
 from .stream import AttachStream, as_socket
 
 _MODULES = (
     "linux.mounts",
     "linux.namespaces",
-    "backends.launcher.wire",
-    "backends.launcher.child",
-    "backends.container.graft",
+    "backends.support.launcher.records",
+    "backends.support.launcher.child",
+    "backends.container.image_root",
     "backends.container.inside",
 )
 _SECONDS_TO_START = 120

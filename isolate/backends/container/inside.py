@@ -12,8 +12,8 @@ import os
 from ...guest import agent, confine
 from ...linux import mounts, namespaces
 from ...shared import landlock, libc, plain, processes
-from ..launcher import child
-from .graft import Graft
+from ..support.launcher import child
+from .image_root import Graft
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from ...plan.devices import device_parts
 from ...plan.host import host_userland, python_environment
 from ...plan.layout import Bind, Layout, ancestors, is_within
 from ...plan.skeleton import PRIVATE, skeleton
-from ..wrapped import open_source
+from ..support.wrapped import open_source
 from . import engines, images, spec
 
 # For a root caller's guest on a rootful engine: in a block that neither useradd nor systemd hands out.

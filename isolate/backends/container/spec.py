@@ -17,8 +17,8 @@ from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...profiles.seccomp import oci_profile
 from ...shared.constants import SPARE_PROCESSES
-from .. import bundle
-from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
+from ..support import bundle
+from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 
 LABEL = "isolate.sandbox"
 OWNER_LABEL = "isolate.owner"

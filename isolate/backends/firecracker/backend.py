@@ -17,15 +17,21 @@ from ...plan.layout import Bind
 from ...policy import values
 from ...policy.mount import StrPath
 from ...shared import plain
-from .. import bundle
 from ..base import Guest, Stream
-from ..launcher.compartment import explaining_failures
+from ..support import bundle
+from ..support.launcher.compartment import explaining_failures
 from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec
 from .machine import KERNEL, Machine, Silence
 from .vmm import Parts, Vmm
 
 _INIT = "backends.firecracker.init"
-_MODULES = ("linux.mounts", "linux.namespaces", "backends.launcher.wire", "backends.launcher.child", _INIT)
+_MODULES = (
+    "linux.mounts",
+    "linux.namespaces",
+    "backends.support.launcher.records",
+    "backends.support.launcher.child",
+    _INIT,
+)
 # Times the kernel's own boot: how long the rest of the start may take, if that is more than `boot_timeout`.
 _REST_OF_START = 10
 _LEAST_PATIENCE = 5.0

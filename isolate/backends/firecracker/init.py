@@ -18,7 +18,7 @@ from ...guest import agent, confine, storage, workload
 from ...linux import mounts, namespaces
 from ...shared import libc, plain
 from ...shared.c_modules import socket
-from ..launcher import child
+from ..support.launcher import child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...errors import BackendUnavailableError
 from ...plan.host import SYSTEM_PATH
-from ..installed import find_installed
+from ..support.downloaded import find_installed
 from . import cache, contents
 from .cpio import Archive
 from .init import LACKS

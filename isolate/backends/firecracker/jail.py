@@ -19,8 +19,8 @@ from ...plan.devices import device_parts
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Scratch
 from ...plan.skeleton import SANDBOX_ID
 from ..base import Wall
-from ..launcher.compartment import Blueprint, Compartment, launch
-from ..launcher.orders import PROC
+from ..support.launcher.compartment import Blueprint, Compartment, launch
+from ..support.launcher.orders import PROC
 from . import programs
 from .spec import MIB, Size
 

@@ -13,8 +13,8 @@ from ...errors import BackendUnavailableError, printable
 from ...plan import Plan
 from ...plan.layout import Bind
 from ...shared import trees
-from ..vault import copy_sparsely
-from . import contents, drafts
+from ..support.checkpoint_files import copy_sparsely
+from . import contents, temporary_files
 from .spec import MIRROR
 
 _BLOCK = 4096
@@ -42,7 +42,7 @@ class Room(NamedTuple):
 
 
 def make_disk(id: str, room: Room, until_launched: ExitStack) -> Bind:
-    path = drafts.make(id, until_launched, room.size)
+    path = temporary_files.make(id, until_launched, room.size)
     argv = [contents.tool("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-m", "0", "-b", str(_BLOCK)]
     argv += ["-N", str(room.files), "-I", "256", "-E", "lazy_itable_init,nodiscard"]
     argv += ["-O", "^has_journal,^resize_inode,^metadata_csum,uninit_bg", path]
@@ -56,7 +56,7 @@ def make_disk(id: str, room: Room, until_launched: ExitStack) -> Bind:
 
 
 def copy_disk(id: str, saved: Bind, until_launched: ExitStack) -> Bind:
-    path = drafts.make(id, until_launched)
+    path = temporary_files.make(id, until_launched)
     with open(saved.source, "rb") as source, open(path, "wb") as target:
         copy_sparsely(source.fileno(), target.fileno(), os.fstat(source.fileno()).st_size)
     return Bind(MIRROR, path, False, writable=True)

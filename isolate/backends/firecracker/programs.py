@@ -11,7 +11,7 @@ import subprocess
 import warnings
 
 from ...errors import BackendUnavailableError, printable
-from ..installed import find_installed
+from ..support.downloaded import find_installed
 
 KVM = "/dev/kvm"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...errors import BackendUnavailableError, printable
 from ...host import leftovers
-from .. import download
+from ..support import download
 from . import cache, disks, initramfs, kernel
 
 RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"

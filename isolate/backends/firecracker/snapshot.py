@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 from ...errors import BackendUnavailableError
 from ...plan.layout import Bind
-from ..vault import Vault
-from . import control, drafts
+from ..support.checkpoint_files import Vault
+from . import control, temporary_files
 from .machine import MEMORY, STATE, Machine, Silence
 from .spec import MIB
 
@@ -22,7 +22,7 @@ _SLOWEST_MIB_PER_SECOND = 4
 
 def outlet(id: str, until_launched: ExitStack) -> Bind:
     """An empty file that every VMM is given as it starts, since none can be handed to it later."""
-    return Bind(_OUTLET, drafts.make(f"{id}-{_OUTLET}", until_launched), False, writable=True)
+    return Bind(_OUTLET, temporary_files.make(f"{id}-{_OUTLET}", until_launched), False, writable=True)
 
 
 def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, patience: float) -> Vault:

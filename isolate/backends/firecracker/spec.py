@@ -15,7 +15,7 @@ from ...plan.layout import AnyMount, Bind, Layout, ancestors
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...shared.constants import SPARE_PROCESSES
-from ..launcher.orders import DEVPTS, PROC, mount_step, root_orders
+from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 from . import init
 
 MIB = 1024 * 1024

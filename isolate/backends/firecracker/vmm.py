@@ -14,8 +14,8 @@ from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
 from ..base import WATCHDOG, Guest, Stream
-from ..launcher.compartment import explaining_failures
-from ..vault import Vault
+from ..support.checkpoint_files import Vault
+from ..support.launcher.compartment import explaining_failures
 from . import control, jail, mirror, snapshot, spec
 from .machine import Console, Machine, Silence
 

@@ -14,11 +14,11 @@ from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
 from ...shared import libc, processes
-from .. import bundle
 from ..base import WATCHDOG, DescriptorStream, Guest
-from ..launcher import installation
-from ..launcher.compartment import Blueprint, explaining_failures, launch
-from ..vault import Vault
+from ..support import bundle
+from ..support.checkpoint_files import Vault
+from ..support.launcher import installation
+from ..support.launcher.compartment import Blueprint, explaining_failures, launch
 from . import checkpoint, spec
 from .memory import GuestMemory
 from .runsc import Runsc

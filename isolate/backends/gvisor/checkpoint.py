@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 from ...errors import BackendUnavailableError, printable
-from .. import bundle
-from ..vault import Vault
+from ..support import bundle
+from ..support.checkpoint_files import Vault
 
-_VISITOR = "backends.gvisor.visitor"
+_VISITOR = "backends.gvisor.nsenter"
 _SECONDS_TO_SAVE = 600
 _REMEDY = (
     "If the cache's disk is full, free some space or set ISOLATE_CACHE. Otherwise have the code close what "

@@ -11,7 +11,7 @@ import subprocess
 import attrs
 
 from ...errors import BackendUnavailableError, printable
-from ..installed import find_installed
+from ..support.downloaded import find_installed
 
 _REMEDY = (
     "Run `isolate setup gvisor`, install runsc (`apt-get install runsc`), or name it: Gvisor(runsc=PATH)."

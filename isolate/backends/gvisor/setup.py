@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from .. import download
+from ..support import download
 
 RELEASES = "https://storage.googleapis.com/gvisor/releases/release"
 VERSION = "latest"

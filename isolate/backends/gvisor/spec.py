@@ -21,7 +21,7 @@ from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancesto
 from ...plan.runtime import portable_runtime
 from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from ...shared.constants import ROOT_CAPABILITIES
-from .. import bundle
+from ..support import bundle
 
 BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"

@@ -25,12 +25,12 @@ from ...profiles.seccomp import compile_landlock_filter
 from ...shared import landlock, processes
 from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..base import WATCHDOG, DescriptorStream, Guest, Wall
-from ..launcher import wire
-from ..launcher.client import ForkServer, fork_server
-from ..launcher.compartment import Compartment, explaining_failures
+from ..support.launcher import records
+from ..support.launcher.client import ForkServer, fork_server
+from ..support.launcher.compartment import Compartment, explaining_failures
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
-from .warden.patrol import remove_tree
+from .supervisor.quotas import remove_tree
 
 # Room for the user's other programs to grow, under a limit that counts all of the user's threads.
 _OTHER_TASKS = 4096
@@ -153,8 +153,8 @@ def _start_warden(
         for fd in entrances:
             handed_over.callback(os.close, fd)
         deputy = server.spawn(0, cleanup)
-        wire.send(deputy.setup, orders, [stream, stream, theirs, *entrances])
-    answer = wire.receive(deputy.setup)[0]
+        records.send(deputy.setup, orders, [stream, stream, theirs, *entrances])
+    answer = records.receive(deputy.setup)[0]
     deputy.setup.close()
     if "errno" in answer:
         raise OSError(answer["errno"], answer["message"])

@@ -13,8 +13,8 @@ import attrs
 
 from isolate import BackendUnavailableError, Policy, Sandbox
 from isolate.backends import process
-from isolate.backends.launcher import client, installation
-from isolate.backends.launcher.compartment import launch
+from isolate.backends.support.launcher import client, installation
+from isolate.backends.support.launcher.compartment import launch
 from isolate.plan.plan import Plan
 
 from .apparmor import OWN_LABEL, isolate, load

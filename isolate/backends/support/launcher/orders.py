@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...plan.layout import AnyMount, Bind, Layout, Scratch
-from ...plan.skeleton import HOSTNAME
+from ....plan.layout import AnyMount, Bind, Layout, Scratch
+from ....plan.skeleton import HOSTNAME
 
 PROC = {
     "kind": "proc",

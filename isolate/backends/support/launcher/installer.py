@@ -9,9 +9,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ...errors import UnsupportedError
-from ...profiles import mac
-from ...profiles.mac import install as loading
+from ....errors import UnsupportedError
+from ....profiles import mac
+from ....profiles.mac import install as loading
 from . import installation
 from .installation import HOME, RUNSC_LINK
 

@@ -9,12 +9,12 @@ import select
 import sys
 import time
 
-from ...guest import evaluate, preload, workload
-from ...linux import mounts, namespaces
-from ...shared import libc
-from ...shared.c_modules import signal, socket
-from ..landlock.warden import life
-from . import child, priming, wire
+from ....guest import evaluate, preload, workload
+from ....linux import mounts, namespaces
+from ....shared import libc
+from ....shared.c_modules import signal, socket
+from ...landlock.supervisor import lifecycle
+from . import child, priming, records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,14 +40,14 @@ def main(only: Only = None) -> int:
             obstacle = error
     owner = libc.pidfd_open(os.getppid())
     control = socket.socket(fileno=os.dup2(1, _CONTROL_FD, inheritable=False))
-    wire.send(control, {})
-    orders = wire.receive(control)[0]
+    records.send(control, {})
+    orders = records.receive(control)[0]
     silence = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(silence, fd)
     os.close(silence)
     failure = _preload(orders["preload"]) if orders["preload"] and not only else None
-    wire.send(control, {"failure": failure})
+    records.send(control, {"failure": failure})
     if failure:
         return 1
     priming.prime()
@@ -122,16 +122,16 @@ def _spawn(
     obstacle: OSError | None,
     only: Only,
 ) -> None:
-    request, (setup,) = wire.receive(control)
+    request, (setup,) = records.receive(control)
     flags = namespaces.SANDBOX if only else request["flags"]
-    become, ending = (only or child.main, signal.SIGKILL) if flags else (life.main, signal.SIGTERM)
+    become, ending = (only or child.main, signal.SIGKILL) if flags else (lifecycle.main, signal.SIGTERM)
     try:
         if flags and obstacle:
             raise OSError(obstacle.errno, obstacle.strerror)
         pid = namespaces.clone(flags) if flags else os.fork()
     except OSError as error:
         os.close(setup)
-        wire.send(control, {**request, "errno": error.errno, "message": error.strerror})
+        records.send(control, {**request, "errno": error.errno, "message": error.strerror})
         return
     if pid == 0:
         workload.finish(lambda: become(setup))
@@ -139,7 +139,7 @@ def _spawn(
     pidfd = libc.pidfd_open(pid)
     children[pidfd] = pid, ending
     poll.register(pidfd, select.EPOLLIN)
-    wire.send(control, {**request, "pid": pid, "ending": ending}, [pidfd])
+    records.send(control, {**request, "pid": pid, "ending": ending}, [pidfd])
 
 
 def _remove_cgroups(parents: list[str], prefix: str) -> None:

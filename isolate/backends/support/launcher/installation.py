@@ -8,8 +8,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from ...errors import BackendUnavailableError
-from ...linux import lsm
+from ....errors import BackendUnavailableError
+from ....linux import lsm
 from .. import bundle
 from .client import MODULES
 
@@ -18,7 +18,7 @@ HOME = "/usr/local/libexec/isolate"
 RUNSC_LINK = f"{HOME}/runsc"
 
 _RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-_ENTRY = "backends.launcher.trusted"
+_ENTRY = "backends.support.launcher.trusted"
 
 
 @functools.cache

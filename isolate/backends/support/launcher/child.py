@@ -5,11 +5,11 @@ from __future__ import annotations
 import fcntl
 import os
 
-from ...guest import agent, storage
-from ...linux import mounts, namespaces
-from ...shared import libc
-from ...shared.c_modules import signal, socket
-from . import wire
+from ....guest import agent, storage
+from ....linux import mounts, namespaces
+from ....shared import libc
+from ....shared.c_modules import signal, socket
+from . import records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _agent_or_runtime(orders: dict[str, Any]) -> Callable[[], int]:
 
 def main(
     setup_fd: int,
-    receive: Callable[[socket.socket], tuple[dict[str, Any], list[int]]] = wire.receive_orders,
+    receive: Callable[[socket.socket], tuple[dict[str, Any], list[int]]] = records.receive_orders,
     choose: Callable[[dict[str, Any]], Callable[[], int]] = _agent_or_runtime,
 ) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
@@ -43,9 +43,9 @@ def main(
         _prepare(orders, fds)
         root = os.open("/", os.O_PATH)
     except OSError as error:
-        wire.send(setup, {"errno": error.errno, "message": describe(error)})
+        records.send(setup, {"errno": error.errno, "message": describe(error)})
         return 1
-    wire.send(setup, {}, [root])
+    records.send(setup, {}, [root])
     setup.close()
     libc.close_all_but(0, 1, 2)
     if orders["warden"] and os.fork():

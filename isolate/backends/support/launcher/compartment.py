@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from ...errors import (
+from ....errors import (
     BackendUnavailableError,
     PolicyError,
     SandboxError,
@@ -19,13 +19,13 @@ from ...errors import (
     printable,
     shortage,
 )
-from ...linux import idmap, mounts, namespaces
-from ...linux.cgroups import Cgroup
-from ...linux.idmap import IdMap
-from ...linux.procfs import NAMESPACES, HostProcess
-from ...plan.layout import Bind, Layout
-from ..base import Wall
-from . import installation, wire
+from ....linux import idmap, mounts, namespaces
+from ....linux.cgroups import Cgroup
+from ....linux.idmap import IdMap
+from ....linux.procfs import NAMESPACES, HostProcess
+from ....plan.layout import Bind, Layout
+from ...base import Wall
+from . import installation, records
 from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
 from .orders import mount_step, root_orders
 
@@ -169,8 +169,8 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     else:
         child = server.spawn(namespaces.SANDBOX, cleanup)
         blueprint.ids.apply(child.pid, blueprint.owner_inside)
-    (wire.send if installed else wire.send_orders)(child.setup, orders, fds)
-    answer, received = wire.receive(child.setup)
+    (records.send if installed else records.send_orders)(child.setup, orders, fds)
+    answer, received = records.receive(child.setup)
     child.setup.close()
     if "errno" in answer:
         raise OSError(answer["errno"], answer["message"])

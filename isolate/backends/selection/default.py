@@ -6,10 +6,10 @@ import functools
 import warnings
 from contextlib import ExitStack
 
-from ..errors import BackendUnavailableError, SandboxError, WeakerIsolationWarning
-from .base import Backend
-from .launcher.client import NamespacesForbidden
-from .process import Process, try_namespaces
+from ...errors import BackendUnavailableError, SandboxError, WeakerIsolationWarning
+from ..base import Backend
+from ..process import Process, try_namespaces
+from ..support.launcher.client import NamespacesForbidden
 
 
 def default_backend() -> Backend:
@@ -20,7 +20,7 @@ def default_backend() -> Backend:
         return Process()  # a passing fault is no reason for a weaker wall; the start will report it
     if forbidden is None:
         return Process()
-    from .landlock import Landlock
+    from ..landlock import Landlock
 
     cause, remedy = forbidden
     try:

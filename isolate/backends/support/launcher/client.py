@@ -13,13 +13,13 @@ from contextlib import ExitStack
 
 import attrs
 
-from ...errors import BackendUnavailableError, preload_error, printable
-from ...linux import pidfds
-from ...linux.cgroups import CgroupParent
-from ...plan.host import python_environment
-from ...shared import libc
+from ....errors import BackendUnavailableError, preload_error, printable
+from ....linux import pidfds
+from ....linux.cgroups import CgroupParent
+from ....plan.host import python_environment
+from ....shared import libc
 from .. import bundle
-from . import wire
+from . import records
 
 # Generous, since a loaded or emulated machine is slow rather than broken.
 SECONDS_TO_ANSWER = 120
@@ -27,10 +27,10 @@ SECONDS_TO_ANSWER = 120
 MODULES = (
     "linux.mounts",
     "linux.namespaces",
-    *(f"backends.launcher.{name}" for name in ("wire", "child", "priming", "server")),
+    *(f"backends.support.launcher.{name}" for name in ("records", "child", "priming", "server")),
     "linux.family",
     *(
-        f"backends.landlock.warden.{name}"
+        f"backends.landlock.supervisor.{name}"
         for name in ("attributes", "life", "notify", "opening", "patrol", "peers", "supervisor")
     ),
 )
@@ -61,7 +61,9 @@ class ForkServer:
             code.write(bundle.pack(*MODULES))
             code.seek(0)
             self._process = subprocess.Popen(
-                [launcher] if launcher else bundle.command([sys.executable], "backends.launcher.server:main"),
+                [launcher]
+                if launcher
+                else bundle.command([sys.executable], "backends.support.launcher.server:main"),
                 stdin=code,
                 stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,
@@ -78,7 +80,7 @@ class ForkServer:
         assert self._process.stderr
         self._control.settimeout(SECONDS_TO_ANSWER)
         try:
-            wire.receive(self._control)
+            records.receive(self._control)
         except (EOFError, OSError):
             self._process.kill()
             words = printable(self._process.stderr.read().decode(errors="replace").strip()[-1000:])
@@ -87,9 +89,9 @@ class ForkServer:
             self._process.stderr.close()
         self.cgroups = CgroupParent.find(self._process.pid)
         parents, prefix = (self.cgroups.paths, self.cgroups.prefix) if self.cgroups else ((), "")
-        wire.send(self._control, {"parents": parents, "prefix": prefix, "preload": preload})
+        records.send(self._control, {"parents": parents, "prefix": prefix, "preload": preload})
         try:
-            failure = wire.receive(self._control)[0]["failure"]
+            failure = records.receive(self._control)[0]["failure"]
         except (EOFError, OSError):
             if not preload:
                 raise
@@ -109,9 +111,9 @@ class ForkServer:
         with theirs, self._lock:
             # An exchange that is abandoned would leave its answer for the next. Hence the numbering.
             number = self._exchanges = self._exchanges + 1
-            wire.send(self._control, {"flags": flags, "number": number}, [theirs.fileno()])
+            records.send(self._control, {"flags": flags, "number": number}, [theirs.fileno()])
             while True:
-                answer, fds = wire.receive(self._control)
+                answer, fds = records.receive(self._control)
                 if answer["number"] == number:
                     break
                 for fd in fds:

@@ -18,7 +18,7 @@ from typing import IO
 
 import attrs
 
-from ..errors import printable
+from ...errors import printable
 
 DEADLINE = 15.0
 

@@ -7,8 +7,8 @@ import marshal
 import os
 import struct
 
-from ...shared import plain
-from ...shared.c_modules import socket
+from ....shared import plain
+from ....shared.c_modules import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from ..errors import BackendUnavailableError
-from ..host.locks import locked
-from ..host.paths import cache_directory
-from ..plan.layout import Bind
+from ...errors import BackendUnavailableError
+from ...host.locks import locked
+from ...host.paths import cache_directory
+from ...plan.layout import Bind
 
 _PIECE = 256 * 1024
 _ZEROS = bytes(_PIECE)

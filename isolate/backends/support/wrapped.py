@@ -11,16 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
-from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
-from ..linux import mounts, pidfds
-from ..linux.meter import Meter
-from ..linux.procfs import NAMESPACES
-from ..plan import Plan
-from ..plan.host import python_environment
-from ..plan.layout import is_within
-from ..shared import landlock, libc
+from ...errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
+from ...linux import mounts, pidfds
+from ...linux.meter import Meter
+from ...linux.procfs import NAMESPACES
+from ...plan import Plan
+from ...plan.host import python_environment
+from ...plan.layout import is_within
+from ...shared import landlock, libc
+from ..base import WATCHDOG, DescriptorStream, Guest, Wall
 from . import bundle
-from .base import WATCHDOG, DescriptorStream, Guest, Wall
 
 _SECONDS_TO_START = 120
 _CREDENTIALS = struct.Struct("iII")

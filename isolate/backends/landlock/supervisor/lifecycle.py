@@ -17,9 +17,9 @@ from ....linux import mounts
 from ....linux.family import Family
 from ....shared import landlock, libc
 from ....shared.c_modules import signal, socket
-from ...launcher import child, wire
-from . import notify, patrol
-from .supervisor import Supervisor
+from ...support.launcher import child, records
+from . import notify, quotas
+from .syscalls import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def main(setup_fd: int) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
     server = os.getppid()
-    orders, fds = wire.receive(setup)
+    orders, fds = records.receive(setup)
     # Until here a signal ends us, and there is nothing to clean up.
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     os.dup2(fds[2], 2)
@@ -48,11 +48,11 @@ def main(setup_fd: int) -> int:
             try:
                 _keep(orders, fds, setup)
             finally:
-                patrol.remove_tree(orders["top"])
+                quotas.remove_tree(orders["top"])
     except OSError as error:
         if setup.fileno() < 0:
             raise
-        wire.send(setup, _failure(error))
+        records.send(setup, _failure(error))
     return 0
 
 
@@ -76,7 +76,7 @@ def _stand_by(warden: int, top: str) -> None:
     if os.waitpid(warden, 0)[1]:
         _end_all(_own_family())
         if os.path.isdir(top):
-            patrol.remove_tree(top)
+            quotas.remove_tree(top)
 
 
 def _own_family() -> Family:
@@ -115,14 +115,14 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
         theirs.close()
         for fd in fds:
             os.close(fd)
-        answer, listener = wire.receive(ours)
+        answer, listener = records.receive(ours)
         if not listener:
             raise OSError(answer["errno"], answer["message"])
         supervisor = Supervisor(notify.Listener(listener[0], pid), family, orders)
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
         _start_thread(supervisor.serve)
-        _start_thread(lambda: patrol.watch(family, orders["top"], **orders["watched"]))
-        wire.send(setup, {"warden": os.getpid(), "agent": pid})
+        _start_thread(lambda: quotas.watch(family, orders["top"], **orders["watched"]))
+        records.send(setup, {"warden": os.getpid(), "agent": pid})
         setup.close()
         _wait_for_end(pid)
     finally:
@@ -147,9 +147,9 @@ def _become_agent(orders: dict[str, Any], fds: list[int], warden: socket.socket)
         _restrict(orders["grants"], orders["abi"])
         listener = notify.install(orders["filter"])
     except OSError as error:
-        wire.send(warden, _failure(error))
+        records.send(warden, _failure(error))
         return 1
-    wire.send(warden, {}, [listener])
+    records.send(warden, {}, [listener])
     libc.close_all_but(0, 1, 2)
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None  # a preloaded module may have settled on /tmp

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ..errors import BackendUnavailableError, PolicyError, printable
-from ..host import leftovers
-from .installed import home_of
+from ...errors import BackendUnavailableError, PolicyError, printable
+from ...host import leftovers
+from .downloaded import home_of
 
 _SECONDS_OF_SILENCE = 60
 _LONGEST_CHECKSUM_FILE = 4096

@@ -10,10 +10,10 @@ import errno
 import os
 import sys
 
-from ...guest import label
-from ...linux import namespaces
-from ...shared import libc
-from . import child, server, wire
+from ....guest import label
+from ....linux import namespaces
+from ....shared import libc
+from . import child, records, server
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"the installed launcher's AppArmor profile is not in force ({error.strerror})")
     # Orders come as plain data: `marshal` is not safe against whoever wrote its input.
-    os._exit(server.main(only=lambda setup: child.main(setup, wire.receive, _choose_program)))
+    os._exit(server.main(only=lambda setup: child.main(setup, records.receive, _choose_program)))
 
 
 def _choose_program(orders: dict[str, Any]) -> Callable[[], int]:

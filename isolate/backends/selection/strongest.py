@@ -19,9 +19,9 @@ from pathlib import Path
 
 import attrs
 
-from ..errors import BackendUnavailableError, WeakerIsolationWarning
-from ..host import leftovers
-from ..host.paths import cache_directory
+from ...errors import BackendUnavailableError, WeakerIsolationWarning
+from ...host import leftovers
+from ...host.paths import cache_directory
 from . import starts
 from .starts import Start
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..errors import BackendUnavailableError
-from ..host.paths import cache_directory, cache_location
+from ...errors import BackendUnavailableError
+from ...host.paths import cache_directory, cache_location
 
 
 def home_of(name: str) -> Path:
