@@ -2,7 +2,6 @@
 
 from typing import Any as _Any
 
-from .changes import Changes
 from .describe.description import Description
 from .errors import (
     BackendUnavailableError,
@@ -16,13 +15,14 @@ from .errors import (
     UnsupportedError,
     WeakerIsolationWarning,
 )
-from .files import AsyncFiles, FileInfo, Files
-from .forward import AsyncForward, Forward
+from .handles.files import AsyncFiles, FileInfo, Files
+from .handles.forward import AsyncForward, Forward
+from .handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
+from .handles.spawned import AsyncSpawned, Spawned
 from .policy import Limits, Mount, Network, Policy, PolicyFields, Secret
 from .pool import AsyncPool, Pool
 from .result import Denial, ErrorInfo, Result, Usage
-from .sandbox import AsyncSandbox, Sandbox, SandboxArguments
-from .spawned import AsyncSpawned, Spawned
+from .session.files.changes import Changes
 from .verify.verification import Check, Verification
 
 __all__ = [

@@ -10,7 +10,7 @@ import threading
 
 from isolate.backends import Container
 from isolate.backends.container.spec import LABEL
-from isolate.client.reactor import reactor
+from isolate.session.drivers.reactor import reactor
 from isolate.shared import libc
 from tests import host
 from tests.waiting import eventually

@@ -8,9 +8,10 @@ import attrs
 import click
 
 import isolate
-from isolate import backends, spawned
+from isolate import backends
 from isolate.backends import toolkit
 from isolate.cli import main
+from isolate.handles import spawned
 from isolate.policy import flags
 from tests.host import CHECKOUT
 

@@ -10,7 +10,7 @@ from .. import backends
 from ..describe.start_check import WallError
 from ..describe.tables import as_text
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
-from ..sandbox import Sandbox
+from ..handles.sandbox import Sandbox
 from ..verify.verification import VERSION, Check, Verification, verdict
 
 

@@ -14,8 +14,8 @@ from typing import IO, Any
 import click
 
 from ..errors import PolicyError, SandboxError, UnsupportedError
+from ..handles.sandbox import AsyncSandbox, Sandbox
 from ..policy.flags import sandbox_arguments, sandbox_options
-from ..sandbox import AsyncSandbox, Sandbox
 
 
 @contextlib.contextmanager

@@ -14,17 +14,17 @@ from typing import IO, Any, BinaryIO, NoReturn, get_args
 
 import click
 
-from ..client import arguments
-from ..client.arguments import FROM_POLICY
-from ..client.exchange import Capture
-from ..client.results import Streams
-from ..client.runner import Language
-from ..client.steps import Notify, Op, run_blocking
 from ..errors import PolicyError
+from ..handles.sandbox import Sandbox
 from ..policy.addresses import parse_port
 from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
-from ..sandbox import Sandbox
+from ..session.calls.exchange import Capture
+from ..session.calls.results import Streams
+from ..session.drivers.steps import Notify, Op, run_blocking
+from ..session.ops import arguments
+from ..session.ops.arguments import FROM_POLICY
+from ..session.ops.run import Language
 
 _LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
 _TIMED_OUT = 124

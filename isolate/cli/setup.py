@@ -72,7 +72,7 @@ def firecracker(
 
 
 def _try(backend: str) -> None:
-    from ..sandbox import Sandbox
+    from ..handles.sandbox import Sandbox
 
     with Sandbox(backend) as sandbox:
         sandbox.run("pass").check()

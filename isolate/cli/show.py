@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from ..handles.sandbox import Sandbox
 from ..policy import values
 from ..policy.flags import sandbox_arguments, sandbox_options
-from ..sandbox import Sandbox
 from ..verify.verification import Verification
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")

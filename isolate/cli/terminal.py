@@ -12,8 +12,8 @@ import tty
 from collections.abc import Sequence
 
 from ..errors import SandboxError
-from ..sandbox import Sandbox
-from ..spawned import Spawned
+from ..handles.sandbox import Sandbox
+from ..handles.spawned import Spawned
 
 
 def interact(sandbox: Sandbox, argv: Sequence[str], user: str | None, timeout: float | None) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from .. import backends
 from ..backends.base import Impatient
 from ..errors import BackendUnavailableError, SandboxError
-from ..sandbox import Sandbox
+from ..handles.sandbox import Sandbox
 
 
 def main(name: str, deadline: str) -> None:

@@ -14,7 +14,7 @@ from . import interpreter, workload
 from .job import Context, Job, outcome_of
 from .loop import READ, WRITE
 from .pipes import Sink, Source
-from .switchboard import Switchboard
+from .tool_router import Switchboard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from . import files, mirror, script, workload
 from .job import Context, Job, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
-from .switchboard import Switchboard
+from .tool_router import Switchboard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

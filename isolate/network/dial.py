@@ -20,7 +20,7 @@ from ..errors import UnsupportedError
 from ..policy.addresses import Address, Host, Target, parse_address, parse_host
 from . import trust
 from .messages import Peer
-from .wires import SocketWire, TlsWire, Wire, cancel
+from .streams import SocketWire, TlsWire, Wire, cancel
 
 _CONNECT_TIMEOUT = 30.0
 # How long one address has before the next is tried too (RFC 8305).

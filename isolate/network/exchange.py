@@ -13,7 +13,7 @@ from ..policy.addresses import Target, parse_target, spell
 from .dial import HostProxy, Unreachable, describe
 from .messages import Peer
 from .secrets import Substitution
-from .wires import cancel, splice
+from .streams import cancel, splice
 
 _URL = re.compile(rb"(https?)://([^/?#]*)([^#]*)", re.IGNORECASE)
 _FRAMING = (b"content-length", b"transfer-encoding")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .wires import Rewound
+from .streams import Rewound
 
 HANDSHAKE = b"\x16"
 

@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import socket
 
-from ..client.connection import Connection
+from ..session.calls.connection import Connection
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import STDIN
-from .wires import ChannelWire, SocketWire, cancel, splice
+from .streams import ChannelWire, SocketWire, cancel, splice
 
 _PAUSE_AFTER_FAILURE = 0.1
 

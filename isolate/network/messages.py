@@ -7,7 +7,7 @@ from typing import Any
 
 import h11
 
-from .wires import Rewound, Wire
+from .streams import Rewound, Wire
 
 _LONGEST_HEAD = 64 * 1024
 # One read can hold thousands of tiny chunks. Other sandboxes get a turn after this many.

@@ -10,16 +10,16 @@ from typing import Any
 
 import h11
 
-from ..client.connection import Connection
 from ..plan import Plan, proxy_settings
 from ..policy.rules import Rules
+from ..session.calls.connection import Connection
 from ..shared import Violation
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import Channel
+from .client_connection import Visit
 from .dial import Dialer
 from .gate import Gate
-from .visit import Visit
-from .wires import ChannelWire, cancel, race
+from .streams import ChannelWire, cancel, race
 
 # A model can think for ten minutes before the first byte of its reply.
 IDLE_TIMEOUT = 15 * 60.0

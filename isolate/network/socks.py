@@ -5,7 +5,7 @@ from __future__ import annotations
 from ipaddress import ip_address
 
 from ..policy.addresses import Target, parse_host, parse_port
-from .wires import Rewound
+from .streams import Rewound
 
 VERSION = b"\x05"
 GRANTED, FAILED, NOT_ALLOWED, UNREACHABLE = 0, 1, 2, 4

@@ -13,10 +13,10 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ..errors import ProtocolError, UnsupportedError
+from ..handles.sandbox import AsyncSandbox, Sandbox
+from ..handles.spawned import AsyncSpawned
 from ..host.rendering import safe_text
 from ..integrations import _needs_extra
-from ..sandbox import AsyncSandbox, Sandbox
-from ..spawned import AsyncSpawned
 from . import messages
 
 with _needs_extra("jupyter"):

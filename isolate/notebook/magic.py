@@ -11,14 +11,14 @@ import attrs
 import click
 from IPython.core.error import UsageError
 
-from ..client.arguments import FROM_POLICY
-from ..client.runner import Language
 from ..errors import SandboxError
+from ..handles.sandbox import Sandbox
 from ..host.rendering import safe_bundles, safe_text
 from ..policy import Limits
 from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
-from ..sandbox import Sandbox
+from ..session.ops.arguments import FROM_POLICY
+from ..session.ops.run import Language
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar
 
-from ..client.steps import Bell, Op, Wait, run_async, run_blocking
 from ..errors import SandboxClosedError
+from ..session.drivers.steps import Bell, Op, Wait, run_async, run_blocking
 
 R = TypeVar("R")
 

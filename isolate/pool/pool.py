@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self, TypeVar, Unpack
 
 from ..backends import Backend
-from ..client.steps import run_async, run_blocking
 from ..errors import SandboxClosedError
+from ..handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from ..policy import PolicyFields, values
-from ..sandbox import AsyncSandbox, Sandbox, SandboxArguments
+from ..session.drivers.steps import run_async, run_blocking
+from .inventory import INHERITED, S, Stock
 from .jobs import AsyncResults, Results
-from .stock import INHERITED, S, Stock
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..client.runner import Runner
-from ..client.steps import run_blocking
 from ..describe.tables import size_text
 from ..errors import SandboxClosedError, UnsupportedError
 from ..policy import Mount
+from ..session.drivers.steps import run_blocking
+from ..session.ops.run import Runner
 from ..shared import processes
 from .canaries import Folder, Listener
 from .prober import Answer, probe, twin

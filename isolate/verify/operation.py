@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from ..client.runner import Runner
-from ..client.steps import Op, offload
 from ..errors import UnsupportedError
+from ..session.drivers.steps import Op, offload
+from ..session.ops.run import Runner
 from .verification import Verification
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import attrs
 
-from ..client.exchange import Capture
-from ..client.results import Streams, collect
-from ..client.runner import Runner
-from ..client.steps import run_blocking
 from ..policy import Limits, Mount
 from ..result import Result
+from ..session.calls.exchange import Capture
+from ..session.calls.results import Streams, collect
+from ..session.drivers.steps import run_blocking
+from ..session.ops.run import Runner
 
 _MOST_OUTPUT = 1024 * 1024
 _NO_GRANTS: dict[str, Any] = {

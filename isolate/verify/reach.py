@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..client.runner import Runner
-from ..client.steps import run_blocking
 from ..plan import Plan
 from ..plan.host import python_environment
 from ..plan.proxy_settings import PROXY_PORT
 from ..policy.addresses import Target, parse_address
+from ..session.drivers.steps import run_blocking
+from ..session.ops.run import Runner
 from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token
 from .prober import Answer, probe

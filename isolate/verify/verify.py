@@ -9,11 +9,11 @@ from contextlib import ExitStack
 
 import attrs
 
-from ..client.link import Link
-from ..client.runner import Runner
-from ..client.steps import run_blocking
 from ..linux.idmap import is_privileged
 from ..plan.skeleton import SANDBOX_ID
+from ..session.drivers.steps import run_blocking
+from ..session.ops.run import Runner
+from ..session.running import Link
 from .canaries import private_directory
 from .mounts_and_limits import LIMITS, ROOTS_LIMITS, Trials
 from .reach import Reach

@@ -10,14 +10,14 @@ import pytest
 from isolate import AsyncSandbox, Limits, Mount, Network, Sandbox, Secret, UnsupportedError
 from isolate.backends import Process
 from isolate.backends.support.launcher import client
-from isolate.client import exchange
-from isolate.client.call import Call
-from isolate.client.watchdog import Watchdog
 from isolate.describe.start_check import Posture
 from isolate.linux import namespaces
 from isolate.linux.meter import Meter
 from isolate.network.gate import Gate
 from isolate.plan.layout import Bind, Layout, Mask
+from isolate.session.calls import exchange
+from isolate.session.calls.call import Call
+from isolate.session.watchdog import Watchdog
 from isolate.verify import mounts_and_limits, verify
 from isolate.verify.reach import _CALLS
 from tests.audit.layers import removing

@@ -9,7 +9,7 @@ import pytest
 from isolate import BackendUnavailableError, Mount, Sandbox, UnsupportedError
 from isolate.backends import Gvisor
 from isolate.backends.gvisor.runsc import Runsc
-from isolate.client import templates
+from isolate.session import templates
 from tests import host
 from tests.backends import require
 from tests.waiting import seconds

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from isolate import AsyncSandbox, Mount, ProtocolError, Sandbox
-from isolate.client.mirror.remote import Remote
-from isolate.client.steps import run_blocking
+from isolate.session.drivers.steps import run_blocking
+from isolate.session.mirror.remote import Remote
 from isolate.shared import frames, plain
 from tests.backends import require
 from tests.backends.copying import VIEW, Copying

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from isolate import Limits, Sandbox
-from isolate.client import transfer
+from isolate.session.files import transfer
 from tests.host import token
 from tests.waiting import seconds
 

@@ -8,9 +8,9 @@ import threading
 import pytest
 
 from isolate import AsyncSandbox, InstallError, Limits, PolicyError
-from isolate.client.steps import run_blocking
-from isolate.packages.resolver import Resolver
 from isolate.packages.target import Target
+from isolate.session.drivers.steps import run_blocking
+from isolate.session.installs.resolver import Resolver
 from tests.waiting import seconds
 
 FACTS = {

@@ -21,11 +21,11 @@ from isolate import (
 )
 from isolate.backends import Process
 from isolate.backends.base import DescriptorStream
-from isolate.client.connection import Connection
-from isolate.client.reactor import on_reactor
-from isolate.client.steps import run_blocking
-from isolate.network import proxy, visit
+from isolate.network import client_connection, proxy
 from isolate.plan.plan import Plan
+from isolate.session.calls.connection import Connection
+from isolate.session.drivers.reactor import on_reactor
+from isolate.session.drivers.steps import run_blocking
 from isolate.shared.multiplexer import Multiplexer
 from tests import census
 from tests.host import token
@@ -177,7 +177,7 @@ def test_bodies_pass_in_every_framing_and_a_cut_one_shows(make, serve):
 
 
 def test_malformed_and_endless_requests_are_refused_and_the_sandbox_goes_on(make, serve, monkeypatch):
-    monkeypatch.setattr(visit, "HEAD_TIMEOUT", seconds(0.3))
+    monkeypatch.setattr(client_connection, "HEAD_TIMEOUT", seconds(0.3))
     api = serve("api.test")
     sb, url = make(network=reaching(api)), f"{api.url}/"
     requests = [

@@ -12,9 +12,9 @@ import trustme
 from websockets.asyncio.server import serve as serve_websockets
 
 from isolate import Network, Secret
-from isolate.client.connection import Connection
 from isolate.network.secrets import Substitution
 from isolate.plan.proxy_settings import PROXY_PORT
+from isolate.session.calls.connection import Connection
 from tests.cli.command import isolate
 from tests.host import descendants, read_process, token
 from tests.support.index import Index

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.client.exchange import Capture
-from isolate.client.steps import run_blocking
+from isolate.session.calls.exchange import Capture
+from isolate.session.drivers.steps import run_blocking
 from tests import host
 
 

@@ -6,8 +6,8 @@ import attrs
 import pytest
 
 from isolate import ErrorInfo, ExecutionError, Limits, Policy, Result, Usage
-from isolate.client.hints import hint
 from isolate.plan.plan import Plan
+from isolate.session.calls.hints import hint
 
 ERROR = ErrorInfo("ValueError", "bad", "Traceback\nValueError: bad\n")
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from isolate.client.steps import Bell, Wait, deadline_in, run_async
+from isolate.session.drivers.steps import Bell, Wait, deadline_in, run_async
 
 
 def test_a_deadline_holds_while_a_cancelled_operation_cleans_up():

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.client.transfer import _stays_inside
+from isolate.session.files.transfer import _stays_inside
 from isolate.shared import Violation, frames, plain, trees
 from tests import census
 from tests.host import contents, plant

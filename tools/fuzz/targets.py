@@ -17,7 +17,6 @@ from isolate.formats.place import UnreadableError
 
 from isolate import InstallError, Policy, PolicyError, Result, Usage
 from isolate.audit import targets as setups
-from isolate.client import results, transfer
 from isolate.host import rendering
 from isolate.images import layers, reference
 from isolate.images.budget import Budget
@@ -25,17 +24,19 @@ from isolate.images.image import Defect as BadImage
 from isolate.images.streams import TarStream
 from isolate.images.tree import Tree
 from isolate.network import hello, socks
-from isolate.network.wires import Rewound
+from isolate.network.streams import Rewound
 from isolate.packages.target import Target
 from isolate.plan.layout import Scratch
 from isolate.plan.plan import Plan
 from isolate.policy import addresses, values
 from isolate.policy.rules import Rule
+from isolate.session.calls import results
+from isolate.session.files import transfer
+from isolate.session.files.saving import Recorder
 from isolate.shared import Violation, frames, plain, trees
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
 from isolate.snapshots import archive
 from isolate.snapshots.archive import Member
-from isolate.snapshots.saving import Recorder
 from tests.hostile.agent import CLOSE, CONTENT, END, OUTCOME, entry, message, saved
 from tests.snapshots.files import PLACES, packed, unpacked
 from tests.support import archives

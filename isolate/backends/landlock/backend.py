@@ -16,9 +16,9 @@ from ...errors import BackendUnavailableError, PolicyError, SandboxError, printa
 from ...host import leftovers
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
-from ...linux.family import Family
 from ...linux.idmap import IdMap, is_guest_id, is_privileged
 from ...linux.meter import Meter
+from ...linux.process_tree import Family
 from ...plan import Plan
 from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter

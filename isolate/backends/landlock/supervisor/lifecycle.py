@@ -14,7 +14,7 @@ import time
 
 from ....guest import agent, confine, storage, workload
 from ....linux import mounts
-from ....linux.family import Family
+from ....linux.process_tree import Family
 from ....shared import landlock, libc
 from ....shared.c_modules import signal, socket
 from ...support.launcher import child, records

@@ -10,7 +10,7 @@ import fcntl
 import os
 import struct
 
-from ....linux.family import Family
+from ....linux.process_tree import Family
 from ....shared import libc, processes
 from .notify import AT_FDCWD, Call, is_number, own_descriptor, refusal
 

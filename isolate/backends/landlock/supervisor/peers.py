@@ -6,7 +6,7 @@ import errno
 import os
 import struct
 
-from ....linux.family import Family
+from ....linux.process_tree import Family
 from ....shared import processes
 from ....shared.c_modules import socket
 from .notify import AT_FDCWD, Call, lies_in, refusal

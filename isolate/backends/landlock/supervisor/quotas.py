@@ -8,7 +8,7 @@ import stat
 import time
 
 from ....guest import workload
-from ....linux.family import Family
+from ....linux.process_tree import Family
 from ....shared.trees import MAX_DEPTH
 
 TYPE_CHECKING = False

@@ -6,7 +6,7 @@ import errno
 import select
 import time
 
-from ....linux.family import Family
+from ....linux.process_tree import Family
 from .attributes import Attributes
 from .notify import Call, Listener
 from .opening import Opening

@@ -28,7 +28,7 @@ MODULES = (
     "linux.mounts",
     "linux.namespaces",
     *(f"backends.support.launcher.{name}" for name in ("records", "child", "priming", "server")),
-    "linux.family",
+    "linux.process_tree",
     *(
         f"backends.landlock.supervisor.{name}"
         for name in ("attributes", "life", "notify", "opening", "patrol", "peers", "supervisor")

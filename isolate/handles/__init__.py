@@ -1,0 +1,1 @@
+"""What a caller holds: a sandbox, its files, a running command and a forwarded port."""

@@ -1,0 +1,75 @@
+"""The handle of a forwarded port."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
+
+import attrs
+
+from ..session.drivers.reactor import on_reactor
+from ..session.drivers.steps import Op, awaitable, blocking
+
+if TYPE_CHECKING:
+    from ..network.listener import Listener
+    from ..session.running import Link
+
+
+@attrs.frozen
+class Forwarding:
+    link: Link
+    listener: Listener
+    address: tuple[str, int]
+    owner: object  # the sandbox lives for as long as its forwards are in use
+
+    def close(self) -> Op[None]:
+        """Free the port, and cut the connections through it. Calling this again does nothing."""
+        if self.link.is_ours:
+            yield from on_reactor(self.listener.close)
+            self.link.listeners.discard(self.listener)
+
+
+class _Base:
+    def __init__(self, core: Forwarding) -> None:
+        self._core = core
+
+    @property
+    def host(self) -> str:
+        """The address on the host."""
+        return self._core.address[0]
+
+    @property
+    def port(self) -> int:
+        """The port on the host."""
+        return self._core.address[1]
+
+    @property
+    def url(self) -> str:
+        """Both together, for an HTTP server."""
+        return f"http://{self.host}:{self.port}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.host}:{self.port}>"
+
+
+class Forward(_Base):
+    """A guest's port on the host's loopback, until this or its sandbox is closed."""
+
+    close = blocking(Forwarding.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncForward(_Base):
+    """`Forward` for asyncio."""
+
+    close = awaitable(Forwarding.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,1 @@
+"""The host's end of one sandbox: its start, its operations and its end."""

@@ -1,0 +1,229 @@
+"""The multiplexer on a live stream. Any thread may write; the reactor reads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import attrs
+
+from ...backends.base import Stream
+from ...errors import ProtocolError, SandboxClosedError, SandboxError
+from ...shared import Violation, frames, plain
+from ...shared.multiplexer import Channel, Multiplexer
+from ..drivers.reactor import reactor
+from ..drivers.steps import Bell, Op, Wait, deadline_in, offload
+
+
+@attrs.frozen
+class Ending:
+    """Why a connection is over. With a `reason`, the calls under way get a `Result` rather than the error."""
+
+    message: str
+    reason: str | None = None
+    kind: type[SandboxError] = SandboxClosedError
+
+
+class Connection:
+    """`on_end` is called once, from any thread and perhaps under the lock, so it must not block."""
+
+    def __init__(self, stream: Stream, preamble: bytes, on_end: Callable[[], None]) -> None:
+        self.ending: Ending | None = None
+        self.was_cut = False
+        self.bell = Bell()
+        self.loop = reactor()
+        self._stream: Stream | None = None
+        self._on_end = on_end
+        self._lock = threading.RLock()
+        self._multiplexer = Multiplexer(is_host=True, max_accepted=0)
+        self._unsent = memoryview(preamble)
+        self._awaiting_room = False
+        self._acceptors: dict[str, Callable[[Channel], None]] = {}
+        self._newest_accepted = 0
+        self._attach(stream)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._multiplexer.channels)
+
+    @property
+    def paused(self) -> bool:
+        return self._multiplexer.paused
+
+    def open(
+        self, request: dict[str, Any], on_change: Callable[[], None], room: int = frames.MAX_REQUEST
+    ) -> Channel:
+        """`on_change` is called under the lock, whenever the channel has news or the connection ends."""
+        try:
+            encoded = plain.encode(request, room)
+        except plain.TooLarge:
+            raise ValueError(
+                f"the code, arguments and variables of one call may take {room >> 20} MiB (an eighth of "
+                f"limits.memory, up to {frames.MAX_REQUEST >> 20} MiB); "
+                "send large data as `input` or with `files`"
+            ) from None
+        with self._editing():
+            channel = self._multiplexer.open(request, encoded)
+            channel.on_change = on_change
+        return channel
+
+    def accept(self, op: str, acceptor: Callable[[Channel], None], most: int) -> None:
+        """Let the guest have `most` more channels open. `acceptor` gets each new one that asks for `op`.
+
+        It is called on the reactor, under the lock, and may raise `Violation`.
+        """
+        with self._lock:
+            self._acceptors[op] = acceptor
+            self._multiplexer.max_accepted += most
+
+    def held(self) -> AbstractContextManager[object]:
+        """Hold this to touch a channel. Meanwhile, nothing else changes it."""
+        return self._lock
+
+    def send_soon(self) -> None:
+        """Have the reactor send what is queued. Ctrl-C cannot strike there in mid-frame."""
+        self.loop.call_soon_threadsafe(self.flush)
+
+    def flush(self) -> None:
+        """Send what is queued. Only for the reactor's thread."""
+        with self._lock:
+            self._send()
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        """Send what is queued on the way out, from this thread, which saves waking another."""
+        with self._lock:
+            try:
+                yield
+                self._send()
+            except BaseException as error:
+                # A signal's handler may raise between a write and its bookkeeping. Then the stream is lost.
+                self.end(Ending(f"The sandbox was destroyed by {type(error).__name__} in mid-frame."))
+                raise
+
+    def end(self, ending: Ending) -> None:
+        with self._lock:
+            if self.ending:
+                return
+            self.ending = ending
+            self._on_end()
+            self._tell(list(self._multiplexer.channels.values()))
+            self.bell.ring()
+
+    def violate(self, problem: object) -> None:
+        self.end(Ending(f"The guest broke the protocol, and was destroyed: {problem}.", kind=ProtocolError))
+
+    def detach(self) -> None:
+        """Stop using the stream, so that it can be closed. Not for the reactor's thread."""
+        done = threading.Event()
+        self.loop.call_soon_threadsafe(self._unwatch, done.set)
+        done.wait()
+
+    def replace_stream(self, cut: Callable[[], Stream], patience: float) -> Op[None]:
+        """Bring the stream to rest, let `cut` exchange it, and go on with every channel as it was."""
+        try:
+            with self._editing():
+                self._multiplexer.pause()
+            yield from self._await_quiet(patience)
+            yield from offload(self.detach)
+            self._attach((yield from offload(cut)))
+            with self._editing():
+                self._multiplexer.ping()
+            yield from self._await_quiet(patience)
+            with self._editing():
+                self._multiplexer.resume()
+        except BaseException:
+            self.end(Ending("The sandbox was destroyed: its stream could not be re-established."))
+            raise
+
+    def _await_quiet(self, patience: float) -> Op[None]:
+        yield Wait(self.bell, lambda: self._multiplexer.quiet or self.ending, deadline_in(patience))
+        if self.ending or not self._multiplexer.quiet:
+            raise SandboxClosedError(self.ending.message if self.ending else "The agent did not answer.")
+
+    def _attach(self, stream: Stream) -> None:
+        self._stream = stream
+        self.loop.call_soon_threadsafe(self.loop.add_reader, stream.read_fd, self._on_readable)
+
+    def _unwatch(self, then: Callable[[], None] | None = None) -> None:
+        with self._lock:
+            if self._stream:
+                self.loop.remove_reader(self._stream.read_fd)
+                self.loop.remove_writer(self._stream.write_fd)
+            self._stream, self._awaiting_room = None, False
+        if then:
+            then()
+
+    def _on_readable(self) -> None:
+        with self._lock:
+            if self.ending or not self._stream:
+                self._unwatch()
+                return
+            try:
+                data = self._stream.read(frames.MAX_DATA)
+                changed = self._multiplexer.receive(data)
+                self._hand_out(changed)
+            except BlockingIOError:
+                return
+            except OSError:
+                data, changed = b"", []
+            except Violation as violation:
+                self.violate(violation)
+                return
+            if not data:
+                self._on_cut()
+            self._send()
+            self._tell(changed)
+            if self._multiplexer.quiet:
+                self.bell.ring()
+
+    def _hand_out(self, changed: list[Channel]) -> None:
+        for channel in changed:
+            if channel.id % 2 == 0 and channel.id > self._newest_accepted:
+                self._newest_accepted = channel.id
+                acceptor = self._acceptors.get(plain.field(channel.request, "op", str))
+                if not acceptor:
+                    raise Violation("the guest opened a channel of an unknown kind")
+                acceptor(channel)
+
+    def _on_cut(self) -> None:
+        if not self.ending:
+            self.was_cut = True
+            self.end(Ending("The sandbox died.", reason="signal"))
+
+    def _on_room(self) -> None:
+        with self._lock:
+            if self._stream:
+                self.loop.remove_writer(self._stream.write_fd)
+            self._awaiting_room = False
+            self._send()
+
+    def _watch_for_room(self) -> None:
+        with self._lock:
+            if self._stream and self._awaiting_room:
+                self.loop.add_writer(self._stream.write_fd, self._on_room)
+
+    def _send(self) -> None:
+        while self._stream and not self._awaiting_room and not self.ending:
+            if not self._unsent:
+                data, drained = self._multiplexer.data_to_send()
+                if not data:
+                    return
+                self._unsent = memoryview(data)
+                self._tell(drained)
+            try:
+                self._unsent = self._unsent[self._stream.write(self._unsent) :]
+            except BlockingIOError:
+                self._awaiting_room = True
+                self.loop.call_soon_threadsafe(self._watch_for_room)
+            except OSError:
+                self._on_cut()
+
+    def _tell(self, channels: list[Channel]) -> None:
+        for channel in channels:
+            if channel.on_change:
+                channel.on_change()
+            if channel.closed or self.ending:
+                channel.on_change = None

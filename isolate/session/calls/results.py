@@ -1,0 +1,168 @@
+"""Running a request to its end, and making a `Result` of what the guest sent."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from typing import IO, Any
+
+import attrs
+
+from ...plan import Plan
+from ...result import ErrorInfo, Result, Usage
+from ...shared import Violation, outputs, plain
+from ...shared.constants import REPLY_PARTS
+from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
+from ...shared.plain import field
+from ..drivers.steps import Op, offload
+from ..running import Link
+from .call import Call
+from .exchange import Capture, Feed, exchange, feed_from_file
+from .hints import hint
+from .tools import Desk, Toolbox
+
+Input = str | bytes | IO[bytes] | IO[str]
+OutputCallback = Callable[[str], object]
+
+_NONE = type(None)
+# A value or a traceback gets at least this much room, however small `limits.output` is.
+_LEAST_PART = 4096
+_ITEMS_AROUND_OUTPUTS = 32
+
+
+@attrs.frozen
+class Streams:
+    """Where a call's input comes from, and where its output goes."""
+
+    input: Input | None
+    stdout: Capture
+    stderr: Capture
+
+
+def collect(
+    link: Link,
+    plan: Plan,
+    request: dict[str, Any],
+    streams: Streams,
+    timeout: float | None,
+    toolbox: Toolbox | None = None,
+) -> Op[Result]:
+    with link.denials() as denials:
+        result = yield from _collect(link, plan, request, streams, timeout, toolbox)
+    return attrs.evolve(result, denials=tuple(denials)) if denials else result
+
+
+def _collect(
+    link: Link,
+    plan: Plan,
+    request: dict[str, Any],
+    streams: Streams,
+    timeout: float | None,
+    toolbox: Toolbox | None,
+) -> Op[Result]:
+    part = max(plan.policy.limits.output, _LEAST_PART)
+    reply = Capture((REPLY_PARTS + 1) * part)
+    given, stdout, stderr = streams.input, streams.stdout, streams.stderr
+    feed = None if given is None else _feed_of(given)
+    toolbox = toolbox if toolbox and toolbox.offer(request) else None
+    request = {**request, "max_output": part}
+    if given is not None:
+        request["stdin"] = True
+    call = Call(link, request)
+    failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
+    if timeout and (stdout.callback or stderr.callback or toolbox):
+        call.time_out_in(timeout)
+    readers = {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}
+    if toolbox:
+        with Desk(toolbox, call) as desk:
+            yield from exchange(call, feed, {**readers, QUESTIONS: desk.take}, timeout)
+    else:
+        yield from exchange(call, feed, readers, timeout)
+    for capture in (stdout, stderr):
+        if capture.callback:
+            yield from capture.take(b"")
+    if failures:
+        raise failures[0]
+    outcome, reason = yield from call.conclude()
+    try:
+        # A process that was killed may have left half a reply.
+        whole = not outcome.signal and not reply.truncated
+        parts = _parse_reply(reply.value() if whole else b"", part)
+    except Violation as violation:
+        link.connection.violate(violation)
+        yield from offload(link.destroy)
+        raise link.error() from None
+    error: ErrorInfo | None = parts.get("error")
+    if reason in ("timeout", "cpu") and error and error.name == "KeyboardInterrupt":
+        error = parts["error"] = _as_timeout(error, reason)
+    if reason == "exit" and error:
+        reason = "exception"
+    stderr_bytes = stderr.value()
+    advice = ""
+    if reason != "exit" or outcome.exit_code:
+        complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
+        advice = hint(plan, reason, complaint, timeout if call.timed_out else None)
+        if not advice and link.connection.ending:
+            advice = str(link.error())
+    was_cut_short = parts.pop("truncated", False)
+    return Result(
+        stdout_bytes=stdout.value(),
+        stderr_bytes=stderr_bytes,
+        exit_code=outcome.exit_code or int(reason != "exit"),
+        reason=reason,
+        truncated=stdout.truncated or stderr.truncated or was_cut_short,
+        state_lost=outcome.state_lost,
+        usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
+        hint=advice,
+        **parts,
+    )
+
+
+def _feed_of(given: Input) -> Feed | None:
+    """None for an open file, which a thread has to read."""
+    if isinstance(given, str):
+        return Feed.of(given.encode())
+    if isinstance(given, bytes | bytearray | memoryview):
+        return Feed.of(bytes(given))
+    if not hasattr(given, "read"):
+        raise TypeError(f"input must be text, bytes or an open file, not {type(given).__name__}")
+    return None
+
+
+def _as_timeout(error: ErrorInfo, reason: str) -> ErrorInfo:
+    """The interrupt was ours. Its traceback still shows where the cell had got to."""
+    message = "the cell ran out of " + ("time" if reason == "timeout" else "CPU time")
+    traceback = error.traceback.removesuffix("KeyboardInterrupt\n") + f"TimeoutError: {message}\n"
+    return ErrorInfo("TimeoutError", message, traceback)
+
+
+def _parse_outputs(given: list[Any], room: int) -> list[dict[str, Any]]:
+    for output in given:
+        if type(output) is not dict or not output:
+            raise Violation("an output is not a mapping from MIME type to data")
+        for mime_type, data in output.items():
+            cost = outputs.cost(mime_type, data)
+            if cost is None or cost > room:
+                raise Violation("an output is of a kind that is not allowed, or passes the limit")
+            room -= cost
+            if mime_type in outputs.IMAGE_SIGNATURES:
+                output[mime_type] = base64.b64encode(data).decode()
+    return given
+
+
+def _parse_reply(data: bytes, max_output: int) -> dict[str, Any]:
+    if not data:
+        return {}
+    items = max_output // plain.ITEM_SIZE
+    reply = plain.decode_record(data, items + _ITEMS_AROUND_OUTPUTS)
+    value, error = field(reply, "value", bytes, _NONE), field(reply, "error", dict, _NONE)
+    if value and len(value) > max_output:
+        raise Violation("a value passes the limit")
+    return {
+        "value": None if value is None else plain.decode(value, items),
+        "outputs": _parse_outputs(field(reply, "outputs", list, _NONE) or [], max_output),
+        "error": ErrorInfo(*(field(error, part, str) for part in ("name", "message", "traceback")))
+        if error
+        else None,
+        "truncated": bool(field(reply, "truncated", bool, _NONE)),
+    }

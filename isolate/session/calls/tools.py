@@ -1,0 +1,165 @@
+"""Host tools: the caller's functions, which the code of a running call may ask the host to run."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import contextvars
+import functools
+import inspect
+import keyword
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from ...errors import PolicyError
+from ...shared import Violation, frames, plain
+from ...shared.constants import MAX_IN_FLIGHT
+from ...shared.multiplexer import ANSWERS
+from ...shared.plain import field
+from ..drivers.steps import Notify, Op
+from .call import Call
+
+Tools = Mapping[str, Callable[..., object]]
+
+# Arguments and results get this much room, however small `limits.output` is.
+_LEAST_SIZE = 1024 * 1024
+_LONGEST_MESSAGE = 10_000
+# The guest could not make one of these from a message alone.
+_NEED_MORE_THAN_TEXT = (SyntaxError, BaseExceptionGroup)
+
+# A tool that parses its arguments as a command line may exit over them. That must not end the caller.
+_FAILURES = (Exception, SystemExit)
+
+# The calls that are waiting for the code that runs in this context.
+_awaited_by: contextvars.ContextVar[tuple[Desk, ...]] = contextvars.ContextVar("awaited_by", default=())
+
+
+class Toolbox:
+    """A sandbox's tools. `loop` gives the event loop on which the async ones run."""
+
+    def __init__(
+        self, tools: Tools, output_limit: int, loop: Callable[[], asyncio.AbstractEventLoop]
+    ) -> None:
+        if not isinstance(tools, Mapping):
+            raise PolicyError(
+                f"tools: expected a mapping such as {{'search': search}}, not a {type(tools).__name__}."
+            )
+        for name, function in tools.items():
+            if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+                raise PolicyError(f"tools: {name!r} is not a Python name, so the code could not call it.")
+            if not callable(function):
+                raise PolicyError(f"tools: {name!r} must be a function, not a {type(function).__name__}.")
+        self.functions = dict(tools)
+        self.loop = loop
+        self.max_size = max(output_limit, _LEAST_SIZE)
+
+    def offer(self, request: dict[str, Any]) -> bool:
+        """Add the tools to a request, if it runs Python."""
+        if request["op"] in ("cell", "reset") and any(desk.holds_cell_of(self) for desk in _awaited_by.get()):
+            raise RuntimeError(
+                "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
+                "Use fresh=True, a command, or another sandbox."
+            )
+        if request["op"] not in ("cell", "script"):
+            return False
+        request["tools"] = {"names": list(self.functions), "max_size": self.max_size}
+        return True
+
+
+class Desk:
+    """Answers the questions of one call. Plain tools run in the caller's thread or task, one at a time."""
+
+    def __init__(self, toolbox: Toolbox, call: Call) -> None:
+        self._toolbox = toolbox
+        self._call = call
+        self._decoder = frames.Decoder(toolbox.max_size)
+        self._running: set[Future[dict[str, object]]] = set()
+
+    def __enter__(self) -> Desk:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for future in tuple(self._running):
+            future.cancel()
+
+    def holds_cell_of(self, toolbox: Toolbox) -> bool:
+        return toolbox is self._toolbox and self._call.channel.request["op"] == "cell" and self._is_open()
+
+    def take(self, data: bytes) -> Op[None]:
+        """Read the next bytes of the lane of questions."""
+        try:
+            for _, ticket, _, question in self._decoder.feed(data):
+                if not self._is_open():
+                    return
+                unsent = len(self._call.channel.lanes[ANSWERS].buffer) // self._toolbox.max_size
+                if len(self._running) >= MAX_IN_FLIGHT or unsent > MAX_IN_FLIGHT:
+                    raise Violation("too many tool calls at once")
+                yield Notify(functools.partial(self._serve, ticket), question)
+        except Violation as violation:
+            self._call.link.connection.violate(violation)
+
+    def _is_open(self) -> bool:
+        return not (self._call.timed_out or self._call.outcome or self._call.over)
+
+    def _serve(self, ticket: int, question: bytes) -> None:
+        record = plain.decode_record(question, self._toolbox.max_size // plain.ITEM_SIZE)
+        name = field(record, "name", str)
+        arguments, keywords = field(record, "arguments", tuple), field(record, "keywords", dict)
+        if name not in self._toolbox.functions:
+            raise Violation("a call of a tool that was not offered")
+        token = _awaited_by.set((*_awaited_by.get(), self))
+        try:
+            value = self._toolbox.functions[name](*arguments, **keywords)
+            if inspect.isawaitable(value):
+                self._start(ticket, name, value)
+            else:
+                self._answer(ticket, name, {"value": value})
+        except _FAILURES as error:
+            self._answer(ticket, name, _failure(error))
+        finally:
+            _awaited_by.reset(token)
+
+    def _start(self, ticket: int, name: str, work: Awaitable[object]) -> None:
+        def finish(future: Future[dict[str, object]]) -> None:
+            self._running.discard(future)
+            try:
+                answer = future.result()
+            except BaseException as error:  # it was cancelled, most likely
+                answer = _failure(error)
+            self._answer(ticket, name, answer)
+
+        future = asyncio.run_coroutine_threadsafe(_awaited(work), self._toolbox.loop())
+        self._running.add(future)
+        future.add_done_callback(finish)
+
+    def _answer(self, ticket: int, name: str, answer: dict[str, object]) -> None:
+        if not self._is_open():
+            return
+        try:
+            encoded = plain.encode(answer, self._toolbox.max_size)
+        except plain.NotPlain as problem:
+            encoded = plain.encode(_failure(TypeError(f"the result of {name}() cannot be sent: {problem}")))
+        connection = self._call.link.connection
+        with connection.held():
+            self._call.channel.write(ANSWERS, frames.pack(frames.CLOSE, ticket, payload=encoded))
+        connection.send_soon()
+
+
+async def _awaited(work: Awaitable[object]) -> dict[str, object]:
+    try:
+        return {"value": await work}
+    except _FAILURES as error:
+        return _failure(error)
+
+
+def _failure(error: BaseException) -> dict[str, object]:
+    """All that the guest learns of an exception: no traceback, cause or attribute."""
+    bases = (kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
+    usable = (kind for kind in bases if issubclass(kind, Exception))
+    base = next((kind for kind in usable if not issubclass(kind, _NEED_MORE_THAN_TEXT)), Exception)
+    message = "<str() failed>"
+    with contextlib.suppress(Exception):
+        message = str(error)[:_LONGEST_MESSAGE]
+    return {"error": {"name": type(error).__name__, "base": base.__name__, "message": message}}

@@ -1,0 +1,74 @@
+"""What the sandbox has done to its files."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from ...plan.layout import Bind, Scratch
+from ...shared import Violation, trees
+from ..drivers.steps import Op, offload
+from . import transfer
+
+if TYPE_CHECKING:
+    from ...plan import Plan
+    from ..running import Link
+
+
+@attrs.frozen
+class Changes:
+    """What `changes()` found, as sorted, absolute paths in the sandbox. It is false if there are none."""
+
+    added: list[str]
+    changed: list[str]
+    deleted: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.changed or self.deleted)
+
+
+def _stays_beneath(name: str) -> bool:
+    """A caller may well apply the changes to a directory of its own."""
+    return not name or (trees.is_path(name) and {"", ".", ".."}.isdisjoint(name.split("/")))
+
+
+class Tracker:
+    """Compares each file's mode, size and times with those at the start. No content is read."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
+        self._at_start: dict[str, object] = {}
+
+    def begin(self, link: Link, *, restored: bool = False) -> Op[None]:
+        # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
+        if self._plan.grants or self._plan.image or restored:
+            self._at_start = yield from self._survey(link, at_start=not restored)
+
+    def changes(self, link: Link) -> Op[Changes]:
+        before, now = self._at_start, (yield from self._survey(link, at_start=False))
+        return Changes(
+            added=sorted(now.keys() - before.keys()),
+            changed=sorted(path for path in now.keys() & before.keys() if now[path] != before[path]),
+            deleted=sorted(before.keys() - now.keys()),
+        )
+
+    def _survey(self, link: Link, *, at_start: bool) -> Op[dict[str, object]]:
+        plan, workdir = link.plan, self._plan.policy.workdir
+        inner = (f"{workdir}/{path}" for path in plan.mounts_beneath(workdir))
+        found: dict[str, object] = {}
+        for top in dict.fromkeys([workdir, *inner, *self._copies]):
+            mount, skipped = plan.layout.mount_at(top), plan.mounts_beneath(top)
+            files: object = {}
+            if isinstance(mount, Bind):
+                if mount.writable:  # read on the host, which is quicker and cannot be lied to
+                    source = mount.source + top[len(mount.path) :]
+                    files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
+            elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
+                files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
+            if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
+                with transfer.distrusting(link):
+                    raise Violation("a survey of files is malformed, or names a path outside its directory")
+            found.update((f"{top}/{name}" if name else top, value) for name, value in files.items())
+        return found

@@ -1,0 +1,179 @@
+"""Starting from a snapshot. The file is hostile, and the restorer's policy says where it may write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ...errors import InstallError, SnapshotError, printable
+from ...plan import Plan, proxy_settings
+from ...plan.layout import Scratch, ancestors, is_within
+from ...plan.skeleton import SANDBOX_ID
+from ...shared import frames, plain, trees
+from ...snapshots.archive import Defect, Member, Reader, as_bytes
+from ...snapshots.places import NOT_FILES, Places
+from ..calls.exchange import Feed
+from ..drivers.steps import Op
+from ..running import Link
+from . import transfer
+
+_PAGE = 4096
+_MORE_ROOM = "Raise limits.disk and limits.memory"
+
+
+class Restoration:
+    """Making one reads all of the file, so that a bad one is refused before anything starts.
+
+    Attributes:
+        replaced: The targets of the "copy" mounts that the snapshot fills instead of their sources.
+    """
+
+    def __init__(self, source: str | IO[bytes], plan: Plan, cleanup: contextlib.ExitStack) -> None:
+        self._title = f"the snapshot {source}" if isinstance(source, str) else "the snapshot"
+        self._plan = plan
+        self._places = Places(plan)
+        self._mounts = {mount.path: mount for mount in plan.layout.mounts}
+        self._fixed = {path for point in self._mounts for path in (point, *ancestors(point))}
+        self.has_packages = False
+        with self._explained():
+            if isinstance(source, str):
+                source = cleanup.enter_context(open(trees.open_regular(source, os.O_RDONLY), "rb"))  # noqa: SIM115
+            self._file = source
+            reader = self._reader()
+            self._manifest = reader.manifest
+            self._check_image(plan)
+            for _ in self._records(reader):
+                pass
+        self.replaced = set(map(self._places.path_of, self._manifest.copies))
+
+    def carry_out(self, link: Link) -> Op[None]:
+        plan = link.plan
+        user = "0" if plan.policy.allow_root else None
+        with self._explained():
+            self._check_image(plan)
+            feed = Feed(self._frames(plan), blocks=True)
+            options = {"mount_points": list(self._mounts)}
+            try:
+                stripped = yield from transfer.request(
+                    link, plan, "restore", "/", options, user=user, feed=feed
+                )
+            except OSError as error:
+                remedy = f". {_MORE_ROOM}" if error.errno in transfer.OUT_OF_ROOM else ""
+                raise Defect(f"cannot be put in place: {error}{remedy}") from None
+            if self.has_packages:
+                from ..installs.restored import adopt
+
+                yield from adopt(link)
+        if stripped := transfer.checked_names(link, stripped):
+            names = printable(", ".join(name[:200] for name in stripped[:10]))
+            warnings.warn(
+                f"This sandbox may not set set-id bits, so these lost theirs: {names}", stacklevel=1
+            )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Defect as defect:
+            raise SnapshotError(printable(f"restore: {self._title} {defect}.")) from None
+        except InstallError as error:
+            raise SnapshotError(
+                f"restore: {self._title} has packages that do not work here. {error}"
+            ) from None
+        except OSError as error:
+            raise SnapshotError(f"restore: cannot read {self._title}: {error.strerror}.") from None
+
+    def _reader(self) -> Reader:
+        self._file.seek(0)
+        return Reader(self._file)
+
+    def _check_image(self, plan: Plan) -> None:
+        """An image's id is known only once the backend has unpacked it."""
+        saved = self._manifest
+        differs = saved.image_id and plan.image_id and saved.image_id != plan.image_id
+        workdir = saved.places["workdir"]
+        if saved.image is not None and (plan.image is None or differs or workdir != plan.policy.workdir):
+            identity = f" ({saved.image_id[:100]})" if saved.image_id else ""
+            raise Defect(
+                f"holds changes to the image {saved.image[:500]!r}{identity}, with the workdir "
+                f"{workdir[:500]!r}. Give that `image` and `workdir`"
+            )
+
+    def _frames(self, plan: Plan) -> Iterator[bytes]:
+        """Every check is made again, since the file may have been rewritten meanwhile."""
+        reader = self._reader()
+        if reader.manifest != self._manifest:
+            raise Defect("changed while it was being read")
+        for mount in plan.layout.mounts:
+            is_copy = any(copy.target == mount.path for copy in plan.policy.mounts)
+            is_filled = isinstance(mount, Scratch) and not is_copy and not plan.starts_empty(mount)
+            if is_filled and mount.path in self.replaced:
+                yield _message({"path": as_bytes(mount.path), "kind": "emptied"})
+        for record in self._records(reader):
+            yield _message(record)
+            yield from (frames.pack(frames.DATA, payload=data) for data in reader.content())
+
+    def _records(self, reader: Reader) -> Iterator[dict[str, Any]]:
+        # Files in a directory of the host take none of the sandbox's memory.
+        room = self._plan.policy.limits.disk if self._plan.own_root else self._plan.storage_size
+        used = 0
+        for member in reader.members():
+            used += -(-member.size // _PAGE) * _PAGE
+            if used > room:
+                raise Defect(
+                    f"needs more than the {room:,} bytes that this sandbox has for files. {_MORE_ROOM}"
+                )
+            path = self._places.path_of(member.name)
+            if member.kind == "directory" and path in self._fixed and not self._is_writable(path):
+                continue  # it is there already, and is not the sandbox's to change
+            self._check_place(path, member.kind)
+            self.has_packages |= member.name.startswith("packages/")
+            yield {
+                "path": as_bytes(path),
+                "kind": member.kind,
+                "mode": member.mode,
+                "modified": member.modified,
+                "size": member.size,
+                "target": as_bytes(self._target(member)),
+                **self._owner(member, path),
+            }
+
+    def _is_writable(self, path: str) -> bool:
+        holder = next((self._mounts[step] for step in (path, *ancestors(path)) if step in self._mounts), None)
+        if holder is None:
+            return self._plan.has_writable_root and not any(is_within(path, top) for top in NOT_FILES)
+        return isinstance(holder, Scratch) and holder.path != proxy_settings.DIRECTORY
+
+    def _check_place(self, path: str, kind: str) -> None:
+        if not self._is_writable(path):
+            raise Defect(
+                f"has {path[:500]!r}, which is not among this sandbox's own writable files. Give it the "
+                "`allow_root`, `workdir` and 'copy' mounts of the sandbox that was saved, and no 'ro' or "
+                "'rw' mount there"
+            )
+        mount = self._mounts.get(path)
+        if path in self._fixed and kind != ("file" if mount and not mount.is_directory else "directory"):
+            raise Defect(f"would replace {path[:500]!r}, which this sandbox's mounts need. Move that mount")
+
+    def _target(self, member: Member) -> str:
+        if member.kind != "hardlink":
+            return self._places.moved(member.target, self._manifest.places)
+        first = self._places.path_of(member.target)
+        self._check_place(first, "hardlink")
+        return first
+
+    def _owner(self, member: Member, path: str) -> dict[str, int | None]:
+        is_package = is_within(path, self._plan.package_directory)
+        if self._plan.policy.allow_root:
+            # As after an install, `sandbox` must not be able to change what root then runs.
+            return {"uid": 0, "gid": 0} if is_package else {"uid": member.uid, "gid": member.gid}
+        if not is_package and (member.uid, member.gid) != (SANDBOX_ID, SANDBOX_ID):
+            raise Defect(f"has {path[:500]!r}, which belongs to another user or group. Give allow_root=True")
+        return {"uid": None, "gid": None}
+
+
+def _message(record: dict[str, Any]) -> bytes:
+    return frames.pack(frames.MESSAGE, payload=plain.encode(record))

@@ -1,0 +1,211 @@
+"""Taking a snapshot: the guest sends the files of each writable place, and the host writes the archive."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ...errors import UnsupportedError
+from ...plan import Plan, proxy_settings
+from ...plan.layout import Scratch, is_within
+from ...plan.skeleton import SANDBOX_ID
+from ...shared import Violation, frames, plain, trees
+from ...shared.plain import field
+from ...snapshots.archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
+from ...snapshots.places import NOT_FILES, Places
+from ..drivers.steps import Op, offload
+from ..running import Link
+from . import transfer
+
+_LARGEST_LISTING = 16 * 1024 * 1024
+_ROOM_FOR_NAMES = 256 * 1024 * 1024
+_NAMES = re.compile(rb"[^/]+")
+
+
+def save(link: Link, file: IO[bytes]) -> Op[None]:
+    """Raise `Defect` or `OSError` if it cannot be done."""
+    plan = link.plan
+    if plan.has_writable_root and plan.image_root is None:
+        raise UnsupportedError(
+            "snapshot: with allow_root, the root is saved as changes to the image, which a remote engine "
+            "does not show. Use an engine on this machine, or fetch the results with files.download()."
+        )
+    areas = list(_areas(plan))
+    recorder = Recorder(plan, Writer(file, _manifest(plan, areas)))
+
+    def write(data: bytes) -> Op[None]:
+        yield from offload(lambda: recorder.feed(data))
+
+    user = "0" if plan.policy.allow_root else None
+    for area in areas:
+        recorder.begin(area)
+        yield from transfer.request(
+            link, plan, "save", area.path, _orders(plan, area), user=user, reader=write
+        )
+        with transfer.distrusting(link):
+            if not recorder.complete:
+                raise Violation("a snapshot was cut short")
+    yield from offload(recorder.writer.finish)
+    transfer.warn_left_out(recorder.left_out, "the sandbox", "sockets, which are dead without their process")
+
+
+def _areas(plan: Plan) -> Iterator[Scratch]:
+    if plan.has_writable_root:
+        yield Scratch("/", layered=True)
+    yield from (
+        m for m in plan.layout.mounts if isinstance(m, Scratch) and m.path != proxy_settings.DIRECTORY
+    )
+
+
+def _manifest(plan: Plan, areas: list[Scratch]) -> Manifest:
+    places = Places(plan)
+    copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
+    if plan.image and not plan.image_root and Scratch(plan.policy.workdir) in areas:
+        copies.append(plan.policy.workdir)  # a remote engine copies the image's files there
+    names = tuple(map(places.name_of, dict.fromkeys(copies)))
+    if any(area.layered for area in areas):
+        return Manifest(places.roles, names, plan.image, plan.image_id)
+    return Manifest(places.roles, names)
+
+
+def _covered(plan: Plan, area: Scratch) -> set[str]:
+    """What lies in an area without being part of it."""
+    paths = [*(mount.path for mount in plan.layout.mounts), *NOT_FILES]
+    return {path for path in paths if path != area.path and is_within(path, area.path)}
+
+
+def _orders(plan: Plan, area: Scratch) -> dict[str, Any]:
+    ids = {"root": 0, "sandbox": SANDBOX_ID} if plan.policy.allow_root else {}
+    is_copy = any(mount.target == area.path for mount in plan.policy.mounts)
+    given = [
+        {**entry.to_plain(), "id": ids.get(entry.owner)}
+        for entry in plan.layout.entries
+        if is_within(entry.path, area.path) and not is_copy
+    ]
+    return {"skipped": sorted(_covered(plan, area)), "given": given, "layered": area.layered}
+
+
+class Recorder:
+    """Turns the frames of one area after another into members. It believes nothing that they say."""
+
+    def __init__(self, plan: Plan, writer: Writer) -> None:
+        self.writer = writer
+        self.left_out: list[str] = []
+        self._plan = plan
+        self._places = Places(plan)
+        self._records_left = MOST_MEMBERS
+        self._bytes_left = plan.policy.limits.disk
+        self._names_left = _ROOM_FOR_NAMES
+
+    def begin(self, area: Scratch) -> None:
+        self.complete = False
+        self._area = area
+        self._covered = _covered(self._plan, area)
+        self._decoder = frames.Decoder(frames.MAX_DATA)
+        self._awaited = 0
+        self._listing: tuple[str, bytearray] | None = None
+
+    def feed(self, data: bytes) -> None:
+        for kind, _, _, payload in self._decoder.feed(data):
+            if self.complete or (kind == frames.DATA) != (self._awaited > 0) or kind == frames.END:
+                raise Violation("a snapshot's frames are out of order")
+            if kind == frames.DATA:
+                self._take_content(payload)
+            elif kind == frames.CLOSE:
+                self.complete = True
+            else:
+                self._take_record(plain.decode_record(payload))
+            if self._listing and not self._awaited:
+                self._note_deletions(*self._listing)
+                self._listing = None
+
+    def _take_content(self, data: bytes) -> None:
+        self._awaited -= len(data)
+        if self._awaited < 0:
+            raise Violation("a file is longer than was announced")
+        if self._listing:
+            self._listing[1].extend(data)
+        else:
+            self.writer.write(data)
+
+    def _take_record(self, record: dict[str, Any]) -> None:
+        path, kind, size = self._path(record, "path"), field(record, "kind", str), field(record, "size", int)
+        if kind == "other":
+            self._count()
+            self.left_out += [path] * (len(self.left_out) < 100)
+        elif kind == "listing":
+            self._count()
+            if not 0 <= size <= _LARGEST_LISTING:
+                raise OSError(errno.EFBIG, "Too many files in one directory", path)
+            self._listing, self._awaited = (path, bytearray()), size
+        else:
+            self._add(self._member(path, kind, size, record))
+            self._awaited = size
+
+    def _path(self, record: dict[str, Any], key: str) -> str:
+        path = as_text(field(record, key, bytes))
+        if not is_within(path, self._area.path) or not (path == "/" or is_name(self._places.name_of(path))):
+            raise Violation("a snapshot names a file outside the place that was asked for")
+        return path
+
+    def _member(self, path: str, kind: str, size: int, record: dict[str, Any]) -> Member:
+        mode, modified = field(record, "mode", int), field(record, "modified", int)
+        # With one user, its numbers differ between backends.
+        uid, gid = (
+            field(record, id, int) if self._plan.policy.allow_root else SANDBOX_ID for id in ("uid", "gid")
+        )
+        target = as_text(field(record, "target", bytes))
+        if kind == "hardlink":
+            target = self._places.name_of(self._path(record, "target"))
+        modified = max(-(2**63), min(modified, 2**63 - 1))
+        try:
+            return Member(self._places.name_of(path), kind, mode, uid, gid, modified, size, target)
+        except Defect:
+            raise Violation("a file's description is malformed") from None
+
+    def _count(self) -> None:
+        self._records_left -= 1
+        if self._records_left < 0:
+            raise Defect(f"would have more than {MOST_MEMBERS:,} entries. Remove some files first")
+
+    def _add(self, member: Member) -> None:
+        self._count()
+        self._names_left -= len(as_bytes(member.name + member.target))
+        if self._names_left < 0:
+            raise Defect(
+                f"would have more than {_ROOM_FOR_NAMES >> 20} MiB of names. Remove some files first"
+            )
+        self._bytes_left -= member.size
+        if self._bytes_left < 0:
+            path = self._places.path_of(member.name)[:200]
+            raise Defect(f"would pass limits.disk at {path!a}. A sparse file counts at its full length")
+        self.writer.add(member)
+
+    def _note_deletions(self, directory: str, listing: bytearray) -> None:
+        missing = self._first_names(directory)
+        for match in _NAMES.finditer(listing):
+            missing.discard(as_text(match[0]))
+        for path in sorted(posixpath.join(directory, name) for name in missing):
+            if path not in self._covered:
+                self._add(Member(self._places.name_of(path), "deleted"))
+
+    def _first_names(self, directory: str) -> set[str]:
+        """What was in a directory when the sandbox began."""
+        entries = map(posixpath.split, (entry.path for entry in self._plan.layout.entries))
+        names = {name for parent, name in entries if parent == directory}
+        if not self._area.layered or not self._plan.image_root:
+            return names
+        try:
+            fd = trees.reach(self._plan.image_root + directory)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return names
+            raise
+        try:
+            return names | set(os.listdir(f"/proc/self/fd/{fd}"))
+        finally:
+            os.close(fd)

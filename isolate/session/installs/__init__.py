@@ -1,0 +1,1 @@
+"""Installing Python packages into a sandbox whose own network may be closed."""

@@ -1,0 +1,143 @@
+"""An install, from asking the guest what it is to moving the files into place."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import installer
+from installer.destinations import SchemeDictionaryDestination
+from installer.exceptions import InstallerError
+from installer.sources import WheelFile
+
+from ...errors import InstallError, SandboxClosedError, printable
+from ...host import leftovers
+from ...host.paths import cache_directory
+from ...packages.target import Target
+from ..calls.exchange import Capture
+from ..calls.results import Streams, collect
+from ..drivers.steps import Notify, Op, deadline_in, offload, run_blocking
+from ..files import transfer
+from ..running import Link
+from .resolver import Resolver
+
+_LONGEST_ANSWER = 1024 * 1024
+_MOST_FILES = 500_000
+_NO_ROOM = "Raise limits.disk and limits.memory."
+
+
+def install(
+    link: Link,
+    requirements: Sequence[str],
+    on_progress: Callable[[str], object] | None,
+    timeout: float | None,
+) -> Op[dict[str, str]]:
+    """One at a time for each sandbox."""
+    deadline = deadline_in(timeout)
+    target = Target.parse((yield from inside(link, "describe", link.plan.package_directory)))
+    work = leftovers.make_directory(cache_directory())
+    try:
+        resolver = Resolver(target, Path(work), on_progress, deadline)
+        wheels = yield from resolver.resolve(requirements)
+        if wheels:
+            paths, tree = (yield from resolver.fetch(wheels)), os.path.realpath(f"{work}/tree")
+            yield from offload(lambda: _unpack(paths, tree, target, link.plan.storage_size))
+            if on_progress:
+                yield Notify(
+                    on_progress, f"Installing {', '.join(f'{w.name} {w.version}' for w in wheels)}\n"
+                )
+            yield from _deliver(link, tree)
+    except GeneratorExit:
+        shutil.rmtree(work)
+        raise
+    except BaseException:
+        yield from offload(lambda: shutil.rmtree(work))
+        raise
+    yield from offload(lambda: shutil.rmtree(work))
+    return {wheel.name: wheel.version for wheel in wheels}
+
+
+def _staging(link: Link) -> str:
+    return f"{link.plan.package_directory}/.staging"
+
+
+def _owner(link: Link) -> str | None:
+    """Where there are several users, `sandbox` must not be able to plant what root then runs."""
+    return "root" if link.plan.policy.allow_root else None
+
+
+def inside(link: Link, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
+    """Run inside.py on the guest's Python, and return what it prints."""
+    source = Path(__file__).with_name("inside.py").read_text()
+    request = {"op": "command", "programs": link.plan.pythons, "arguments": ["-I", "-c", source, *arguments]}
+    request |= {"user": _owner(link), "cwd": "/"}  # type: ignore[dict-item]
+    streams = Streams(None, Capture(_LONGEST_ANSWER), Capture(2000))
+    result = yield from collect(link, link.plan, request, streams, link.start_patience)
+    if not result.ok:
+        words = printable(result.stderr.strip()) or result.reason
+        raise InstallError(f"{failure}, since the sandbox's Python failed: {words}")
+    return result.stdout_bytes
+
+
+def _unpack(wheels: Sequence[Path], tree: str, target: Target, room: int) -> None:
+    files_left = _MOST_FILES
+    for wheel in wheels:
+        try:
+            with zipfile.ZipFile(wheel) as archive:
+                room -= sum(member.file_size for member in archive.infolist())
+                files_left -= len(archive.infolist())
+                if room < 0 or files_left < 0:
+                    raise InstallError(f"Nothing was installed: the packages would not fit. {_NO_ROOM}")
+                source = WheelFile(archive)
+                places = dict.fromkeys(("purelib", "platlib", "data"), tree)
+                places |= {"scripts": f"{tree}/bin", "headers": f"{tree}/include/{source.distribution}"}
+                destination = SchemeDictionaryDestination(
+                    places, target.executable, "posix", overwrite_existing=True
+                )
+                installer.install(source, destination, {"INSTALLER": b"isolate\n"})
+        except (
+            InstallerError,
+            ValueError,
+            KeyError,
+            AssertionError,
+            OSError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise InstallError(printable(f"Nothing was installed: cannot unpack {wheel}: {error}")) from None
+    # The caller's umask is no business of the guest's other users.
+    for parent, _, names in os.walk(tree):
+        os.chmod(parent, 0o755)
+        for path in (os.path.join(parent, name) for name in names):
+            os.chmod(path, 0o755 if os.stat(path).st_mode & 0o100 else 0o644)
+
+
+def _deliver(link: Link, tree: str) -> Op[None]:
+    try:
+        yield from _clear_staging(link)
+        yield from transfer.upload(link, link.plan, tree, f"{_staging(link)}/new", user=_owner(link))
+        # In a thread, so that cancelling the task does not stop it halfway.
+        yield from offload(
+            lambda: run_blocking(inside(link, "merge", link.plan.package_directory, _staging(link)))
+        )
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        yield from _clear_staging(link)
+        if isinstance(error, OSError):
+            remedy = _NO_ROOM if error.errno in (errno.ENOSPC, errno.ENOMEM) else ""
+            raise InstallError(f"Nothing was installed: {error.strerror}. {remedy}".strip()) from None
+        raise
+
+
+def _clear_staging(link: Link) -> Op[None]:
+    with contextlib.suppress(OSError, SandboxClosedError):
+        yield from transfer.request(
+            link, link.plan, "remove", _staging(link), {"recursive": True}, user=_owner(link)
+        )

@@ -1,0 +1,49 @@
+"""Copying a sandbox as it runs, through its backend's checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from concurrent.futures import Future
+
+from ...backends.base import Checkpointing
+from ...errors import UnsupportedError
+from ..drivers.steps import Op, offload, result_of
+from ..running import Link
+from ..session import Likeness, Session
+
+
+def take(session: Session) -> Op[Likeness]:
+    """All that another session needs in order to start as a copy of this one."""
+    backend = session.backend
+    if not isinstance(backend, Checkpointing) or not (yield from offload(backend.can_checkpoint)):
+        raise UnsupportedError(
+            f"fork(memory=True): the {backend.name} backend cannot copy running processes here. That takes "
+            "firecracker, or gvisor with a runsc of May 2024 or later. fork(memory=False) copies the files."
+        )
+    link = yield from session.link()
+    yield from link.after_call()  # or both would bring the same changes back, and find them in conflict
+    taken = Future[Likeness]()
+    yield from session.installing.acquire()
+    try:
+        # In a thread of its own, since an interruption halfway would cost the original its stream.
+        threading.Thread(target=_take, args=(session, link, taken), name="isolate-checkpoint").start()
+        return (yield from result_of(taken))
+    except BaseException:
+        taken.add_done_callback(_discard)
+        raise
+    finally:
+        session.installing.release()
+
+
+def _take(session: Session, link: Link, taken: Future[Likeness]) -> None:
+    try:
+        with link.mirror.standing_still() if link.mirror else contextlib.nullcontext() as mirror:
+            taken.set_result(Likeness(session, link, link.checkpoint(), mirror))
+    except Exception as error:
+        taken.set_exception(error)
+
+
+def _discard(taken: Future[Likeness]) -> None:
+    if not taken.exception():
+        taken.result().checkpoint.discard()

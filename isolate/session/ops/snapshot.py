@@ -1,0 +1,56 @@
+"""The operation that saves a sandbox's files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import IO
+
+from ...errors import SnapshotError, printable
+from ...policy import values
+from ...policy.mount import StrPath
+from ..drivers.steps import Op, offload
+from ..files import transfer
+from ..session import Session
+
+
+def snapshot(session: Session, path: StrPath) -> Op[None]:
+    """Save the writable files and installed packages, for `Sandbox(restore=path)` on any backend.
+
+    The file is private, and appears whole or not at all. Variables and processes are not saved.
+    """
+    from ...host.atomic_file import Draft
+
+    destination = os.path.abspath(values.path("path", path))
+    with (
+        explained(f"snapshot: {destination}"),
+        contextlib.closing(Draft(transfer.resolve_on_host(session.plan, destination))) as draft,
+    ):
+        yield from save(session, draft.file)
+        yield from offload(draft.publish)
+
+
+def save(session: Session, file: IO[bytes]) -> Op[None]:
+    from ..files import saving
+
+    link = yield from session.link()
+    yield from session.installing.acquire()  # half an install would be saved as broken packages
+    try:
+        yield from saving.save(link, file)
+    finally:
+        session.installing.release()
+
+
+@contextlib.contextmanager
+def explained(subject: str) -> Iterator[None]:
+    from ...snapshots.archive import Defect
+
+    try:
+        yield
+    except Defect as defect:
+        raise SnapshotError(printable(f"{subject} {defect}.")) from None
+    except OSError as error:
+        raise SnapshotError(
+            printable(f"{subject} cannot be written: {error}. Nothing has changed.")
+        ) from None

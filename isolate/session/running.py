@@ -1,0 +1,216 @@
+"""A started sandbox: its guest, connection and watchdog, and their one common end."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..backends.base import Backend, Checkpoint, Stream
+from ..describe import labels
+from ..describe.start_check import Posture
+from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
+from ..plan import Plan
+from ..policy.network import rules_of
+from ..policy.rules import Rules
+from ..result import Denial
+from ..shared import frames
+from .calls.connection import Connection, Ending
+from .drivers.reactor import on_reactor
+from .drivers.steps import Bell, Op, Wait, deadline_in, run_blocking
+from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ..network.listener import Listener
+    from ..network.proxy import Proxy
+    from .mirror import Mirror
+
+T = TypeVar("T")
+
+# Times the backend's patience: a start takes longer than any answer, above all on a loaded machine.
+_START_ALLOWANCE = 12
+_LEAST_SHARE = 0.1
+
+
+class Link:
+    """Creating one blocks until the agent has confined itself. If that fails, nothing is left.
+
+    `original` is the sandbox that this one is a running copy of.
+    """
+
+    def __init__(self, backend: Backend, plan: Plan, original: Link | None = None) -> None:
+        self._owner = os.getpid()
+        self._cleanup: ExitStack | None = None
+        self._lock = threading.Lock()
+        self._saving = threading.Lock()
+        self._destroying = False
+        self._last_words = ""
+        self._watchdog: Watchdog | None = None
+        labels.check_possible(plan.policy, backend)
+        self._backend_name = backend.name
+        self.proxy = _proxy_for(plan, original)
+        self.listeners: set[Listener] = set()
+        self.mirror: Mirror | None = None
+        with ExitStack() as cleanup:
+            self.guest = backend.launch(plan, cleanup)
+            self.plan = self.guest.plan or plan
+            # On a share of a CPU, the agent is that much slower to answer.
+            self.guest.patience /= min(1.0, max(plan.policy.limits.cpus or 1.0, _LEAST_SHARE))
+            self.posture = Posture(backend.name, self.plan, self.guest, cleanup)
+            self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
+            preamble = frames.pack(frames.RENEW) if self.guest.restored else self.guest.preamble
+            self.connection = Connection(self.guest.stream, preamble, self._on_end)
+            cleanup.callback(self.connection.detach)
+            cleanup.callback(self._close_sockets)
+            cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
+            setup = {"patience": self.guest.patience, **self.plan.agent_setup(self.guest.setup)}
+            setup["measured"] = self.posture.storage
+            if self.guest.restored:
+                setup = {"op": "renew", "env": setup["env"]}
+            if self.proxy:
+                self.check_loopback("secrets and network" if plan.policy.secrets else "network")
+                self.proxy.attach(self.connection)
+                setup["proxy"] = self.proxy.agent_setup()
+            self.posture.enforce(self._start_agent(setup, backend.name))
+            self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
+            cleanup.callback(self._watchdog.stop)
+            self._cleanup = cleanup.pop_all()
+        self._destroying = False
+        if self.connection.ending:
+            self.destroy()
+
+    def _start_agent(self, setup: dict[str, object], name: str) -> list[dict[str, Any]]:
+        bell = Bell()
+        channel = self.connection.open(setup, bell.ring)
+        patience = self.start_patience
+        run_blocking(_wait(bell, lambda: channel.closed or self.connection.ending, patience))
+        if channel.closed:
+            return channel.messages
+        ending = self.connection.ending
+        if ending and not self.connection.was_cut:
+            raise ending.kind(ending.message)
+        time.sleep(0.05)  # a runtime closes the stream first, and explains after
+        what = "exited" if ending else f"did not answer within {patience:g} s"
+        raise BackendUnavailableError(
+            f"The {name} backend's agent {what} while starting. {self.guest.last_words()}".strip(),
+            "If limits.memory or limits.processes is very small, raise it. Otherwise act on the runtime's "
+            "message above, or choose another backend.",
+        )
+
+    @property
+    def start_patience(self) -> float:
+        return self.guest.patience * _START_ALLOWANCE
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork of the process that made it."""
+        return self._owner == os.getpid()
+
+    @property
+    def rules(self) -> Rules:
+        """What the sandbox may connect to now."""
+        return self.proxy.gate.rules if self.proxy else rules_of(self.plan.policy.network)
+
+    def check_loopback(self, setting: str) -> None:
+        if not self.guest.has_loopback:
+            raise UnsupportedError(
+                f"{setting}: the {self._backend_name} backend gives the sandbox no loopback of its own to "
+                "relay sockets from. Choose another backend."
+            )
+
+    def checkpoint(self) -> Checkpoint:
+        """Save the running guest, which then goes on as it was, even if that fails. It blocks."""
+        guest, saved = self.guest, Future[Checkpoint]()
+
+        def at_rest() -> Stream:
+            assert guest.checkpoint
+            try:
+                saved.set_result(guest.checkpoint())
+            except (OSError, SandboxError) as error:
+                saved.set_exception(error)
+            return guest.reconnect() if guest.reconnect else guest.stream
+
+        with self._saving:
+            run_blocking(self.connection.replace_stream(lambda: self.while_open(at_rest), guest.patience))
+        try:
+            return saved.result()
+        except OSError as error:
+            raise BackendUnavailableError(
+                f"The checkpoint could not be written: {error}.",
+                "Free some space in the cache, or set ISOLATE_CACHE to another directory.",
+            ) from None
+
+    def denials(self) -> AbstractContextManager[list[Denial]]:
+        """Collects what the proxy refuses meanwhile."""
+        return self.proxy.gate.witness() if self.proxy else nullcontext([])
+
+    def _close_sockets(self) -> None:
+        for owner in (self.proxy, *self.listeners):
+            if owner:
+                run_blocking(on_reactor(owner.close))
+
+    def note_activity(self) -> None:
+        if self._watchdog:
+            self._watchdog.note_activity()
+
+    def begin_lifetime(self) -> None:
+        if self._watchdog:
+            self.connection.loop.call_soon_threadsafe(self._watchdog.begin_lifetime)
+
+    def after_call(self) -> Op[None]:
+        """Bring back what the guest has written to mounts that are not live."""
+        if self.mirror and self.is_ours:
+            yield from self.mirror.after_call()
+
+    def memory_kills(self) -> int:
+        """How often the host's kernel or the watchdog has had a process killed for memory."""
+        by_kernel = self.guest.oom_kills() if self.guest.oom_kills else 0
+        return by_kernel + (self._watchdog.kills if self._watchdog else 0)
+
+    def error(self) -> SandboxError:
+        """Why the sandbox can no longer be used."""
+        ending = self.connection.ending
+        assert ending
+        return ending.kind(f"{ending.message} {self._last_words}".strip())
+
+    def while_open(self, read: Callable[[], T]) -> T:
+        """Read through the sandbox's descriptors, which meanwhile cannot be closed and reused."""
+        with self._lock:
+            try:
+                if self._cleanup:
+                    return read()
+            except (FileNotFoundError, ProcessLookupError):
+                self.connection.end(Ending("The sandbox died.", reason="signal"))
+        raise self.error()
+
+    def destroy(self, ending: Ending | None = None) -> None:
+        """Return when nothing is left. Not for the reactor's thread."""
+        if not self.is_ours:
+            return
+        self._destroying = True
+        self.connection.end(ending or Ending("The sandbox is closed."))
+        with self._lock:
+            cleanup, self._cleanup = self._cleanup, None
+            if cleanup:
+                with cleanup:
+                    self._last_words = self.guest.last_words() if self.connection.was_cut else ""
+
+    def _on_end(self) -> None:
+        if not self._destroying:
+            threading.Thread(target=self.destroy, name="isolate-destroy").start()
+
+
+def _proxy_for(plan: Plan, original: Link | None) -> Proxy | None:
+    if not plan.policy.network.allow:
+        return None
+    from ..network.proxy import Proxy
+
+    return Proxy(plan, original.proxy if original else None)
+
+
+def _wait(bell: Bell, ready: Callable[[], object], seconds: float) -> Op[None]:
+    yield Wait(bell, ready, deadline_in(seconds))

@@ -1,0 +1,229 @@
+"""The life of one sandbox: planned when it is made, started on first use, closed once."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import threading
+import warnings
+import weakref
+from contextlib import ExitStack
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
+from ..describe.description import Description
+from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
+from ..plan import Plan
+from ..policy import Policy
+from ..policy.limits import is_default
+from ..policy.rules import Rules
+from . import templates, warm_up
+from .calls.connection import Ending
+from .drivers.steps import Op, Turns, offload, run_blocking
+from .files.changes import Changes, Tracker
+from .files.transfer import copy_in
+from .mirror import Knowledge, Mirror
+from .running import Link
+
+if TYPE_CHECKING:
+    from .files.restoring import Restoration
+
+
+class Likeness(NamedTuple):
+    """A running sandbox at one moment, for another to start as its copy."""
+
+    session: Session
+    link: Link
+    checkpoint: Checkpoint
+    mirror: list[Knowledge] | None
+
+
+class Session:
+    # Set before the start: the snapshot or sandbox to start from, and a network narrower than the policy's.
+    restore: str | IO[bytes] | None = None
+    likeness: Likeness | None = None
+    narrowed: Rules | None = None
+
+    def __init__(
+        self, backend: Backend, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()
+    ) -> None:
+        self.backend = backend
+        self.policy = policy
+        self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
+        self.installs = 0
+        self.installing = Turns()
+        if isinstance(backend, Adapting):
+            self.plan = backend.adapt(self.plan)
+        self._link: Link | None = None
+        self._tracker = Tracker(self.plan)
+        self._closed = False
+        self._starting = threading.Lock()
+        self._owner: int | None = None
+
+    @property
+    def alive(self) -> bool:
+        """True until it is closed or destroyed, even before its first use."""
+        return not self._closed and not (self._link and self._link.connection.ending)
+
+    def link(self) -> Op[Link]:
+        """The running sandbox, started if need be."""
+        if not self._claim():
+            raise SandboxClosedError(
+                "This sandbox belongs to the process that started it. Make a new one here."
+            )
+        link = self._link or (yield from offload(self._start))
+        if link.connection.ending:
+            yield from offload(link.destroy)
+            raise SandboxClosedError(str(link.error()))
+        if link.mirror:
+            yield from link.mirror.before_call()
+        return link
+
+    def open(self) -> Op[None]:
+        """Start for a `with` statement, which would not close it if it is interrupted on the way in."""
+        try:
+            yield from self.link()
+        except BaseException:
+            yield from self.close()
+            raise
+
+    def stand_by(self) -> Op[None]:
+        """Start for a pool, with the interpreter waiting."""
+        yield from self.open()
+        try:
+            yield from warm_up.start_interpreter((yield from self.link()))
+        except BaseException:
+            yield from self.close()
+            raise
+
+    def begin_lifetime(self) -> None:
+        """Time spent waiting in a pool does not count towards `limits.lifetime`."""
+        if self._link and self.plan.policy.limits.lifetime:
+            self._link.begin_lifetime()
+
+    def close(self) -> Op[None]:
+        """Destroy the sandbox and all in it. Calling this again does nothing."""
+        self._closed = True
+        try:
+            if self._link:
+                yield from self._link.after_call()
+        finally:
+            yield from offload(self._destroy)
+
+    def changes(self) -> Op[Changes]:
+        """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
+        link = yield from self.link()
+        yield from link.after_call()
+        return (yield from self._tracker.changes(link))
+
+    def sync(self) -> Op[None]:
+        """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
+        link = yield from self.link()
+        if link.mirror:
+            yield from link.mirror.sync()
+
+    def describe(self) -> Op[Description]:
+        """What is enforced, read back from the running system."""
+        from ..describe.describe import describe
+
+        link = yield from self.link()
+        return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))
+
+    def _claim(self) -> bool:
+        """Ask before taking `_starting`: a fork of the owner may have inherited that locked."""
+        self._owner = self._owner or os.getpid()
+        return self._owner == os.getpid()
+
+    def _start(self) -> Link:
+        with self._starting:
+            if self._closed:
+                raise SandboxClosedError("The sandbox is closed.")
+            if self._link is None:
+                with explaining_shortage(), ExitStack() as cleanup:
+                    restoration = self._open_snapshot(cleanup)
+                    likeness, self.likeness = self.likeness, None
+                    if likeness:
+                        link = Link(likeness.checkpoint, self.plan, likeness.link)
+                    else:
+                        link = Link(templates.starting_point(self.backend, self.plan), self.plan)
+                    try:
+                        self._furnish(link, restoration, likeness)
+                    except BaseException:
+                        link.destroy()
+                        raise
+                self._link = link
+                self._finalizer = weakref.finalize(self, _on_collected, link, self.plan.id)
+                self._finalizer.atexit = False
+            return self._link
+
+    def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
+        if self.restore is None:
+            return None
+        from .files.restoring import Restoration
+
+        return Restoration(self.restore, self.plan, cleanup)
+
+    def _furnish(self, link: Link, restoration: Restoration | None, likeness: Likeness | None) -> None:
+        self._check_mechanisms(link)
+        if link.proxy and self.narrowed:
+            link.proxy.gate.rules = link.rules.narrowed(self.narrowed)
+        if link.guest.mirror_size is not None:
+            link.mirror = Mirror(link, link.plan)
+        if likeness:
+            self._take_after(link, likeness)
+            return
+        if link.mirror:
+            link.mirror.fill()
+        run_blocking(copy_in(link, self.plan, restoration.replaced if restoration else ()))
+        # The agent itself may import these, so they must not find a snapshot's files.
+        run_blocking(warm_up.preload(link))
+        if restoration:
+            run_blocking(restoration.carry_out(link))
+            self.installs += restoration.has_packages
+        run_blocking(self._tracker.begin(link, restored=restoration is not None))
+
+    def _take_after(self, link: Link, likeness: Likeness) -> None:
+        """The guest has its files and modules already. Only the host's knowledge of them is new."""
+        if link.mirror and likeness.mirror:
+            link.mirror.inherit(likeness.mirror)
+        self.installs = likeness.session.installs
+        self._tracker = likeness.session._tracker
+
+    def _destroy(self) -> None:
+        if not self._claim():
+            return
+        with self._starting:
+            if self._link:
+                self._finalizer.detach()
+                self._link.destroy()
+
+    def _check_mechanisms(self, link: Link) -> None:
+        watched = []
+        for name in ("memory", "cpus", "processes", "disk"):
+            limit, mechanism = getattr(self.plan.policy.limits, name), link.guest.mechanisms.get(name)
+            if limit is not None and mechanism is None:
+                raise UnsupportedError(
+                    f"limits.{name}: the {self.backend.name} backend cannot hold this limit."
+                )
+            if limit is not None and mechanism == WATCHDOG and not is_default(limit):
+                watched.append(f"limits.{name}")
+        if watched:
+            self._warn_of_watchdog(watched)
+
+    def _warn_of_watchdog(self, limits: list[str]) -> None:
+        remedy = "run under systemd or name a delegated cgroup in ISOLATE_CGROUP"
+        if "limits.disk" in limits:
+            remedy = "choose a deeper backend" + (f", and {remedy}" if len(limits) > 1 else "")
+        warnings.warn(
+            f"No cgroup or file system holds {' and '.join(limits)} here, so a watchdog does, by polling, "
+            f"and the code can briefly exceed it. For a hard limit, {remedy}.",
+            WeakerIsolationWarning,
+            stacklevel=1,
+        )
+
+
+def _on_collected(link: Link, id: str) -> None:
+    if link.is_ours and not link.connection.ending:
+        # The collector may run in any thread, at any point, so the work is handed to the reactor.
+        link.connection.loop.call_soon_threadsafe(link.connection.end, Ending("The sandbox is closed."))
+        warnings.warn(f"Sandbox {id} was never closed.", ResourceWarning, stacklevel=1)
