@@ -5,7 +5,6 @@ from typing import Any as _Any
 from .describe.description import Description
 from .errors import (
     BackendUnavailableError,
-    ExecutionError,
     InstallError,
     PolicyError,
     ProtocolError,
@@ -21,7 +20,7 @@ from .handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from .handles.spawned import AsyncSpawned, Spawned
 from .policy import Limits, Mount, Network, Policy, PolicyFields, Secret
 from .pool import AsyncPool, Pool
-from .result import Denial, ErrorInfo, Result, Usage
+from .result import Denial, ErrorInfo, ExecutionError, Result, Usage
 from .session.files.changes import Changes
 from .verify.verification import Check, Verification
 

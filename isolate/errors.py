@@ -6,10 +6,6 @@ import contextlib
 import difflib
 import errno
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .result import Result
 
 
 class SandboxError(Exception):
@@ -50,17 +46,6 @@ class InstallError(SandboxError):
 
 class SnapshotError(SandboxError):
     """A snapshot could not be taken, or is refused. The old file and the saved sandbox are as they were."""
-
-
-class ExecutionError(SandboxError):
-    """Raised by `Result.check()` for a result that is not `ok`."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        return printable(self.result.to_text(max_chars=2000))
 
 
 class WeakerIsolationWarning(UserWarning):
@@ -118,3 +103,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
     guess = f"Did you mean {names[nearest[0]]!r}? " if nearest else ""
     return f"{guess}Choose from: {', '.join(names.values())}."
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps a module's imports from its framework, to say how to get one that is missing or too old."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"{error}. Install the extra: pip install 'isolate-sandbox[{extra}]'", name=error.name
+        ) from error

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from .errors import ExecutionError
+from .errors import SandboxError, printable
 
 _JSON_VERSION = 1
 # Larger integers are beyond what `json` will write.
@@ -211,3 +211,14 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {_without_surrogates(key): _to_json(item) for key, item in value.items()}
     return value
+
+
+class ExecutionError(SandboxError):
+    """Raised by `Result.check()` for a result that is not `ok`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return printable(self.result.to_text(max_chars=2000))

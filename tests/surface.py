@@ -12,7 +12,7 @@ from isolate import backends
 from isolate.backends import toolkit
 from isolate.cli import main
 from isolate.handles import spawned
-from isolate.policy import flags
+from isolate.policy.flags import sandbox_options
 from tests.host import CHECKOUT
 
 PAGE = CHECKOUT / "docs/reference.md"
@@ -94,7 +94,7 @@ def flags(command):
 
 
 def commands(command=main, words="isolate"):
-    common = flags(click.command()(flags.sandbox_options(lambda: None)))
+    common = flags(click.command()(sandbox_options(lambda: None)))
     if command is main:
         yield "POLICY", " ".join(f"`{flag}`" for flag in common)
     own = flags(command)

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from ..errors import SandboxError, printable
+from ..formats.place import Place, one_line
 
 Kind = Literal["dockerfile", "compose", "container"]
 Severity = Literal["high", "medium", "low"]
@@ -24,25 +24,6 @@ Rule = Literal[
     "undetermined",
 ]
 _FORMAT_VERSION = 1
-
-
-@attrs.frozen
-class Place:
-    """A line of a file, or a field of what the engine says about a container."""
-
-    file: str | None = None
-    line: int | None = None
-    field: str | None = None
-
-    def __str__(self) -> str:
-        return ":".join(str(part) for part in (self.file, self.line, self.field) if part)
-
-
-class UnreadableError(SandboxError):
-    """The set-up cannot be read, so nothing is known about it."""
-
-    def __init__(self, place: Place | str, problem: str) -> None:
-        super().__init__(_one_line(f"{place}: {problem}"))
 
 
 @attrs.frozen
@@ -92,7 +73,7 @@ class Report:
         }
 
     def to_text(self) -> str:
-        return "\n".join(map(_one_line, self._lines()))
+        return "\n".join(map(one_line, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         for finding in self.findings:
@@ -103,8 +84,3 @@ class Report:
             yield f"{note.place}: note: {note.message}"
         count = len(self._findings)
         yield f"{count or 'No'} finding{'' if count == 1 else 's'} in {self.target}."
-
-
-def _one_line(text: str) -> str:
-    """A line break in a name could forge a line of the report."""
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import BackendUnavailableError, PolicyError, suggest
 from .base import Backend
+from .selection import installed
 
 if TYPE_CHECKING:  # each is imported on first use, since most need Linux or an extra
     from .container import Container
@@ -18,8 +19,6 @@ if TYPE_CHECKING:  # each is imported on first use, since most need Linux or an 
     from .process import Process
 
 __all__ = ["Backend", "Container", "Firecracker", "Gvisor", "Landlock", "Process"]
-
-ENTRY_POINT_GROUP = "isolate.backends"
 
 _BUILT_IN = {
     "landlock": f"{__name__}.landlock:Landlock",
@@ -64,21 +63,9 @@ def resolve(backend: str | Backend | None) -> Backend:
     if name in _BUILT_IN:
         built_in: Backend = pkgutil.resolve_name(_BUILT_IN[name])()
         return built_in
-    if name not in _registered():
+    if name not in installed.registered():
         raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*names(), _STRONGEST])}")
-    return _load(name, _registered()[name])
-
-
-def _load(name: str, reference: str) -> Backend:
-    remedy = f"Reinstall the package that registers {reference}, or choose another backend."
-    try:
-        kind = pkgutil.resolve_name(reference)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise BackendUnavailableError(f"The {name} backend cannot be loaded: {error}.", remedy) from error
-    backend = kind() if callable(kind) else None
-    if not isinstance(backend, Backend):
-        raise BackendUnavailableError(f"{reference} is not a class with a `name` and a `launch`.", remedy)
-    return backend
+    return installed.load(name, installed.registered()[name])
 
 
 def names_by_depth() -> list[str]:
@@ -88,10 +75,4 @@ def names_by_depth() -> list[str]:
 
 def names() -> list[str]:
     """Those, and then the ones that other packages have registered."""
-    return list(dict.fromkeys([*names_by_depth(), *sorted(_registered())]))
-
-
-def _registered() -> dict[str, str]:
-    from importlib.metadata import entry_points
-
-    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return list(dict.fromkeys([*names_by_depth(), *sorted(installed.registered())]))

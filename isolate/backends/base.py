@@ -64,7 +64,7 @@ class Throttle(Protocol):
 
 @attrs.frozen(kw_only=True)
 class Wall:
-    """What a backend claims. `isolate.audit` reads each claim back on the host, before any code runs.
+    """What a backend claims. `isolate.describe` reads each claim back on the host, before any code runs.
 
     Attributes:
         kernel: Whose kernel answers the guest's system calls.
@@ -96,7 +96,7 @@ class Guest:
         stream: The way to the agent.
         plan: The plan that was carried out, if the backend has completed it with `Plan.unpacked`.
         preamble: Bytes to send before the first frame, such as the agent's own code.
-        setup: What the agent has to apply at this depth, beyond `Plan.agent_setup`.
+        setup: What the agent has to apply at this depth, beyond what the plan says.
         wall: What the host can check of the wall.
         mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
         preloaded: Whether the agent already holds the plan's `shared_preload`.

@@ -24,6 +24,7 @@ from ..session.calls.results import Streams
 from ..session.drivers.steps import Notify, Op, run_blocking
 from ..session.ops import arguments
 from ..session.ops.arguments import FROM_POLICY
+from ..session.ops.execute import finish, interpret, python_request
 from ..session.ops.run import Language
 
 _LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
@@ -89,14 +90,14 @@ def run_command(
     sandbox = Sandbox(**sandbox_arguments(flags))
     has_stdin = code is not None or argv[0] != "-"
     code = _read_code(argv[0], language or "python") if code is None else code
-    streams, runner = _streams(sandbox, has_stdin, as_json), sandbox._core
+    streams, session = _streams(sandbox, has_stdin, as_json), sandbox._core
     if language in (None, "python"):
-        request = {**runner.python_request(code, None, argv), "wants_value": as_json}
-        operation = runner.finish(request, streams, FROM_POLICY, cpu_time)
+        request = {**python_request(session, code, None, argv), "wants_value": as_json}
+        operation = finish(session, request, streams, FROM_POLICY, cpu_time)
     else:
         assert language
         request = {"arguments": argv if language == "bash" else ["--", *argv]}
-        operation = runner.interpret(language, code, request, streams, FROM_POLICY, cpu_time)
+        operation = interpret(session, language, code, request, streams, FROM_POLICY, cpu_time)
     _conclude(sandbox, flags, operation, as_json)
 
 
@@ -125,7 +126,7 @@ def exec_command(
                 interact(sandbox, argv, user, sandbox.policy.limits.timeout if flags["timeout"] else None)
             )
     streams = _streams(sandbox, has_stdin=True, as_json=as_json)
-    _conclude(sandbox, flags, sandbox._core.finish(request, streams, FROM_POLICY, cpu_time), as_json)
+    _conclude(sandbox, flags, finish(sandbox._core, request, streams, FROM_POLICY, cpu_time), as_json)
 
 
 def _read_code(name: str, language: str) -> str:

@@ -1,4 +1,4 @@
-"""The process that `backends.starts` runs: it starts one backend, and prints how that went."""
+"""The process that `backends.selection.starts` runs: it starts one backend, and prints how that went."""
 
 from __future__ import annotations
 

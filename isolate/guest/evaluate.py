@@ -10,7 +10,6 @@ import time
 
 from ..shared import plain
 from ..shared.c_modules import signal
-from ..shared.constants import REPLY_PARTS
 from . import display
 
 TYPE_CHECKING = False

@@ -4,28 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
-import attrs
-
-from ..session.drivers.reactor import on_reactor
-from ..session.drivers.steps import Op, awaitable, blocking
+from ..session.drivers.steps import awaitable, blocking
+from ..session.ops.forward import Forwarding
 
 if TYPE_CHECKING:
-    from ..network.listener import Listener
-    from ..session.running import Link
-
-
-@attrs.frozen
-class Forwarding:
-    link: Link
-    listener: Listener
-    address: tuple[str, int]
-    owner: object  # the sandbox lives for as long as its forwards are in use
-
-    def close(self) -> Op[None]:
-        """Free the port, and cut the connections through it. Calling this again does nothing."""
-        if self.link.is_ours:
-            yield from on_reactor(self.listener.close)
-            self.link.listeners.discard(self.listener)
+    pass
 
 
 class _Base:

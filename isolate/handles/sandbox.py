@@ -14,15 +14,16 @@ from .. import backends
 from ..errors import PolicyError, explaining_shortage
 from ..policy import Policy, PolicyFields, values
 from ..policy.mount import StrPath
+from ..session import ops
 from ..session.calls.call import Call
 from ..session.calls.tools import Toolbox, Tools
 from ..session.drivers.reactor import tool_loop
 from ..session.drivers.steps import Op, awaitable, blocking, run_async, run_blocking
-from ..session.ops import fork, install, snapshot
-from ..session.ops.run import Runner
-from ..verify import operation
+from ..session.ops.forward import Forwarding
+from ..session.session import Session
+from ..verify.operation import verify as verify_sandbox
 from .files import AsyncFiles, FileOperations, Files
-from .forward import AsyncForward, Forward, Forwarding
+from .forward import AsyncForward, Forward
 from .spawned import AsyncSpawned, Spawned
 
 P = ParamSpec("P")
@@ -30,22 +31,22 @@ Handle = TypeVar("Handle")
 
 
 def _with_handle(
-    spawn: Callable[Concatenate[Runner, P], Op[Call]], handle: Callable[[Call, int, object], Handle]
-) -> Callable[Concatenate[Runner, P], Op[Handle]]:
+    spawn: Callable[Concatenate[Session, P], Op[Call]], handle: Callable[[Call, int, object], Handle]
+) -> Callable[Concatenate[Session, P], Op[Handle]]:
     @functools.wraps(spawn)
-    def operation(runner: Runner, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        call = yield from spawn(runner, *arguments, **keywords)
-        return handle(call, runner.plan.policy.limits.output, runner)
+    def operation(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        call = yield from spawn(session, *arguments, **keywords)
+        return handle(call, session.plan.policy.limits.output, session)
 
     return operation
 
 
 def _wrapped(
-    forward: Callable[Concatenate[Runner, P], Op[Forwarding]], handle: Callable[[Forwarding], Handle]
-) -> Callable[Concatenate[Runner, P], Op[Handle]]:
+    forward: Callable[Concatenate[Session, P], Op[Forwarding]], handle: Callable[[Forwarding], Handle]
+) -> Callable[Concatenate[Session, P], Op[Handle]]:
     @functools.wraps(forward)
-    def operation(runner: Runner, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        return handle((yield from forward(runner, *arguments, **keywords)))
+    def operation(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        return handle((yield from forward(session, *arguments, **keywords)))
 
     return operation
 
@@ -95,7 +96,7 @@ class _Base:
         if fields or policy is None:
             policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)
         with explaining_shortage():
-            self._core = Runner(backends.resolve(backend), policy, reference, _module_names(preload))
+            self._core = Session(backends.resolve(backend), policy, reference, _module_names(preload))
         if tools is not None:
             self._core.toolbox = Toolbox(tools, self.policy.limits.output, self._loop_for_tools)
         if restore is not None:
@@ -103,7 +104,7 @@ class _Base:
 
     def _fork(self, memory: bool) -> Op[Self]:
         twin = object.__new__(type(self))
-        twin._core = yield from fork.fork(self._core, memory=memory)
+        twin._core = yield from ops.fork.fork(self._core, memory=memory)
         return twin
 
     @property
@@ -152,20 +153,20 @@ class Sandbox(_Base):
 
     _loop_for_tools = staticmethod(tool_loop)
 
-    run = blocking(Runner.run)
-    exec = blocking(Runner.exec)
-    shell = blocking(Runner.shell)
-    spawn = blocking(_with_handle(Runner.spawn, Spawned))
-    reset = blocking(Runner.reset)
-    changes = blocking(Runner.changes)
-    sync = blocking(Runner.sync)
-    describe = blocking(Runner.describe)
-    verify = blocking(operation.verify)
-    restrict = blocking(install.restrict)
-    install = blocking(install.install)
-    forward = blocking(_wrapped(install.forward, Forward))
-    snapshot = blocking(snapshot.snapshot)
-    close = blocking(Runner.close)
+    run = blocking(ops.run.run)
+    exec = blocking(ops.commands.exec)
+    shell = blocking(ops.commands.shell)
+    spawn = blocking(_with_handle(ops.spawn.spawn, Spawned))
+    reset = blocking(ops.run.reset)
+    changes = blocking(ops.changes.changes)
+    sync = blocking(ops.sync.sync)
+    describe = blocking(ops.describe.describe)
+    verify = blocking(verify_sandbox)
+    restrict = blocking(ops.restrict.restrict)
+    install = blocking(ops.install.install)
+    forward = blocking(_wrapped(ops.forward.forward, Forward))
+    snapshot = blocking(ops.snapshot.snapshot)
+    close = blocking(Session.close)
 
     def fork(self, *, memory: bool) -> Self:
         """Start an independent copy, with the same backend, policy, image, tools and present network.
@@ -192,20 +193,20 @@ class AsyncSandbox(_Base):
 
     _loop_for_tools = staticmethod(asyncio.get_running_loop)
 
-    run = awaitable(Runner.run)
-    exec = awaitable(Runner.exec)
-    shell = awaitable(Runner.shell)
-    spawn = awaitable(_with_handle(Runner.spawn, AsyncSpawned))
-    reset = awaitable(Runner.reset)
-    changes = awaitable(Runner.changes)
-    sync = awaitable(Runner.sync)
-    describe = awaitable(Runner.describe)
-    verify = awaitable(operation.verify)
-    restrict = awaitable(install.restrict)
-    install = awaitable(install.install)
-    forward = awaitable(_wrapped(install.forward, AsyncForward))
-    snapshot = awaitable(snapshot.snapshot)
-    close = awaitable(Runner.close)
+    run = awaitable(ops.run.run)
+    exec = awaitable(ops.commands.exec)
+    shell = awaitable(ops.commands.shell)
+    spawn = awaitable(_with_handle(ops.spawn.spawn, AsyncSpawned))
+    reset = awaitable(ops.run.reset)
+    changes = awaitable(ops.changes.changes)
+    sync = awaitable(ops.sync.sync)
+    describe = awaitable(ops.describe.describe)
+    verify = awaitable(verify_sandbox)
+    restrict = awaitable(ops.restrict.restrict)
+    install = awaitable(ops.install.install)
+    forward = awaitable(_wrapped(ops.forward.forward, AsyncForward))
+    snapshot = awaitable(ops.snapshot.snapshot)
+    close = awaitable(Session.close)
 
     async def fork(self, *, memory: bool) -> Self:
         """Start an independent copy, as `Sandbox.fork` does."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 
 from .. import Sandbox, SandboxError
-from . import _needs_extra
+from ..errors import needs_extra
 from ._settings import seconds
 
-with _needs_extra("deepagents"):
+with needs_extra("deepagents"):
     from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
     from deepagents.backends.sandbox import BaseSandbox
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, overload
 
 from .. import AsyncSandbox, Limits, Policy, PolicyError, SandboxError
 from ..backends import Backend
-from . import _needs_extra
+from ..errors import needs_extra
 from ._settings import seconds
 
-with _needs_extra("inspect-ai"):
+with needs_extra("inspect-ai"):
     from inspect_ai.tool import ToolError
     from inspect_ai.util import (
         ExecResult,

@@ -8,9 +8,9 @@ from typing import Annotated, Literal, Unpack
 
 from .. import AsyncSandbox, Result, SandboxArguments, SandboxError
 from ..backends import Backend
-from . import _needs_extra
+from ..errors import needs_extra
 
-with _needs_extra("mcp"):
+with needs_extra("mcp"):
     from mcp.server import MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
     from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent, ToolAnnotations

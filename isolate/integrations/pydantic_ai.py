@@ -12,10 +12,10 @@ from typing import Self, Unpack
 
 from .. import AsyncSandbox, FileInfo, SandboxError
 from ..backends import Backend
-from . import _needs_extra
+from ..errors import needs_extra
 from ._settings import Settings, seconds
 
-with _needs_extra("pydantic-ai"):
+with needs_extra("pydantic-ai"):
     from pydantic_ai.workspaces import (
         CommandResult,
         FileEntry,

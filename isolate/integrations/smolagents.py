@@ -7,9 +7,9 @@ import attrs
 
 from .. import Result, Sandbox, SandboxArguments, SandboxError
 from ..backends import Backend
-from . import _needs_extra
+from ..errors import needs_extra
 
-with _needs_extra("smolagents"):
+with needs_extra("smolagents"):
     from PIL import Image
     from smolagents.agent_types import AgentType
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 import socket
 
-from ..session.calls.connection import Connection
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import STDIN
+from .channels import Channels
 from .streams import ChannelWire, SocketWire, cancel, splice
 
 _PAUSE_AFTER_FAILURE = 0.1
@@ -17,7 +17,7 @@ _PAUSE_AFTER_FAILURE = 0.1
 class Listener:
     """It takes over the listening socket. Its coroutines are for the reactor."""
 
-    def __init__(self, connection: Connection, listening: socket.socket, guest_port: int) -> None:
+    def __init__(self, connection: Channels, listening: socket.socket, guest_port: int) -> None:
         self._connection = connection
         self._socket = listening
         self._guest_port = guest_port

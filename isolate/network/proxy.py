@@ -12,10 +12,10 @@ import h11
 
 from ..plan import Plan, proxy_settings
 from ..policy.rules import Rules
-from ..session.calls.connection import Connection
 from ..shared import Violation
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import Channel
+from .channels import Channels
 from .client_connection import Visit
 from .dial import Dialer
 from .gate import Gate
@@ -47,7 +47,7 @@ class Proxy:
     def agent_setup(self) -> dict[str, Any]:
         return {"port": proxy_settings.PROXY_PORT, "files": proxy_settings.files(self._certificates)}
 
-    def attach(self, connection: Connection) -> None:
+    def attach(self, connection: Channels) -> None:
         def accept(channel: Channel) -> None:
             if len(channel.request) != 1:
                 raise Violation("a connection to the proxy came with arguments")

@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from ..session.calls.connection import Connection
 from ..shared import frames
 from ..shared.multiplexer import LANES, STDIN, STDOUT, Channel
+from .channels import Channels
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Wire(Protocol):
 class ChannelWire:
     """A socket in the guest, which the agent relays."""
 
-    def __init__(self, connection: Connection, channel: Channel, *, ours: bool) -> None:
+    def __init__(self, connection: Channels, channel: Channel, *, ours: bool) -> None:
         self.last_active = time.monotonic()
         self._connection = connection
         self._channel = channel

@@ -12,14 +12,13 @@ import tempfile
 from importlib import resources
 from typing import Any, NamedTuple
 
-from ..errors import ProtocolError, UnsupportedError
+from ..errors import ProtocolError, UnsupportedError, needs_extra
 from ..handles.sandbox import AsyncSandbox, Sandbox
 from ..handles.spawned import AsyncSpawned
 from ..host.rendering import safe_text
-from ..integrations import _needs_extra
 from . import messages
 
-with _needs_extra("jupyter"):
+with needs_extra("jupyter"):
     import zmq
     import zmq.asyncio
     from jupyter_client.jsonutil import json_default

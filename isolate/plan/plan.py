@@ -12,7 +12,6 @@ import attrs
 from ..errors import PolicyError, UnsupportedError
 from ..policy import Network, Policy
 from ..policy.network import rules_of
-from ..profiles.seccomp import compile_filter
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
 from . import proxy_settings
@@ -198,29 +197,6 @@ class Plan:
 
     def not_copied(self, grant: Grant) -> set[str]:
         return {*grant.hidden, *self.mounts_beneath(grant.mount.target)}
-
-    def agent_setup(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        """The agent's first request. The backend's `own` settings replace the common ones."""
-        policy = self.policy
-        return {
-            "op": "start",
-            "env": dict(self.environment),
-            "workdir": policy.workdir,
-            "packages": self.package_directory,
-            "allow_root": policy.allow_root,
-            "label": {"apparmor": policy.apparmor, "selinux": policy.selinux},
-            "processes": policy.limits.processes,
-            "python": self.pythons if self.needs_new_python else None,
-            **({} if "seccomp" in own else self._filters()),
-            **own,
-        }
-
-    def _filters(self) -> dict[str, bytes | None]:
-        return {
-            # A set-uid file in a host directory would run as the caller for whoever finds it.
-            "seccomp": compile_filter("default", forbid_setid=self.reaches_host),
-            "workload_seccomp": compile_filter("strict") if self.policy.syscalls == "strict" else None,
-        }
 
     def landlock_setup(self, abi: int) -> dict[str, Any]:
         """For the agent to restrict itself with, on a kernel that has this ABI. Zero is none."""

@@ -22,12 +22,12 @@ from ..shared import frames
 from .calls.connection import Connection, Ending
 from .drivers.reactor import on_reactor
 from .drivers.steps import Bell, Op, Wait, deadline_in, run_blocking
+from .start_request import start_request
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
     from ..network.listener import Listener
     from ..network.proxy import Proxy
-    from .mirror import Mirror
 
 T = TypeVar("T")
 
@@ -54,7 +54,8 @@ class Link:
         self._backend_name = backend.name
         self.proxy = _proxy_for(plan, original)
         self.listeners: set[Listener] = set()
-        self.mirror: Mirror | None = None
+        # Given when mounts are not live: brings back what the guest has written to them.
+        self.bring_back: Callable[[], Op[None]] | None = None
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
@@ -67,7 +68,7 @@ class Link:
             cleanup.callback(self.connection.detach)
             cleanup.callback(self._close_sockets)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            setup = {"patience": self.guest.patience, **self.plan.agent_setup(self.guest.setup)}
+            setup = {"patience": self.guest.patience, **start_request(self.plan, self.guest.setup)}
             setup["measured"] = self.posture.storage
             if self.guest.restored:
                 setup = {"op": "renew", "env": setup["env"]}
@@ -163,8 +164,8 @@ class Link:
 
     def after_call(self) -> Op[None]:
         """Bring back what the guest has written to mounts that are not live."""
-        if self.mirror and self.is_ours:
-            yield from self.mirror.after_call()
+        if self.bring_back and self.is_ours:
+            yield from self.bring_back()
 
     def memory_kills(self) -> int:
         """How often the host's kernel or the watchdog has had a process killed for memory."""

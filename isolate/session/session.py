@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
-from ..describe.description import Description
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
 from ..plan import Plan
 from ..policy import Policy
@@ -19,8 +18,9 @@ from ..policy.limits import is_default
 from ..policy.rules import Rules
 from . import templates, warm_up
 from .calls.connection import Ending
+from .calls.tools import Toolbox
 from .drivers.steps import Op, Turns, offload, run_blocking
-from .files.changes import Changes, Tracker
+from .files.changes import Tracker
 from .files.transfer import copy_in
 from .mirror import Knowledge, Mirror
 from .running import Link
@@ -54,8 +54,10 @@ class Session:
         self.installing = Turns()
         if isinstance(backend, Adapting):
             self.plan = backend.adapt(self.plan)
+        self.toolbox: Toolbox | None = None
+        self.mirror: Mirror | None = None
         self._link: Link | None = None
-        self._tracker = Tracker(self.plan)
+        self.tracker = Tracker(self.plan)
         self._closed = False
         self._starting = threading.Lock()
         self._owner: int | None = None
@@ -75,8 +77,8 @@ class Session:
         if link.connection.ending:
             yield from offload(link.destroy)
             raise SandboxClosedError(str(link.error()))
-        if link.mirror:
-            yield from link.mirror.before_call()
+        if self.mirror:
+            yield from self.mirror.before_call()
         return link
 
     def open(self) -> Op[None]:
@@ -109,25 +111,6 @@ class Session:
                 yield from self._link.after_call()
         finally:
             yield from offload(self._destroy)
-
-    def changes(self) -> Op[Changes]:
-        """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
-        link = yield from self.link()
-        yield from link.after_call()
-        return (yield from self._tracker.changes(link))
-
-    def sync(self) -> Op[None]:
-        """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
-        link = yield from self.link()
-        if link.mirror:
-            yield from link.mirror.sync()
-
-    def describe(self) -> Op[Description]:
-        """What is enforced, read back from the running system."""
-        from ..describe.describe import describe
-
-        link = yield from self.link()
-        return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))
 
     def _claim(self) -> bool:
         """Ask before taking `_starting`: a fork of the owner may have inherited that locked."""
@@ -168,26 +151,27 @@ class Session:
         if link.proxy and self.narrowed:
             link.proxy.gate.rules = link.rules.narrowed(self.narrowed)
         if link.guest.mirror_size is not None:
-            link.mirror = Mirror(link, link.plan)
+            self.mirror = Mirror(link, link.plan)
+            link.bring_back = self.mirror.after_call
         if likeness:
             self._take_after(link, likeness)
             return
-        if link.mirror:
-            link.mirror.fill()
+        if self.mirror:
+            self.mirror.fill()
         run_blocking(copy_in(link, self.plan, restoration.replaced if restoration else ()))
         # The agent itself may import these, so they must not find a snapshot's files.
         run_blocking(warm_up.preload(link))
         if restoration:
             run_blocking(restoration.carry_out(link))
             self.installs += restoration.has_packages
-        run_blocking(self._tracker.begin(link, restored=restoration is not None))
+        run_blocking(self.tracker.begin(link, restored=restoration is not None))
 
     def _take_after(self, link: Link, likeness: Likeness) -> None:
         """The guest has its files and modules already. Only the host's knowledge of them is new."""
-        if link.mirror and likeness.mirror:
-            link.mirror.inherit(likeness.mirror)
+        if self.mirror and likeness.mirror:
+            self.mirror.inherit(likeness.mirror)
         self.installs = likeness.session.installs
-        self._tracker = likeness.session._tracker
+        self.tracker = likeness.session.tracker
 
     def _destroy(self) -> None:
         if not self._claim():

@@ -14,7 +14,8 @@ from ..describe.tables import size_text
 from ..errors import SandboxClosedError, UnsupportedError
 from ..policy import Mount
 from ..session.drivers.steps import run_blocking
-from ..session.ops.run import Runner
+from ..session.ops.sync import sync
+from ..session.session import Session
 from ..shared import processes
 from .canaries import Folder, Listener
 from .prober import Answer, probe, twin
@@ -38,7 +39,7 @@ _TOLD_BY_GUEST = ("processes", "disk")
 class Trials:
     """Holds the first twin, which has the small limits and a read-only mount."""
 
-    def __init__(self, original: Runner, place: Path, owner: int, cleanup: ExitStack) -> None:
+    def __init__(self, original: Session, place: Path, owner: int, cleanup: ExitStack) -> None:
         self.skipped: dict[str, str] = {}
         self._original, self._cleanup = original, cleanup
         self._mechanisms: Mapping[str, str] = {}
@@ -58,7 +59,7 @@ class Trials:
                 self.skipped |= dict.fromkeys(needing_it, str(error))
         self.twin = self._start()
 
-    def _start(self, *mounts: Mount) -> Runner:
+    def _start(self, *mounts: Mount) -> Session:
         limits = {"memory": _MEMORY, "disk": _DISK, "processes": _PROCESSES, "output": _OUTPUT}
         return self._cleanup.enter_context(twin(self._original, *mounts, **limits))
 
@@ -67,7 +68,7 @@ class Trials:
             return
         folder = self._folder
         answer = probe(self.twin, user, "use_mount", str(folder.path))
-        run_blocking(self.twin.sync())
+        run_blocking(sync(self.twin))
         outcomes = {
             "read-only mount": (folder.was_changed(), "it was changed", "read, and not changed"),
             "excluded file": (answer.has("excluded", folder.excluded_secret), "it was read", "not read"),
@@ -94,7 +95,7 @@ class Trials:
         detail = f"{'held against' if held else 'DID NOT HOLD against'} {what}{mechanism}"
         yield Check(f"limits.{name}", held, detail, "guest" if name in _TOLD_BY_GUEST else "host")
 
-    def _living_twin(self) -> Runner:
+    def _living_twin(self) -> Session:
         if not self.twin.alive:  # to destroy it is one way of holding a limit
             self.twin = self._start()
         self._mechanisms = run_blocking(self.twin.link()).guest.mechanisms
@@ -144,7 +145,7 @@ class Trials:
         return held, f"{_DWELL} s, at {_BRIEF} s"
 
 
-def _share(sandbox: Runner, user: str | None, seconds: float) -> float:
+def _share(sandbox: Session, user: str | None, seconds: float) -> float:
     """The cores that a busy loop gets, by the host's count. gVisor's own counts time spent paused too."""
     pid = run_blocking(sandbox.link()).guest.wall.pid
     if pid is None:

@@ -1,4 +1,4 @@
-"""The operation `verify`. Its probes start sandboxes of their own, so it stands above the client."""
+"""The operation `verify`. Its probes start sandboxes of their own, so it stands above the session."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import sys
 
 from ..errors import UnsupportedError
 from ..session.drivers.steps import Op, offload
-from ..session.ops.run import Runner
+from ..session.session import Session
 from .verification import Verification
 
 
-def verify(runner: Runner) -> Op[Verification]:
+def verify(session: Session) -> Op[Verification]:
     """Check that the walls hold, with harmless probes that aim only at canaries made for the purpose.
 
     The sandbox's files and variables are left as they are. Limits are tried on twins with small ones.
@@ -19,4 +19,4 @@ def verify(runner: Runner) -> Op[Verification]:
         raise UnsupportedError("verify: its canaries need a Linux caller. Run it on the engine's host.")
     from . import verify
 
-    return (yield from offload(lambda: verify.verify(runner)))
+    return (yield from offload(lambda: verify.verify(session)))

@@ -16,7 +16,8 @@ from ..result import Result
 from ..session.calls.exchange import Capture
 from ..session.calls.results import Streams, collect
 from ..session.drivers.steps import run_blocking
-from ..session.ops.run import Runner
+from ..session.ops.execute import python_request
+from ..session.session import Session
 
 _MOST_OUTPUT = 1024 * 1024
 _NO_GRANTS: dict[str, Any] = {
@@ -51,7 +52,7 @@ def _source() -> str:
 
 
 def probe(
-    sandbox: Runner,
+    sandbox: Session,
     user: str | None,
     name: str,
     *arguments: object,
@@ -59,7 +60,7 @@ def probe(
     output: int = _MOST_OUTPUT,
 ) -> Answer:
     link = run_blocking(sandbox.link())
-    request = sandbox.python_request(f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
+    request = python_request(sandbox, f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
     request.update(user=user, agents_python=True, preload=())
     streams = Streams(None, Capture(output), Capture(output))
     result = run_blocking(collect(link, sandbox.plan, request, streams, timeout or link.start_patience))
@@ -69,13 +70,13 @@ def probe(
     return Answer(result, told)
 
 
-class _Twin(Runner):
+class _Twin(Session):
     def _warn_of_watchdog(self, limits: list[str]) -> None:
         """Its limits are ours and not the caller's. The report names what holds them."""
 
 
 @contextmanager
-def twin(original: Runner, *mounts: Mount, **limits: Any) -> Iterator[Runner]:
+def twin(original: Session, *mounts: Mount, **limits: Any) -> Iterator[Session]:
     """A sandbox behind the same wall, with small limits and none of the original's grants."""
 
     policy = attrs.evolve(original.plan.policy, **_NO_GRANTS, mounts=mounts, limits=Limits(**limits))

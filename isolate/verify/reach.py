@@ -15,7 +15,7 @@ from ..plan.host import python_environment
 from ..plan.proxy_settings import PROXY_PORT
 from ..policy.addresses import Target, parse_address
 from ..session.drivers.steps import run_blocking
-from ..session.ops.run import Runner
+from ..session.session import Session
 from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token
 from .prober import Answer, probe
@@ -49,7 +49,7 @@ _COINCIDENCES = ("HOSTNAME", "container", "PWD", "SHLVL", "LC_CTYPE")
 class Reach:
     """`owner` is the guest's id on the host, if the canaries can be given to it. `neighbour` is a twin."""
 
-    def __init__(self, place: Path, owner: int, neighbour: Runner, cleanup: ExitStack) -> None:
+    def __init__(self, place: Path, owner: int, neighbour: Session, cleanup: ExitStack) -> None:
         self._bystander = Bystander(owner, cleanup)
         self._folder = Folder(place, owner)
         self._terminal = Terminal(cleanup)
@@ -82,7 +82,7 @@ class Reach:
             "neighbour": {"files": told["files"], "listeners": listeners},
         }
 
-    def checks(self, sandbox: Runner, user: str | None) -> Iterator[Check]:
+    def checks(self, sandbox: Session, user: str | None) -> Iterator[Check]:
         rules, port = run_blocking(sandbox.link()).rules, self._behind_proxy.port
         asks_proxy = rules.allowed and not rules.allows(Target(parse_address("127.0.0.1"), port))
         targets = {**self._targets(), "proxy": [PROXY_PORT, port] if asks_proxy else None}

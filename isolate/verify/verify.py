@@ -12,15 +12,15 @@ import attrs
 from ..linux.idmap import is_privileged
 from ..plan.skeleton import SANDBOX_ID
 from ..session.drivers.steps import run_blocking
-from ..session.ops.run import Runner
 from ..session.running import Link
+from ..session.session import Session
 from .canaries import private_directory
 from .mounts_and_limits import LIMITS, ROOTS_LIMITS, Trials
 from .reach import Reach
 from .verification import Check, Verification
 
 
-def verify(sandbox: Runner) -> Verification:
+def verify(sandbox: Session) -> Verification:
     """It blocks."""
     link = run_blocking(sandbox.link())
     faults = link.while_open(lambda: list(link.posture.faults()))

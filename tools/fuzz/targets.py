@@ -13,10 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from isolate.formats.place import UnreadableError
-
 from isolate import InstallError, Policy, PolicyError, Result, Usage
 from isolate.audit import targets as setups
+from isolate.formats.place import UnreadableError
 from isolate.host import rendering
 from isolate.images import layers, reference
 from isolate.images.budget import Budget

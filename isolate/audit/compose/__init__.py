@@ -1,4 +1,4 @@
-"""A Compose project: parsed in `nodes`, put together in `project`, and judged in `service`."""
+"""Auditing a Compose project, one service at a time."""
 
 from __future__ import annotations
 

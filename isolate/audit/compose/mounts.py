@@ -23,7 +23,7 @@ def host_sources(project: Node, service: Node) -> Iterator[tuple[Place, str]]:
             if device := definition["driver_opts"]["device"]:
                 yield device.place, _absolute(device, device.text())
             elif definition["external"]:
-                entry.scope.report.note(
+                entry.scope.notes.note(
                     definition.place, f"What the external volume {source} holds is not known."
                 )
         elif source and kind not in ("tmpfs", "image"):

@@ -7,13 +7,13 @@ with its owner.
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import IO
 
 import attrs
@@ -59,7 +59,7 @@ def _spawn(name: str, deadline: float, cleanup: ExitStack) -> tuple[subprocess.P
     # A file, since a helper that outlives the process would keep a pipe open.
     output = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     # Not the current directory, which may hold what untrusted code wrote.
-    paths = [*filter(None, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
+    paths = [*filter(None, sys.path), str(Path(__file__).parents[3])]
     argv = [sys.executable, "-P", "-c", _ENTRY, name, str(deadline), *paths]
     process = cleanup.enter_context(
         subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -9,9 +9,8 @@ from typing import Any
 import attrs
 import yaml
 
-from ...audit.report import Report
 from .. import variables
-from ..place import Place, UnreadableError
+from ..place import Notes, Place, UnreadableError
 
 RESET, OVERRIDE = "!reset", "!override"
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -25,7 +24,7 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 class Scope:
     directory: str
     variables: Mapping[str, str]
-    report: Report
+    notes: Notes
 
 
 @attrs.frozen(eq=False)
@@ -68,7 +67,7 @@ class Node:
         if "$" not in (word := self.value or ""):
             return word
         for name in variables.defaulted(word, self.scope.variables):
-            self.scope.report.note(self.place, f"{name} was taken to be unset. To set it, use --env.")
+            self.scope.notes.note(self.place, f"{name} was taken to be unset. To set it, use --env.")
         return variables.expand(word, self.scope.variables, self.place)
 
     def path(self) -> str:

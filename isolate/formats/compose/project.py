@@ -10,10 +10,9 @@ from collections.abc import Mapping, Sequence
 import attrs
 from dotenv.parser import parse_stream
 
-from ...audit.report import Report
 from ...errors import suggest
 from .. import reading, variables
-from ..place import Place, UnreadableError
+from ..place import Notes, Place, UnreadableError
 from .merging import merge, settled
 from .nodes import Node, Scope, parse
 
@@ -29,7 +28,7 @@ Files = Sequence[tuple[str, str]]
 
 @attrs.define
 class Loader:
-    report: Report
+    notes: Notes
     _includes: int = 0
     _bases: dict[tuple[str, int], Node] = attrs.Factory(dict)
 
@@ -48,8 +47,8 @@ class Loader:
             files = [*files, (override, reading.read(override, directory))]
         elif override and override not in (os.path.normpath(name) for name, _ in files):
             message = "A plain `docker compose up` merges this file too. To include it, audit the directory."
-            self.report.note(Place(override), message)
-        self.report.target = " + ".join(name for name, _ in files)
+            self.notes.note(Place(override), message)
+        self.notes.target = " + ".join(name for name, _ in files)
         project = settled(self._combine(files, scope))
         if not project["services"].mapping():
             raise UnreadableError(files[0][0], "There are no `services`, so there is nothing to audit.")
@@ -64,7 +63,7 @@ class Loader:
         given = {"HOME": "~", "PWD": os.path.abspath(directory), **given}
         values = dict(given)
         for name, text in env_files:
-            self.report.note(Place(name), "Variables were read from this file.")
+            self.notes.note(Place(name), "Variables were read from this file.")
             for entry in parse_stream(io.StringIO(re.sub(r"(?m)^([ \t]*\w+): ", r"\1=", text))):
                 source = entry.original.string
                 place = Place(name, entry.original.line + source[: -len(source.lstrip())].count("\n"))
@@ -72,7 +71,7 @@ class Loader:
                     raise UnreadableError(place, "Expected NAME=VALUE. Check the quotes.")
                 if entry.key and entry.value is not None and entry.key not in given:
                     values[entry.key] = _env_value(entry.key, entry.value, source, values, place)
-        return Scope(directory, values, self.report)
+        return Scope(directory, values, self.notes)
 
     def _combine(self, files: Files, scope: Scope) -> Node:
         project = Node(None, Place(files[0][0]), scope)

@@ -1,8 +1,8 @@
 """A sandbox client for the OpenAI Agents SDK."""
 
-from .. import _needs_extra
+from ...errors import needs_extra
 
-with _needs_extra("openai-agents"):
+with needs_extra("openai-agents"):
     from .client import IsolateSandboxClient, IsolateSandboxClientOptions
 
 __all__ = ["IsolateSandboxClient", "IsolateSandboxClientOptions"]

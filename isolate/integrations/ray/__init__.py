@@ -1,8 +1,8 @@
 """`Pool`'s interface over a Ray cluster."""
 
-from .. import _needs_extra
+from ...errors import needs_extra
 
-with _needs_extra("ray"):
+with needs_extra("ray"):
     import ray as _ray  # noqa: F401
 
 from .lease import RemoteSandbox

@@ -16,6 +16,7 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
 from installer.sources import WheelFile
 
+from ... import packages
 from ...errors import InstallError, SandboxClosedError, printable
 from ...host import leftovers
 from ...host.paths import cache_directory
@@ -74,7 +75,7 @@ def _owner(link: Link) -> str | None:
 
 def inside(link: Link, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
     """Run inside.py on the guest's Python, and return what it prints."""
-    source = Path(__file__).with_name("inside.py").read_text()
+    source = packages.INSIDE.read_text()
     request = {"op": "command", "programs": link.plan.pythons, "arguments": ["-I", "-c", source, *arguments]}
     request |= {"user": _owner(link), "cwd": "/"}  # type: ignore[dict-item]
     streams = Streams(None, Capture(_LONGEST_ANSWER), Capture(2000))

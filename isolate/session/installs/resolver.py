@@ -18,6 +18,7 @@ import attrs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from ... import packages
 from ...errors import InstallError, PolicyError, printable
 from ...host import lifeline
 from ...host.paths import cache_directory
@@ -113,7 +114,7 @@ class Resolver:
 
     def _pip(self, arguments: list[str], installed: dict[str, str]) -> Op[str]:
         place = yield from offload(lambda: self._stubs(installed))
-        script = os.fspath(Path(__file__).with_name("guarded_pip.py"))
+        script = os.fspath(packages.GUARDED_PIP)
         argv = [sys.executable, "-I", "-u", script, json.dumps(self.target.markers()), os.fspath(place)]
         argv += [arguments[0], *_OPTIONS, *self.target.pip_options(), *arguments[1:]]
         decoder, output, shown = codecs.getincrementaldecoder("utf-8")("replace"), "", 0

@@ -11,11 +11,11 @@ from ...host.paths import cache_directory
 from ..calls.tools import Toolbox
 from ..drivers.steps import Op
 from ..running import Link
+from ..session import Session
 from . import fork_memory, snapshot
-from .run import Runner
 
 
-def fork(session: Runner, *, memory: bool) -> Op[Runner]:
+def fork(session: Session, *, memory: bool) -> Op[Session]:
     """Return the twin, started."""
     if not isinstance(memory, bool):
         raise TypeError(f"memory must be True or False, not {memory!r}")
@@ -42,9 +42,9 @@ def fork(session: Runner, *, memory: bool) -> Op[Runner]:
     return twin
 
 
-def twin_of(session: Runner, link: Link) -> Runner:
+def twin_of(session: Session, link: Link) -> Session:
     """A session with a new id and the same settings, not yet started."""
-    twin = Runner(session.backend, session.policy, session.plan.image, session.plan.preload)
+    twin = Session(session.backend, session.policy, session.plan.image, session.plan.preload)
     twin.narrowed = link.rules
     if tools := session.toolbox:
         twin.toolbox = Toolbox(tools.functions, session.policy.limits.output, tools.loop)

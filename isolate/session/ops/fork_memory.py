@@ -38,7 +38,7 @@ def take(session: Session) -> Op[Likeness]:
 
 def _take(session: Session, link: Link, taken: Future[Likeness]) -> None:
     try:
-        with link.mirror.standing_still() if link.mirror else contextlib.nullcontext() as mirror:
+        with session.mirror.standing_still() if session.mirror else contextlib.nullcontext() as mirror:
             taken.set_result(Likeness(session, link, link.checkpoint(), mirror))
     except Exception as error:
         taken.set_exception(error)

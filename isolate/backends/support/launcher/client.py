@@ -31,7 +31,7 @@ MODULES = (
     "linux.process_tree",
     *(
         f"backends.landlock.supervisor.{name}"
-        for name in ("attributes", "life", "notify", "opening", "patrol", "peers", "supervisor")
+        for name in ("attributes", "lifecycle", "notify", "opening", "peers", "quotas", "syscalls")
     ),
 )
 _SECONDS_TO_DIE = 30

@@ -1,0 +1,14 @@
+"""`changes`: what the sandbox has done to its files."""
+
+from __future__ import annotations
+
+from ..drivers.steps import Op
+from ..files.changes import Changes
+from ..session import Session
+
+
+def changes(session: Session) -> Op[Changes]:
+    """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
+    link = yield from session.link()
+    yield from link.after_call()
+    return (yield from session.tracker.changes(link))

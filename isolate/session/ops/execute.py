@@ -1,0 +1,111 @@
+"""What `run`, `exec` and `shell` have in common: building a request, and seeing it through."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import SandboxClosedError
+from ...policy import values
+from ...result import Result
+from ..calls.exchange import Capture, Feed
+from ..calls.results import Input, OutputCallback, Streams, collect
+from ..drivers.steps import Op
+from ..files import transfer
+from ..session import Session
+from . import arguments
+from .arguments import Timeout
+
+# For each language: its programs, the flag that takes code, and code that runs the file at {path}.
+INTERPRETERS = {
+    "bash": (["bash", "sh"], "-c", ". '{path}'"),
+    "javascript": (["node", "nodejs"], "-e", "(0, eval)(require('fs').readFileSync('{path}', 'utf8'))"),
+}
+# Linux takes 128 KiB in one argument.
+_LONGEST_ARGUMENT = 120_000
+
+
+def python_request(
+    session: Session, code: str, variables: Mapping[str, object] | None, script_argv: list[str] | None
+) -> dict[str, Any]:
+    request: dict[str, Any] = {"code": code}
+    if variables is not None:
+        request["variables"] = arguments.encoded_variables(variables)
+    if session.plan.preload and session.plan.needs_new_python:
+        request["preload"] = session.plan.preload
+    if script_argv is None:
+        if session.installs:
+            request.update(installs=session.installs, packages=session.plan.package_directory)
+        return {"op": "cell", "workdir": session.plan.policy.workdir, **request}
+    return {"op": "script", "argv": script_argv, "wants_value": False, **request}
+
+
+def finish(
+    session: Session, request: dict[str, Any], streams: Streams, timeout: Timeout, cpu_time: float | None
+) -> Op[Result]:
+    seconds = arguments.timeout_of(session.plan.policy, timeout)
+    if cpu_time is not None:
+        request["cpu_time"] = values.seconds("cpu_time", cpu_time)
+    link = yield from session.link()
+    result = yield from collect(link, session.plan, request, streams, seconds, session.toolbox)
+    yield from link.after_call()
+    return result
+
+
+def interpret(
+    session: Session,
+    language: str,
+    code: str,
+    request: dict[str, Any],
+    streams: Streams,
+    timeout: Timeout,
+    cpu_time: float | None,
+) -> Op[Result]:
+    programs, flag, loader = INTERPRETERS[language]
+    if language == "bash" and "\0" in code:
+        raise ValueError("a shell script cannot hold a NUL. Make one with printf, or send it as `input`")
+    source, path, user = code.encode(errors="surrogateescape"), None, request.get("user")
+    if code.startswith(("-", "+")):
+        code = f" {code}"  # or it would be taken for an option
+    if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
+        path = f"{session.plan.tmp}/.isolate-{secrets.token_hex(8)}"
+        code = loader.format(path=path)
+    words = [flag, code, *request.get("arguments", ())]
+    request = {**request, "op": "command", "programs": programs, "arguments": words}
+    try:
+        if path:
+            # As the user who will run it, or `sandbox` could change what root is about to run.
+            link = yield from session.link()
+            yield from transfer.request(link, session.plan, "write", path, user=user, feed=Feed.of(source))
+        result = yield from finish(session, request, streams, timeout, cpu_time)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        yield from _remove_source(session, path, user)
+        raise
+    yield from _remove_source(session, path, user)
+    return result
+
+
+def _remove_source(session: Session, path: str | None, user: str | None) -> Op[None]:
+    if path and session.alive:
+        with contextlib.suppress(OSError, SandboxClosedError):
+            yield from transfer.request(
+                (yield from session.link()), session.plan, "remove", path, {"recursive": False}, user=user
+            )
+
+
+def streams_of(
+    session: Session,
+    input: Input | None,
+    on_stdout: OutputCallback | None,
+    on_stderr: OutputCallback | None,
+    max_output: int | str | None = None,
+) -> Streams:
+    for name, callback in (("on_stdout", on_stdout), ("on_stderr", on_stderr)):
+        if callback is not None and not callable(callback):
+            raise TypeError(f"{name} must be a function that takes text, such as sys.stdout.write")
+    limit = values.or_none(values.size, "max_output", max_output) or session.plan.policy.limits.output
+    return Streams(input, Capture(limit, on_stdout), Capture(limit, on_stderr))

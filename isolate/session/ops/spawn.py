@@ -1,0 +1,47 @@
+"""`spawn`: a command that runs alongside the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ...policy.mount import StrPath
+from ..calls.call import Call
+from ..drivers.steps import Op, deadline_in
+from ..session import Session
+from . import arguments
+
+
+def spawn(
+    session: Session,
+    argv: Sequence[StrPath],
+    *,
+    pty: bool = False,
+    rows: int = 24,
+    columns: int = 80,
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    user: str | int | None = None,
+    timeout: float | None = None,
+) -> Op[Call]:
+    """Start a command, and return a handle like `subprocess.Popen`.
+
+    With `pty`, it gets a terminal of `rows` by `columns`. It runs until `timeout`, if one is given;
+    `limits.timeout` does not apply. The other arguments are those of `exec`.
+    """
+    request = arguments.command(session.plan.policy, argv, cwd, env, user)
+    if pty:
+        request["terminal"] = arguments.terminal_size(rows, columns)
+        request["env"] = {"TERM": session.plan.policy.env.get("TERM", "xterm-256color"), **(env or {})}
+    seconds = arguments.timeout_of(session.plan.policy, timeout)
+    call = Call((yield from session.link()), {**request, "follow": True, "stdin": True})
+    if seconds:
+        call.time_out_in(seconds)
+    try:
+        if not (yield call.wait(lambda: call.pid or call.outcome, deadline_in(call.link.start_patience))):
+            call.link.connection.violate("a command was never started")
+    except BaseException:
+        call.discard()
+        raise
+    if call.link.connection.ending:
+        raise call.link.error()
+    return call
