@@ -110,7 +110,7 @@ class Guest:
         has_loopback: Whether the guest has a loopback of its own. A network and forwards need one.
         mirror_size: Given when "ro" and "rw" mounts are not live: the room for the guest's copies of them.
             The client keeps those up to date, through the writable view that `setup["mirror"]` names.
-        patience: Seconds that the agent gets to answer, before the sandbox is destroyed.
+        reply_timeout: Seconds that the agent gets to answer, before the sandbox is destroyed.
     """
 
     stream: Stream
@@ -129,7 +129,12 @@ class Guest:
     reconnect: Callable[[], Stream] | None = None
     has_loopback: bool = True
     mirror_size: int | None = None
-    patience: float = 5.0
+    reply_timeout: float = 5.0
+    # The keyword under which backends written for the first release give `reply_timeout`.
+    patience: float | None = attrs.field(default=None, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.reply_timeout = self.patience or self.reply_timeout
 
 
 @runtime_checkable
@@ -149,10 +154,10 @@ class Checkpointing(Protocol):
 
 
 @runtime_checkable
-class Impatient(Protocol):
+class HasStartTimeout(Protocol):
     """A backend whose start can hang. If it gives up before `doctor` kills it, it can say why."""
 
-    def giving_up_within(self, seconds: float) -> Backend: ...
+    def with_start_timeout(self, seconds: float) -> Backend: ...
 
 
 @runtime_checkable

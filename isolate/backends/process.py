@@ -21,7 +21,7 @@ from ..shared.constants import SPARE_PROCESSES
 from .base import WATCHDOG, DescriptorStream, Guest
 from .support import bundle
 from .support.launcher import installation
-from .support.launcher.compartment import Blueprint, explaining_failures, launch
+from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from .support.launcher.orders import DEVPTS, PROC
 
 
@@ -35,21 +35,21 @@ class Process:
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         plan, limits = plan.unpacked(cleanup), plan.policy.limits
-        blueprint = _blueprint(plan)
+        launch_spec = _blueprint(plan)
         if installation.find():
-            blueprint = _with_new_python(blueprint, plan)
+            launch_spec = _with_new_python(launch_spec, plan)
         ours, theirs = socket.socketpair()
         cleanup.enter_context(ours)
         with theirs:
-            compartment = launch(blueprint, theirs.fileno(), theirs.fileno(), cleanup)
+            compartment = launch(launch_spec, theirs.fileno(), theirs.fileno(), cleanup)
         abi = landlock.abi()
         guest = Guest(
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
             plan=plan,
-            preamble=bundle.pack() if blueprint.argv else b"",
-            preloaded=bool(blueprint.preload),
+            preamble=bundle.pack() if launch_spec.argv else b"",
+            preloaded=bool(launch_spec.preload),
             setup=plan.landlock_setup(abi),
-            wall=compartment.wall(blueprint, root=""),
+            wall=compartment.wall(launch_spec, root=""),
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
                 "cpus": compartment.mechanism("cpus", WATCHDOG),
@@ -71,7 +71,7 @@ class Process:
 @explaining_failures()
 def try_namespaces(cleanup: ExitStack) -> None:
     """Set up empty namespaces. Some hosts let them be made, and then refuse what is done in them."""
-    blueprint = Blueprint(
+    launch_spec = LaunchSpec(
         name="trial",
         layout=Layout.of([Entry("/proc"), *device_parts()]),
         kernel_mounts=(PROC, DEVPTS),
@@ -84,10 +84,10 @@ def try_namespaces(cleanup: ExitStack) -> None:
         cpus=None,
     )
     null = cleanup.enter_context(open(os.devnull, "r+b", buffering=0)).fileno()  # noqa: SIM115
-    launch(blueprint, null, null, cleanup)
+    launch(launch_spec, null, null, cleanup)
 
 
-def _blueprint(plan: Plan) -> Blueprint:
+def _blueprint(plan: Plan) -> LaunchSpec:
     policy, limits = plan.policy, plan.policy.limits
     ids = IdMap.choose(with_pool=policy.allow_root)
     if policy.allow_root and min(ids.users.pool_size, ids.groups.pool_size) < SANDBOX_ID:
@@ -97,7 +97,7 @@ def _blueprint(plan: Plan) -> Blueprint:
         )
     for device in policy.devices:
         _check_device(device)
-    return Blueprint(
+    return LaunchSpec(
         name=plan.id,
         layout=Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)]),
         kernel_mounts=(PROC, DEVPTS),
@@ -116,13 +116,16 @@ def _blueprint(plan: Plan) -> Blueprint:
     )
 
 
-def _with_new_python(blueprint: Blueprint, plan: Plan) -> Blueprint:
+def _with_new_python(launch_spec: LaunchSpec, plan: Plan) -> LaunchSpec:
     """The installed launcher never becomes the agent, so a Python starts in the root, before seccomp."""
     from .support import wrapped
 
     python = wrapped.python_in_root(plan, "sandboxes start through the installed launcher here")
     return attrs.evolve(
-        blueprint, argv=wrapped.agent_command(python), environment=wrapped.homeless_environment(), preload=()
+        launch_spec,
+        argv=wrapped.agent_command(python),
+        environment=wrapped.homeless_environment(),
+        preload=(),
     )
 
 

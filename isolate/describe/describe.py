@@ -16,31 +16,31 @@ from ..profiles.seccomp import oci_profile
 from ..shared.constants import ROOT_CAPABILITIES
 from .description import Description
 from .gaps import gaps
-from .start_check import Posture
+from .start_check import StartCheck
 
 _CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items()}
 _READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")
 
 
-def describe(posture: Posture, rules: Rules) -> Description:
-    plan, process, runtime = posture.plan, posture.process, posture.runtime
-    status, label = posture.status(), posture.label()
-    confinement, mounts = posture.confinement(status), posture.mounts()
-    has_map = process and "user" in posture.namespaces
+def describe(start_check: StartCheck, rules: Rules) -> Description:
+    plan, process, runtime = start_check.plan, start_check.process, start_check.runtime
+    status, label = start_check.status(), start_check.label()
+    confinement, mounts = start_check.confinement(status), start_check.mounts()
+    has_map = process and "user" in start_check.namespaces
     profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host)
-    abi = posture.report["landlock"]
-    network = _network(posture, rules)
+    abi = start_check.report["landlock"]
+    network = _network(start_check, rules)
     return Description(
         id=plan.id,
-        backend=posture.backend,
+        backend=start_check.backend,
         image=plan.image,
-        kernel=posture.wall.kernel,
+        kernel=start_check.wall.kernel,
         host_pids=procfs.family(process.pid) if process else [],
         runtime={"pid": runtime.pid, "seccomp_filters": runtime.status().filters} if runtime else None,
         uid_map=process.id_map("uid_map") if process and has_map else [],
         gid_map=process.id_map("gid_map") if process and has_map else [],
         host_uid=min(status.uids) if status else None,
-        namespaces=dict(posture.namespaces),
+        namespaces=dict(start_check.namespaces),
         capabilities=_capability_names(confinement.capabilities),
         no_new_privs=confinement.no_new_privs,
         seccomp={
@@ -51,16 +51,16 @@ def describe(posture: Posture, rules: Rules) -> Description:
         },
         landlock={
             "abi": abi,
-            "grants": dict(posture.wall.grants or posture.guest.setup["landlock"]["grants"]),
+            "grants": dict(start_check.wall.grants or start_check.guest.setup["landlock"]["grants"]),
         }
         if abi
         else None,
         mac={"label": label, "enforced": is_confining(label)},
-        limits=dict(_limits(posture, mounts)),
-        mounts=[_mount(posture, mount, mounts) for mount in plan.layout.mounts],
+        limits=dict(_limits(start_check, mounts)),
+        mounts=[_mount(start_check, mount, mounts) for mount in plan.layout.mounts],
         network=network,
-        layers=[layer for layer in LAYERS if posture.has(layer)],
-        not_covered=gaps(posture),
+        layers=[layer for layer in LAYERS if start_check.has(layer)],
+        not_covered=gaps(start_check),
         sources={
             **dict.fromkeys(_READ_ON_HOST, "host" if process else "policy"),
             **dict.fromkeys(("capabilities", "no_new_privs", "seccomp"), confinement.source),
@@ -80,17 +80,17 @@ def _capability_names(mask: int) -> list[str]:
     return [_CAPABILITY_NAMES.get(bit, f"capability {bit}") for bit in range(64) if mask >> bit & 1]
 
 
-def _limits(posture: Posture, mounts: procfs.MountTable) -> Iterator[tuple[str, dict[str, Any]]]:
+def _limits(start_check: StartCheck, mounts: procfs.MountTable) -> Iterator[tuple[str, dict[str, Any]]]:
     """`ceiling` is what was read back. It may leave room for the agent or the runtime."""
-    limits, held = posture.plan.policy.limits, posture.ceilings()
+    limits, held = start_check.plan.policy.limits, start_check.ceilings()
     for name in ("memory", "cpus", "processes", "disk", "output", "timeout", "lifetime"):
         value, ceiling = getattr(limits, name), held.get(name)
-        mechanism = None if value is None else posture.guest.mechanisms.get(name, "caller")
+        mechanism = None if value is None else start_check.guest.mechanisms.get(name, "caller")
         found: tuple[float | None, str] = (None, "policy")
         if mechanism == "rlimit" and name == "processes":
-            found = posture.process_limit()
-        elif name == "disk" and posture.storage:
-            found = posture.storage_size(mounts)
+            found = start_check.process_limit()
+        elif name == "disk" and start_check.storage:
+            found = start_check.storage_size(mounts)
         elif ceiling:
             found = ceiling.value, "host"
         yield (
@@ -105,12 +105,12 @@ def _limits(posture: Posture, mounts: procfs.MountTable) -> Iterator[tuple[str, 
         )
 
 
-def _mount(posture: Posture, mount: AnyMount, seen: procfs.MountTable) -> dict[str, Any]:
+def _mount(start_check: StartCheck, mount: AnyMount, seen: procfs.MountTable) -> dict[str, Any]:
     copied = next(
-        (m for m in posture.plan.policy.mounts if m.target == mount.path and m.mode == "copy"), None
+        (m for m in start_check.plan.policy.mounts if m.target == mount.path and m.mode == "copy"), None
     )
     # Another kernel keeps its own writable directories, whatever the host has beneath them.
-    found = seen.options(mount.path) and (posture.sees_agent or isinstance(mount, Bind | Mask))
+    found = seen.options(mount.path) and (start_check.sees_agent or isinstance(mount, Bind | Mask))
     if isinstance(mount, Bind):
         is_writable = not seen.is_read_only(mount.path) if found else mount.writable
         mode, origin, granted = "rw" if is_writable else "ro", mount.source, mount.granted
@@ -122,14 +122,14 @@ def _mount(posture: Posture, mount: AnyMount, seen: procfs.MountTable) -> dict[s
     return {"path": mount.path, "mode": mode, "host_path": origin, "granted": granted, "source": source}
 
 
-def _network(posture: Posture, rules: Rules) -> dict[str, Any]:
+def _network(start_check: StartCheck, rules: Rules) -> dict[str, Any]:
     interfaces = None
-    if posture.process and "net" in posture.namespaces:
-        lines = posture.process.read("net/dev").decode(errors="replace").splitlines()[2:]
+    if start_check.process and "net" in start_check.namespaces:
+        lines = start_check.process.read("net/dev").decode(errors="replace").splitlines()[2:]
         interfaces = [line.partition(":")[0].strip() for line in lines]
     return {
         "allow": list(map(str, rules.allowed)),
-        "hosts": dict(posture.plan.policy.network.hosts),
-        "secrets": {secret.name: list(secret.hosts) for secret in posture.plan.policy.secrets},
+        "hosts": dict(start_check.plan.policy.network.hosts),
+        "secrets": {secret.name: list(secret.hosts) for secret in start_check.plan.policy.secrets},
         "interfaces": interfaces,
     }

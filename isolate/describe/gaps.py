@@ -10,7 +10,7 @@ from ..backends.base import WATCHDOG
 from ..linux.cgroups.group import CgroupV1
 from ..plan.layout import Bind, is_within
 from ..plan.sensitive_paths import LANDLOCK_STOPS_SOCKETS
-from .start_check import Posture
+from .start_check import StartCheck
 
 _KERNEL = {
     "shared": "A fault in the host's kernel, within the allowed system calls, can break the wall.",
@@ -26,27 +26,27 @@ _LANDLOCK_SINCE = {
 }
 
 
-def gaps(posture: Posture) -> dict[str, str]:
-    return {**dict(_in_general(posture)), **dict(_of_mounts(posture)), **posture.wall.not_covered}
+def gaps(start_check: StartCheck) -> dict[str, str]:
+    return {**dict(_in_general(start_check)), **dict(_of_mounts(start_check)), **start_check.wall.not_covered}
 
 
-def _in_general(posture: Posture) -> Iterator[tuple[str, str]]:
-    policy, mechanisms = posture.plan.policy, posture.guest.mechanisms
-    yield "kernel", _KERNEL[posture.wall.kernel]
+def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
+    policy, mechanisms = start_check.plan.policy, start_check.guest.mechanisms
+    yield "kernel", _KERNEL[start_check.wall.kernel]
     yield "side_channels", "Timing and CPU side channels are not closed."
     yield "results", "The code can forge its own output, value and exit code."
-    if posture.process is None:
+    if start_check.process is None:
         yield "read_back", "The host cannot see the sandbox's processes, so only the agent vouches for them."
-    abi = posture.report["landlock"]
-    if posture.wall.kernel == "shared" and not abi:
+    abi = start_check.report["landlock"]
+    if start_check.wall.kernel == "shared" and not abi:
         yield "landlock", "This kernel has no Landlock, so no second layer stands behind the mounts."
     elif abi and (lacking := [what for since, what in _LANDLOCK_SINCE.items() if abi < since]):
         yield "landlock", f"Landlock ABI {abi} leaves these to the other layers: {', '.join(lacking)}."
     if policy.limits.memory and mechanisms["memory"] == WATCHDOG:
         unmapped = ", and does not count socket buffers, memfds or System V segments"
-        yield "memory", f"A watchdog polls, so it lets a short burst pass{unmapped * posture.sees_agent}."
+        yield "memory", f"A watchdog polls, so it lets a short burst pass{unmapped * start_check.sees_agent}."
     is_v1 = policy.limits.memory and mechanisms["memory"] == CgroupV1.mechanism
-    if is_v1 and posture.wall.kernel == "shared" and posture.guest.has_loopback:
+    if is_v1 and start_check.wall.kernel == "shared" and start_check.guest.has_loopback:
         yield "socket_buffers", "cgroup v1 does not count TCP and UDP buffers towards limits.memory."
     if policy.limits.cpus and mechanisms["cpus"] == WATCHDOG:
         yield "cpus", "A watchdog polls, so it lets a short burst pass."
@@ -61,20 +61,20 @@ def _in_general(posture: Posture) -> Iterator[tuple[str, str]]:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
 
 
-def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
-    plan, abi = posture.plan, posture.report["landlock"]
+def _of_mounts(start_check: StartCheck) -> Iterator[tuple[str, str]]:
+    plan, abi = start_check.plan, start_check.report["landlock"]
     if plan.reaches_host:
         yield "rw_mounts", 'In an "rw" mount, the code can plant files that you later run, and fill the disk.'
     temporary = os.path.realpath(tempfile.gettempdir())
     if any(is_within(temporary, str(grant.mount.source)) for grant in plan.grants):
         yield "temporary_files", f"A mount shows {temporary}, where other sandboxes may keep their files."
-    if posture.wall.kernel == "dedicated":
+    if start_check.wall.kernel == "dedicated":
         return  # its mounts are copies
     if any(grant.mount.mode != "copy" and (grant.hidden or grant.protected) for grant in plan.grants):
         yield "replaced_files", "If the host replaces a hidden or protected file, the new one is not covered."
     is_live = any(isinstance(m, Bind) and m.granted and m.is_directory for m in plan.layout.mounts)
-    if is_live and posture.wall.kernel == "shared":
-        if abi < LANDLOCK_STOPS_SOCKETS and not posture.wall.grants:
+    if is_live and start_check.wall.kernel == "shared":
+        if abi < LANDLOCK_STOPS_SOCKETS and not start_check.wall.grants:
             yield (
                 "mounted_sockets",
                 (
@@ -84,6 +84,6 @@ def _of_mounts(posture: Posture) -> Iterator[tuple[str, str]]:
             )
         if not abi:
             yield "mounted_fifos", 'The code can write to a FIFO in an "ro" mount.'
-        status = posture.status()
+        status = start_check.status()
         if status and status.has_groups:
             yield "groups", "The caller's supplementary groups stay with the code, and count in its mounts."

@@ -56,7 +56,7 @@ class Confinement(NamedTuple):
     is_filtered: bool
 
 
-class Posture:
+class StartCheck:
     """Make it between the launch and the agent's first request. After that the agent is not dumpable."""
 
     def __init__(self, backend: str, plan: Plan, guest: Guest, cleanup: ExitStack) -> None:

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from .. import backends
-from ..backends.base import Impatient
+from ..backends.base import HasStartTimeout
 from ..errors import BackendUnavailableError, SandboxError
 from ..handles.sandbox import Sandbox
 
@@ -28,8 +28,8 @@ def main(name: str, deadline: str) -> None:
 
 def _start(name: str, deadline: float) -> dict[str, Any]:
     backend = backends.resolve(name)
-    if isinstance(backend, Impatient):
-        backend = backend.giving_up_within(deadline)
+    if isinstance(backend, HasStartTimeout):
+        backend = backend.with_start_timeout(deadline)
     with Sandbox(backend) as sandbox:
         sandbox.run("pass").check()
         description = sandbox.describe()

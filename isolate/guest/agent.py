@@ -14,7 +14,7 @@ from .cells import Cells
 from .commands import Command, MirrorWorker, Worker
 from .job import Context
 from .loop import READ, WRITE, Loop
-from .relay import Dial, Door
+from .relay import ForwardedConnection, ProxyListener
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Agent:
         context = self._context = Context(self._loop, setup)
         self._watch_children()
         if setup.get("proxy"):
-            Door(self._loop, self._multiplexer, **setup["proxy"])
+            ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
         cells = Cells(context)
         self._operations = {
             "cell": cells.add,
@@ -116,7 +116,7 @@ class Agent:
             "script": lambda channel: Command(context, channel),
             "file": lambda channel: Worker(context, channel),
             "preload": self._preload,
-            "dial": lambda channel: Dial(self._loop, channel),
+            "dial": lambda channel: ForwardedConnection(self._loop, channel),
             "mirror": lambda channel: MirrorWorker(context, channel),
             "shed": self._shed_memory,
             "renew": self._renew,
@@ -138,7 +138,7 @@ class Agent:
         setup["env"] = channel.request["env"]
         if channel.request.get("proxy") and not setup.get("proxy"):
             setup["proxy"] = channel.request["proxy"]
-            Door(self._loop, self._multiplexer, **setup["proxy"])
+            ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
         channel.send(confine.report(setup))
         channel.close()
 

@@ -14,7 +14,7 @@ from . import interpreter, workload
 from .job import Context, Job, outcome_of
 from .loop import READ, WRITE
 from .pipes import Sink, Source
-from .tool_router import Switchboard
+from .tool_router import ToolRouter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # An interrupt is repeated, since one can arrive before the cell has begun or while it is ignored.
 _INTERRUPTS = 4
-# Of the host's patience, which is longer where the guest is slow.
+# Of the host's reply timeout, which is longer where the guest is slow.
 _SHARE_PER_INTERRUPT = 0.05
 # In a running copy no host waits for the cell, and the interpreter is slow until its memory has been read in.
 _SHARE_BEFORE_KILL_IN_A_COPY = 1.0
@@ -43,21 +43,21 @@ class Interpreter:
         self.cpu_reported = 0.0
         self.sources: list[Source] = []
         self._control, theirs = socket.socketpair()
-        self.switchboard = Switchboard(self._loop)
+        self.tool_router = ToolRouter(self._loop)
         outputs = []
         try:
             for lane in (STDOUT, STDERR):
                 ours, output = os.pipe()
                 outputs.append(output)
                 self.sources.append(Source(self._loop, ours, lane))
-            private = [theirs.fileno(), self.switchboard.their_door]
+            private = [theirs.fileno(), self.tool_router.their_tool_socket]
             self.pid = workload.fork(self._main, [cells.context.null, *outputs], private)
         except OSError:
-            self.switchboard.close()
+            self.tool_router.close()
             raise
         finally:
             theirs.close()
-            os.close(self.switchboard.their_door)
+            os.close(self.tool_router.their_tool_socket)
             for fd in outputs:
                 os.close(fd)
         self._control.setblocking(False)
@@ -68,7 +68,7 @@ class Interpreter:
         environment = workload.enter(setup, {})
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
-        os.set_inheritable(interpreter.DOOR_FD, True)
+        os.set_inheritable(interpreter.TOOL_SOCKET_FD, True)
         return workload.run_python(setup, environment, interpreter.main)
 
     def submit(self, request: bytes, stdin: int) -> None:
@@ -122,7 +122,7 @@ class Interpreter:
         for event in (READ, WRITE):
             self._loop.unwatch(self._control.fileno(), event)
         self._control.close()
-        self.switchboard.close()
+        self.tool_router.close()
 
 
 class Cell(Job):
@@ -130,7 +130,7 @@ class Cell(Job):
         super().__init__(cells.context, channel)
         self._cells = cells
         self._interrupts = 0
-        self._switchboard: Switchboard | None = None
+        self._tool_router: ToolRouter | None = None
         self._room = (REPLY_PARTS + 1) * channel.request.get("max_output", 0)
 
     def start(self, process: Interpreter, is_new: bool) -> None:
@@ -143,19 +143,19 @@ class Cell(Job):
         for source in self.sources:
             source.channel = self.channel
         if "tools" in self.channel.request:
-            self._switchboard = process.switchboard
-            self._switchboard.connect(self.channel)
+            self._tool_router = process.tool_router
+            self._tool_router.connect(self.channel)
         self.begin(is_new)
         # Only this way can the sender be trusted with `marshal`. Every Python 3 reads version 2.
         process.submit(marshal.dumps(self.channel.request, 2), stdin)
         self.on_change()
-        silence = self.context.setup["patience"] * _SHARE_OF_SILENCE
+        silence = self.context.setup["reply_timeout"] * _SHARE_OF_SILENCE
         self.context.loop.overlook([source.fd for source in self.sources if source.open], silence)
 
     def on_change(self) -> None:
         super().on_change()
-        if self._switchboard:
-            self._switchboard.deliver_answers()
+        if self._tool_router:
+            self._tool_router.deliver_answers()
 
     def on_frame(self, process: Interpreter, kind: int, payload: bytes) -> None:
         if kind == frames.DATA and len(payload) <= self._room:
@@ -184,12 +184,12 @@ class Cell(Job):
             self.kill_members()
             is_last_in_a_copy = self.channel.closed and self._interrupts == _INTERRUPTS
             share = _SHARE_BEFORE_KILL_IN_A_COPY if is_last_in_a_copy else _SHARE_PER_INTERRUPT
-            self.context.loop.call_later(self.context.setup["patience"] * share, self.stop)
+            self.context.loop.call_later(self.context.setup["reply_timeout"] * share, self.stop)
 
     def finish(self, **outcome: Any) -> None:
         self.context.loop.cancel(self.stop)
-        if self._switchboard:
-            self._switchboard.connect(None)
+        if self._tool_router:
+            self._tool_router.connect(None)
         if self.stopping and self.leader:
             self.kill_members()
         self._cells.retire(self, outcome)

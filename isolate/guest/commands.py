@@ -13,7 +13,7 @@ from . import files, mirror, script, workload
 from .job import Context, Job, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
-from .tool_router import Switchboard
+from .tool_router import ToolRouter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,22 +94,22 @@ class MirrorWorker(Worker):
 
 
 class Command(Worker):
-    """A program or script under its keeper, which stays for as long as any descendant does."""
+    """A program or script under its subreaper, which stays for as long as any descendant does."""
 
     def __init__(self, context: Context, channel: Channel) -> None:
         self._pid = 0
         self._terminal = -1
         self._reports = -1
         self._decoder = frames.Decoder(frames.MAX_DATA)
-        self._keeper_adopts = False
+        self._subreaper_adopts = False
         self._signals: list[int] = []
-        self._switchboard: Switchboard | None = None
+        self._tool_router: ToolRouter | None = None
         super().__init__(context, channel)
 
     # In the children.
 
     def main(self) -> int:
-        libc.prctl(libc.PR_SET_NAME, b"isolate-keeper")
+        libc.prctl(libc.PR_SET_NAME, b"isolate-subreaper")
         try:
             libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
             adopts = True
@@ -168,16 +168,16 @@ class Command(Worker):
         self.context.loop.watch(self._reports, READ, self._read_reports)
         private = [*super().open_private(), theirs]
         if "tools" in self.channel.request:
-            self._switchboard = Switchboard(self.context.loop)
-            self._switchboard.connect(self.channel)
-            self._childs_ends.append(self._switchboard.their_door)
-            private.append(self._switchboard.their_door)
+            self._tool_router = ToolRouter(self.context.loop)
+            self._tool_router.connect(self.channel)
+            self._childs_ends.append(self._tool_router.their_tool_socket)
+            private.append(self._tool_router.their_tool_socket)
         return private
 
     def on_change(self) -> None:
         super().on_change()
-        if self._switchboard:
-            self._switchboard.deliver_answers()
+        if self._tool_router:
+            self._tool_router.deliver_answers()
         if not self.channel.request.get("follow"):
             return
         for source in self.sources:
@@ -197,14 +197,14 @@ class Command(Worker):
             super().on_message(message)
 
     def adopts_orphans(self) -> bool:
-        return not self._keeper_adopts
+        return not self._subreaper_adopts
 
     def stop(self) -> None:
-        # Until the keeper has named the command, there is nothing to find; it is stopped then.
+        # Until the subreaper has named the command, there is nothing to find; it is stopped then.
         if self._pid and not self.finished:  # later, its number may be another's
             # A group is killed in one step, which no fork outruns. The search is for those that left it.
             processes.send(-self._pid, signal.SIGKILL)
-        if self._pid and (self.leader or not self._keeper_adopts):
+        if self._pid and (self.leader or not self._subreaper_adopts):
             self.kill_members()
         if self.leader:
             processes.send(self.leader, signal.SIGCONT)
@@ -213,7 +213,7 @@ class Command(Worker):
         self._read_reports()
         self.leader = 0
         if not self.finished:
-            self._keeper_adopts = False
+            self._subreaper_adopts = False
             self.kill_members()
             self.finish(**outcome_of(status, usage))
         if self._terminal >= 0:
@@ -229,8 +229,8 @@ class Command(Worker):
 
     def close(self) -> None:
         super().close()
-        if self._switchboard:
-            self._switchboard.close()
+        if self._tool_router:
+            self._tool_router.close()
         if self._terminal >= 0:
             os.close(self._terminal)
             self._terminal = -1
@@ -254,7 +254,7 @@ class Command(Worker):
                 self.finish(**report)
 
     def _on_started(self, pid: int, adopts: bool) -> None:
-        self._pid, self._keeper_adopts = pid, adopts
+        self._pid, self._subreaper_adopts = pid, adopts
         if self.channel.request.get("follow"):
             self.channel.send({"pid": pid})
         self._deliver_signals()

@@ -28,7 +28,7 @@ _METHODS = {
 }
 
 
-class Screen:
+class OutputCollector:
     """The outputs of the running call, within its limit."""
 
     def __init__(self) -> None:
@@ -159,13 +159,13 @@ def clip(text: str, limit: int) -> str:
     return data[:half].decode("utf-8", "ignore") + _CUT + data[-half:].decode("utf-8", "ignore")
 
 
-screen = Screen()
+collector = OutputCollector()
 
 
 def display(*values: object, raw: bool = False, **options: object) -> None:
     """Add each value to the call's outputs. With `raw`, each is a dict from MIME type to data."""
     for value in values:
-        screen.add(value, raw=raw)
+        collector.add(value, raw=raw)
 
 
 def _close_figures() -> list[Any]:
@@ -178,11 +178,11 @@ def _close_figures() -> list[Any]:
 
 
 def _show_self(self: object, *arguments: object, **options: object) -> None:
-    screen.add(self)
+    collector.add(self)
 
 
 def _show_figures(*arguments: object, **options: object) -> None:
-    screen.show_figures()
+    collector.show_figures()
 
 
 # How each library is told to show things here, where there is no window to open.

@@ -137,7 +137,7 @@ def describe_value(value: object, limit: int) -> dict[str, Any]:
     """Display the last expression. Return it too, if it is plain data of at most `limit` bytes."""
     if value is None:
         return {}
-    display.screen.add(value, is_last=True)
+    display.collector.add(value, is_last=True)
     try:
         return {"value": plain.encode(value, limit)}
     except plain.TooLarge:

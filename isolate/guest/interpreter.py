@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-DOOR_FD = PRIVATE_FD + 1
+TOOL_SOCKET_FD = PRIVATE_FD + 1
 # A cell's exit code, CPU time and peak memory.
 DONE = struct.Struct("!BdQ")
 
@@ -26,7 +26,7 @@ DONE = struct.Struct("!BdQ")
 class Interpreter:
     def __init__(self) -> None:
         os.set_inheritable(PRIVATE_FD, False)
-        os.set_inheritable(DOOR_FD, False)
+        os.set_inheritable(TOOL_SOCKET_FD, False)
         self._control = socket.socket(fileno=PRIVATE_FD)
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._pid = os.getpid()
@@ -45,7 +45,7 @@ class Interpreter:
                 return 0
             cpu_before = _usage()[0]
             exit_code, reply = self._run(request)
-            display.screen.take(reply)
+            display.collector.take(reply)
             evaluate.flush()
             if os.getpid() != self._pid:
                 return exit_code  # a child that the cell forked has run off the cell's end
@@ -81,7 +81,7 @@ class Interpreter:
             raise KeyboardInterrupt
 
     def _run(self, request: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-        limit = display.screen.limit = request["max_output"]
+        limit = display.collector.limit = request["max_output"]
         failure = preload.import_all(request.get("preload", ()))
         if request["code"] is None:  # only to have the interpreter started
             return 0, evaluate.describe_value(failure, limit)
@@ -89,7 +89,7 @@ class Interpreter:
         self._interrupted = False
         if "tools" in request and not self._has_tools:
             self._has_tools = True
-            tools.install(self._namespace, DOOR_FD, request["tools"])
+            tools.install(self._namespace, TOOL_SOCKET_FD, request["tools"])
         if "variables" in request:
             evaluate.bind(self._namespace, request["variables"])
         # A module written since the last cell may be newer than the directory's cached listing shows.
@@ -117,9 +117,9 @@ class Interpreter:
             value = evaluate.evaluate(code, f"<cell {self._count}>", self._namespace, self._wait)
             reply = evaluate.describe_value(value, limit)
         except BaseException:
-            display.screen.salvage_figures(draw=not self._interrupted)  # drawing could outlast the grace
+            display.collector.salvage_figures(draw=not self._interrupted)  # drawing could outlast the grace
             raise
-        display.screen.show_figures()
+        display.collector.show_figures()
         return reply
 
     def _wait(self, coroutine: Any) -> Any:

@@ -31,7 +31,7 @@ class Context:
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.mirror = os.open(setup["mirror"], os.O_PATH) if setup.get("mirror") else -1
-        self.census = processes.Census()
+        self.pid_list = processes.PidList()
         self._oom_counter = os.open(setup["oom_counter"], os.O_RDONLY) if setup.get("oom_counter") else -1
 
     def oom_kills(self) -> int:
@@ -60,7 +60,7 @@ class Job:
 
     def begin(self, leader_is_new: bool) -> None:
         """Note what was there before. Call it before any of the job's code can run."""
-        self._earlier = self.context.census.names()
+        self._earlier = self.context.pid_list.names()
         if self.channel.request.get("cpu_time"):
             self._cpu_before = 0.0 if leader_is_new else self._cpu_used()
             self.context.loop.call_later(0, self._check_cpu)
@@ -85,7 +85,7 @@ class Job:
     def members(self, listings: int = 1) -> list[processes.Process]:
         """The leader, and what has appeared since the job began, under it or as an orphan.
 
-        Orphans come to the agent from cells, from a command whose keeper was killed, and on a kernel that
+        Orphans come to the agent from cells, from a command whose subreaper was killed, and on a kernel that
         has no subreapers.
         """
         table = processes.table(skipped={*self._earlier} - {str(self.leader)}, listings=listings)

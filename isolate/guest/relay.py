@@ -136,7 +136,7 @@ class Relay:
         self._reading = self._writing = False
 
 
-class Door:
+class ProxyListener:
     """The proxy's port. Each connection to it becomes a channel to the host."""
 
     def __init__(self, loop: Loop, multiplexer: Multiplexer, port: int, files: dict[str, str]) -> None:
@@ -172,7 +172,7 @@ class Door:
         self._watch()
 
 
-class Dial:
+class ForwardedConnection:
     """A connection through a forward. A server on `localhost` may be listening at either address."""
 
     def __init__(self, loop: Loop, channel: Channel) -> None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _REQUEST_FD = PRIVATE_FD + 1
-_DOOR_FD = PRIVATE_FD + 2
+_TOOL_SOCKET_FD = PRIVATE_FD + 2
 
 
 def hand_over(request: dict[str, Any]) -> None:
@@ -29,7 +29,7 @@ def hand_over(request: dict[str, Any]) -> None:
         file.seek(0)
         os.dup2(fd, _REQUEST_FD)
     if "tools" in request:
-        os.set_inheritable(_DOOR_FD, True)
+        os.set_inheritable(_TOOL_SOCKET_FD, True)
 
 
 def main() -> int:
@@ -39,14 +39,14 @@ def main() -> int:
     pid = os.getpid()
     namespace = evaluate.become_main(signal.default_int_handler)
     if "tools" in request:
-        tools.install(namespace, _DOOR_FD, request["tools"])
-    display.screen.limit = request["max_output"]
+        tools.install(namespace, _TOOL_SOCKET_FD, request["tools"])
+    display.collector.limit = request["max_output"]
     evaluate.bind(namespace, request.get("variables", {}))
     sys.argv = request["argv"]
     preload.import_all(request.get("preload", ()))
     exit_code, reply = _run(request, namespace)
     _shut_down(namespace)
-    display.screen.take(reply)
+    display.collector.take(reply)
     if reply and os.getpid() == pid:
         with open(PRIVATE_FD, "wb") as file:
             file.write(plain.encode(reply))

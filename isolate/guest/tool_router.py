@@ -12,16 +12,16 @@ from ..shared.multiplexer import ANSWERS, QUESTIONS, Channel
 from .loop import READ, WRITE, Loop
 
 
-class Switchboard:
-    """Serves one Python process and its forks. `their_door` is the caller's to pass on, and to close."""
+class ToolRouter:
+    """Serves one Python process and its forks. `their_tool_socket` is the caller's to pass on, and to close."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self._channel: Channel | None = None
         self._callers: dict[int, _Caller] = {}
         self._tickets = 0
-        self._door, theirs = socket.socketpair()
-        self.their_door = theirs.detach()
+        self._tool_socket, theirs = socket.socketpair()
+        self.their_tool_socket = theirs.detach()
         self._listen()
 
     def connect(self, channel: Channel | None) -> None:
@@ -35,9 +35,9 @@ class Switchboard:
 
     def close(self) -> None:
         self.connect(None)
-        if self._door.fileno() >= 0:
-            self.loop.unwatch(self._door.fileno(), READ)
-            self._door.close()
+        if self._tool_socket.fileno() >= 0:
+            self.loop.unwatch(self._tool_socket.fileno(), READ)
+            self._tool_socket.close()
 
     def deliver_answers(self) -> None:
         if self._channel and self._channel.lanes[ANSWERS].buffer:
@@ -54,19 +54,19 @@ class Switchboard:
 
     def _listen(self) -> None:
         if len(self._callers) < MAX_IN_FLIGHT:
-            self.loop.watch(self._door.fileno(), READ, self._admit)
+            self.loop.watch(self._tool_socket.fileno(), READ, self._admit)
         else:
-            self.loop.unwatch(self._door.fileno(), READ)
+            self.loop.unwatch(self._tool_socket.fileno(), READ)
 
     def _admit(self) -> None:
         try:
-            knock, rights, _, _ = self._door.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_DONTWAIT)
+            knock, rights, _, _ = self._tool_socket.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except OSError:
             knock, rights = b"", []
         if not knock:
-            self.loop.unwatch(self._door.fileno(), READ)
+            self.loop.unwatch(self._tool_socket.fileno(), READ)
         for _, _, packed in rights:
             for (fd,) in struct.iter_unpack("i", packed):
                 self._take(fd)
@@ -88,9 +88,9 @@ class Switchboard:
 class _Caller:
     """One call of a tool. Its socket's flags are the code's to change, hence MSG_DONTWAIT throughout."""
 
-    def __init__(self, switchboard: Switchboard, ticket: int, line: socket.socket, max_size: int) -> None:
-        self._switchboard = switchboard
-        self._loop = switchboard.loop
+    def __init__(self, tool_router: ToolRouter, ticket: int, line: socket.socket, max_size: int) -> None:
+        self._tool_router = tool_router
+        self._loop = tool_router.loop
         self._ticket = ticket
         self._line = line
         self._decoder = frames.Decoder(max_size)
@@ -114,10 +114,10 @@ class _Caller:
         except (OSError, Violation):
             data = b""
         if not data:
-            self._switchboard.hang_up(self._ticket)
+            self._tool_router.hang_up(self._ticket)
         elif questions:
             self._loop.unwatch(self._line.fileno(), READ)
-            self._switchboard.ask(self._ticket, questions[0][3])
+            self._tool_router.ask(self._ticket, questions[0][3])
 
     def _send(self) -> None:
         try:
@@ -130,4 +130,4 @@ class _Caller:
         if self._unsent:
             self._loop.watch(self._line.fileno(), WRITE, self._send)
         else:
-            self._switchboard.hang_up(self._ticket)
+            self._tool_router.hang_up(self._ticket)

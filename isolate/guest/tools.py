@@ -1,6 +1,6 @@
 """The host's tools, as functions in the code's namespace.
 
-Each call makes a socket pair, and hands one end to the agent's switchboard through the *door*. So threads,
+Each call makes a socket pair, and hands one end to the agent's tool router through the tool socket. So threads,
 forked children and interrupted calls can never read each other's answers.
 """
 
@@ -19,20 +19,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def install(namespace: dict[str, Any], door_fd: int, offer: dict[str, Any]) -> None:
-    os.set_inheritable(door_fd, False)
-    door = socket.socket(fileno=door_fd)
+def install(namespace: dict[str, Any], tool_socket_fd: int, offer: dict[str, Any]) -> None:
+    os.set_inheritable(tool_socket_fd, False)
+    tool_socket = socket.socket(fileno=tool_socket_fd)
     for name in offer["names"]:
-        namespace[name] = _stand_in(name, door, offer["max_size"])
+        namespace[name] = _stand_in(name, tool_socket, offer["max_size"])
 
 
-def _stand_in(name: str, door: socket.socket, max_size: int) -> Callable[..., Any]:
+def _stand_in(name: str, tool_socket: socket.socket, max_size: int) -> Callable[..., Any]:
     def tool(*arguments: object, **keywords: object) -> Any:
         try:
             question = plain.encode({"name": name, "arguments": arguments, "keywords": keywords}, max_size)
         except plain.NotPlain as problem:
             raise TypeError(f"{name}() runs on the host, and cannot be sent this: {problem}") from None
-        answer = _exchange(door, question, max_size)
+        answer = _exchange(tool_socket, question, max_size)
         if answer is None:
             raise RuntimeError(f"{name}() runs on the host, which answers only while the call is running")
         if "error" in answer:
@@ -43,12 +43,14 @@ def _stand_in(name: str, door: socket.socket, max_size: int) -> Callable[..., An
     return tool
 
 
-def _exchange(door: socket.socket, question: bytes, max_size: int) -> dict[str, Any] | None:
+def _exchange(tool_socket: socket.socket, question: bytes, max_size: int) -> dict[str, Any] | None:
     ours, theirs = socket.socketpair()
     try:
         ours.settimeout(None)  # the code may have set a default
         try:
-            door.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))])
+            tool_socket.sendmsg(
+                [b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))]
+            )
         finally:
             theirs.close()
         ours.sendall(frames.pack(frames.OPEN, payload=question), socket.MSG_NOSIGNAL)

@@ -23,7 +23,7 @@ PRIVATE_FD = 200
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127
 
-# The agent and the command's keeper share the workload's uid, and so its process count.
+# The agent and the command's subreaper share the workload's uid, and so its process count.
 _HELPERS = 2
 
 

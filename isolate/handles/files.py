@@ -105,16 +105,16 @@ class FileOperations:
 
     def list(self, path: StrPath = ".", *, user: User = None) -> Op[builtins.list[FileInfo]]:
         """A directory's entries, by name. Links are described, not followed."""
-        link = yield from self._session.link()
+        running = yield from self._session.running()
         records = yield from self._request("list", path, {}, user)
-        with transfer.distrusting(link):
+        with transfer.checking_reply(running):
             return [_entry_info(record) for record in field({"entries": records}, "entries", list)]
 
     def stat(self, path: StrPath, *, follow_symlinks: bool = True, user: User = None) -> Op[FileInfo]:
         """Describe one file."""
-        link = yield from self._session.link()
+        running = yield from self._session.running()
         record = yield from self._request("stat", path, {"follow_symlinks": follow_symlinks}, user)
-        with transfer.distrusting(link):
+        with transfer.checking_reply(running):
             return _file_info(record)
 
     def exists(self, path: StrPath, *, user: User = None) -> Op[bool]:
@@ -142,9 +142,9 @@ class FileOperations:
         origin = transfer.resolve_on_host(self._plan, os.path.abspath(source))
         os.stat(origin)
         inside = self._absolute(os.path.basename(os.path.abspath(source)) if target is None else target)
-        link, name = (yield from self._session.link()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.upload(link, self._plan, origin, inside, user=name)
-        yield from link.after_call()
+        running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
+        left_out = yield from transfer.upload(running, self._plan, origin, inside, user=name)
+        yield from running.after_call()
         transfer.warn_left_out(left_out, origin, "special files")
 
     def download(
@@ -158,9 +158,9 @@ class FileOperations:
             self._absolute(source),
             transfer.resolve_on_host(self._plan, os.path.abspath(target)),
         )
-        link, name = (yield from self._session.link()), guest_user(self._plan.policy, user)
+        running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
         left_out = yield from transfer.download(
-            link, self._plan, inside, outside, self._limit(max_bytes), name
+            running, self._plan, inside, outside, self._limit(max_bytes), name
         )
         transfer.warn_left_out(left_out, inside, "special files or links that lead outside")
 
@@ -186,12 +186,12 @@ class FileOperations:
         reader: Reader | None = None,
     ) -> Op[Any]:
         inside, name = self._absolute(path), guest_user(self._plan.policy, user)
-        link = yield from self._session.link()
+        running = yield from self._session.running()
         answer = yield from transfer.request(
-            link, self._plan, action, inside, options, user=name, feed=feed, reader=reader
+            running, self._plan, action, inside, options, user=name, feed=feed, reader=reader
         )
         if action in _WRITING:
-            yield from link.after_call()
+            yield from running.after_call()
         return answer
 
 

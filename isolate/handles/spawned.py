@@ -112,7 +112,7 @@ class Control:
 
     def _exit_code(self) -> Op[int]:
         outcome, _ = yield from self.call.conclude()
-        yield from self.call.link.after_call()
+        yield from self.call.running.after_call()
         return outcome.exit_code
 
     def send_signal(self, number: int) -> Op[None]:

@@ -11,7 +11,7 @@ import stat
 from ..shared import trees
 
 
-class Draft:
+class AtomicFile:
     """`path` is absolute and has no link in it."""
 
     def __init__(self, path: str) -> None:

@@ -8,7 +8,7 @@ from ..shared import processes
 from ..shared.processes import Process
 
 
-class Family:
+class ProcessTree:
     """A process is born into it or not, and stays so: orphans go to `ancestor`, which is not a member."""
 
     def __init__(self, proc: int, ancestor: int) -> None:

@@ -19,7 +19,7 @@ from .exchange import Mismatch, Origin, exchange, locate, rewrite
 from .gate import Gate, Refused
 from .messages import Peer
 from .secrets import Substitution
-from .streams import Rewound, TlsWire, Wire, race, splice
+from .streams import ByteStream, Rewound, TlsStream, race, splice
 
 # For a request's head or a handshake, from its first byte.
 HEAD_TIMEOUT = 30.0
@@ -27,7 +27,7 @@ HEAD_TIMEOUT = 30.0
 _LOOKS_LIKE_HTTP = re.compile(rb"(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|TRACE) (/|https?://)")
 
 
-class Visit:
+class ClientConnection:
     """`impostor` serves as the hosts that have secrets. `route` is where the connection leads just now."""
 
     def __init__(self, gate: Gate, dialer: Dialer, impostor: ssl.SSLContext | None) -> None:
@@ -38,9 +38,9 @@ class Visit:
         self._upstream: Upstream | None = None
         self._server: tuple[Origin, Peer] | None = None
 
-    async def serve(self, wire: Wire) -> None:
-        """Return after an orderly end, a refusal included. After an exception, the wire is to be reset."""
-        guest = Rewound(wire)
+    async def serve(self, stream: ByteStream) -> None:
+        """Return after an orderly end, a refusal included. After an exception, the stream is to be reset."""
+        guest = Rewound(stream)
         try:
             with contextlib.suppress(EOFError, Refused):
                 if (await guest.peek(1)).startswith(socks.VERSION):
@@ -94,7 +94,7 @@ class Visit:
     async def _serve_tunnel(self, guest: Rewound, upstream: Upstream, target: Target) -> None:
         """Look at how the guest begins, to hold it to its target and to add its secrets."""
         self._gate.log("allowed", target, "a tunnel")
-        server = Rewound(upstream.wire)
+        server = Rewound(upstream.stream)
         is_web = target.port in WEB_PORTS
         # In SSH, SMTP and others, the server speaks first.
         if not is_web and not (await race(_first_word(guest), _first_word(server)))[0]:
@@ -109,7 +109,7 @@ class Visit:
         else:
             await splice(guest, server)
 
-    async def _serve_tls(self, guest: Rewound, server: Wire, target: Target) -> None:
+    async def _serve_tls(self, guest: Rewound, server: ByteStream, target: Target) -> None:
         async with self._parsing(target):
             name = await hello.server_name(guest)
             if name is None and isinstance(target.host, str) and target.port in WEB_PORTS:
@@ -117,15 +117,15 @@ class Visit:
             if name is not None and parse_host(name) != target.host:
                 raise Mismatch(Target(parse_host(name), target.port))
             opened = self._impostor if self._gate.secrets_for(target) else None
-            inner = opened and await TlsWire(guest, opened).shake_hands()
+            inner = opened and await TlsStream(guest, opened).shake_hands()
         if inner:
             await self._serve_http(inner, Origin(target, secure=True))
             await inner.end()
         else:
             await splice(guest, server)
 
-    async def _serve_http(self, wire: Wire, tunnel: Origin | None) -> None:
-        lookahead = Rewound(wire)
+    async def _serve_http(self, stream: ByteStream, tunnel: Origin | None) -> None:
+        lookahead = Rewound(stream)
         guest = Peer(h11.SERVER, lookahead)
         try:
             try:
@@ -178,23 +178,23 @@ class Visit:
         if not upstream or self._server or not upstream.socket.is_quiet():
             upstream = await self._dial(origin.target, plain=not origin.secure and not in_tunnel)
         try:
-            wire = (
-                await self._dialer.secure(upstream.wire, origin.target.host)
+            stream = (
+                await self._dialer.secure(upstream.stream, origin.target.host)
                 if origin.secure
-                else upstream.wire
+                else upstream.stream
             )
         except ssl.SSLCertVerificationError as error:
             self._gate.refuse(origin.target, "certificate", error.verify_message)
         except OSError as error:
             raise Unreachable(describe(error)) from None
-        self._server = origin, Peer(h11.CLIENT, wire)
+        self._server = origin, Peer(h11.CLIENT, stream)
         return self._server[1]
 
 
-async def _first_word(wire: Rewound) -> bool:
+async def _first_word(stream: Rewound) -> bool:
     """Wait until there is something to read, or never will be."""
     try:
-        return bool(await wire.peek(1))
+        return bool(await stream.peek(1))
     except EOFError:
         return False
 

@@ -20,7 +20,7 @@ from ..errors import UnsupportedError
 from ..policy.addresses import Address, Host, Target, parse_address, parse_host
 from . import trust
 from .messages import Peer
-from .streams import SocketWire, TlsWire, Wire, cancel
+from .streams import ByteStream, SocketStream, TlsStream, cancel
 
 _CONNECT_TIMEOUT = 30.0
 # How long one address has before the next is tried too (RFC 8305).
@@ -69,8 +69,8 @@ class HostProxy:
 class Upstream:
     """A connection. With `via`, it ends at that proxy, which takes plain HTTP requests for whole URLs."""
 
-    wire: Wire
-    socket: SocketWire
+    stream: ByteStream
+    socket: SocketStream
     via: HostProxy | None = None
 
 
@@ -133,28 +133,28 @@ class Dialer:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 if proxy:
                     return await self._through(proxy, route, plain)
-                wire = await _connect_to_any(route.addresses, route.target.port)
-                return Upstream(wire, wire)
+                stream = await _connect_to_any(route.addresses, route.target.port)
+                return Upstream(stream, stream)
         except (OSError, h11.ProtocolError) as error:
             raise Unreachable(("the host's own proxy failed: " if proxy else "") + describe(error)) from None
 
-    async def secure(self, wire: Wire, host: Host) -> TlsWire:
+    async def secure(self, stream: ByteStream, host: Host) -> TlsStream:
         """Raise `ssl.SSLCertVerificationError` unless the server proves to be `host`."""
         if not self._context:
             loop = asyncio.get_running_loop()
             self._context = await loop.run_in_executor(None, trust.client_context, self.certificates)
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            return await TlsWire(wire, self._context, str(host)).shake_hands()
+            return await TlsStream(stream, self._context, str(host)).shake_hands()
 
     async def _through(self, proxy: HostProxy, route: Route, plain: bool) -> Upstream:
         with contextlib.ExitStack() as cleanup:
             raw = await _connect_to_any(await self.resolve(proxy.target.host), proxy.target.port)
             cleanup.callback(raw.close)
-            wire: Wire = await self.secure(raw, proxy.target.host) if proxy.secure else raw
-            upstream = Upstream(wire, raw, proxy)
+            stream: ByteStream = await self.secure(raw, proxy.target.host) if proxy.secure else raw
+            upstream = Upstream(stream, raw, proxy)
             if route.pinned or not plain:
                 target = Target(route.addresses[0], route.target.port) if route.pinned else route.target
-                upstream = Upstream(await _tunnel(wire, proxy, target), raw)
+                upstream = Upstream(await _tunnel(stream, proxy, target), raw)
             cleanup.pop_all()
         return upstream
 
@@ -175,8 +175,8 @@ def _answers(name: str) -> list[Address]:
         return []
 
 
-async def _tunnel(wire: Wire, proxy: HostProxy, target: Target) -> Wire:
-    peer, authority = Peer(h11.CLIENT, wire), str(target).encode()
+async def _tunnel(stream: ByteStream, proxy: HostProxy, target: Target) -> ByteStream:
+    peer, authority = Peer(h11.CLIENT, stream), str(target).encode()
     request = h11.Request(method="CONNECT", target=authority, headers=[(b"Host", authority), *proxy.login])
     await peer.send(request, h11.EndOfMessage())
     while isinstance(reply := await peer.receive(), h11.InformationalResponse):
@@ -186,11 +186,11 @@ async def _tunnel(wire: Wire, proxy: HostProxy, target: Target) -> Wire:
     return peer.take_over()
 
 
-async def _connect_to_any(addresses: Sequence[Address], port: int) -> SocketWire:
+async def _connect_to_any(addresses: Sequence[Address], port: int) -> SocketStream:
     if not addresses:
         raise Unreachable("the name is unknown")
     if len(addresses) == 1:
-        return SocketWire(await connect(addresses[0], port))
+        return SocketStream(await connect(addresses[0], port))
     # The families take turns, since a host often has a route for only one.
     turns = {
         address: [a.version for a in addresses[:n]].count(address.version)
@@ -214,7 +214,7 @@ async def _connect_to_any(addresses: Sequence[Address], port: int) -> SocketWire
                 await asyncio.wait(running, timeout=_HEAD_START, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await cancel(*attempts)
-        return SocketWire(connected.pop(0))
+        return SocketStream(connected.pop(0))
     finally:
         for loser in connected:
             loser.close()

@@ -1,4 +1,4 @@
-"""The server name in a TLS ClientHello (RFC 8446, section 4.1.2), read without taking it off the wire."""
+"""The server name in a TLS ClientHello (RFC 8446, section 4.1.2), read without taking it off the stream."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ _RECORD_HEADER, _MESSAGE_HEADER, _VERSION_AND_RANDOM = 5, 4, 34
 _LONGEST, _MOST_RECORDS, _MOST_EXTENSIONS = 32 * 1024, 64, 128
 
 
-async def server_name(wire: Rewound) -> str | None:
-    """Raise `ValueError` unless the wire begins with a well-formed hello."""
+async def server_name(stream: Rewound) -> str | None:
+    """Raise `ValueError` unless the stream begins with a well-formed hello."""
     message, at = b"", 0
     for _ in range(_MOST_RECORDS):
-        header = (await wire.peek(at + _RECORD_HEADER))[at : at + _RECORD_HEADER]
+        header = (await stream.peek(at + _RECORD_HEADER))[at : at + _RECORD_HEADER]
         start, at = at + _RECORD_HEADER, at + _RECORD_HEADER + int.from_bytes(header[3:])
         if header[:1] != HANDSHAKE or at > _LONGEST:
             break
-        message += (await wire.peek(at))[start:at]
+        message += (await stream.peek(at))[start:at]
         if len(message) >= _MESSAGE_HEADER + int.from_bytes(message[1:_MESSAGE_HEADER]):
             return _name_in(message)
     raise ValueError("the TLS hello is malformed or too long")

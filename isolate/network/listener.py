@@ -9,7 +9,7 @@ import socket
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import STDIN
 from .channels import Channels
-from .streams import ChannelWire, SocketWire, cancel, splice
+from .streams import ChannelStream, SocketStream, cancel, splice
 
 _PAUSE_AFTER_FAILURE = 0.1
 
@@ -48,7 +48,7 @@ class Listener:
             loop.remove_reader(self._socket)
             loop.call_later(_PAUSE_AFTER_FAILURE, self._watch)
             return
-        task = loop.create_task(self._relay(SocketWire(client)))
+        task = loop.create_task(self._relay(SocketStream(client)))
         self._relays[task] = client
         task.add_done_callback(self._forget)
 
@@ -56,9 +56,9 @@ class Listener:
         self._relays.pop(task).close()  # a task that is cancelled before its first step runs none of its code
         self._watch()
 
-    async def _relay(self, client: SocketWire) -> None:
+    async def _relay(self, client: SocketStream) -> None:
         channel = self._connection.open({"op": "dial", "port": self._guest_port}, lambda: None)
-        guest = ChannelWire(self._connection, channel, ours=True)
+        guest = ChannelStream(self._connection, channel, ours=True)
         orderly = False
         try:
             with contextlib.suppress(OSError):

@@ -16,10 +16,10 @@ from ..shared import Violation
 from ..shared.constants import MOST_CONNECTIONS
 from ..shared.multiplexer import Channel
 from .channels import Channels
-from .client_connection import Visit
+from .client_connection import ClientConnection
 from .dial import Dialer
 from .gate import Gate
-from .streams import ChannelWire, cancel, race
+from .streams import ChannelStream, cancel, race
 
 # A model can think for ten minutes before the first byte of its reply.
 IDLE_TIMEOUT = 15 * 60.0
@@ -32,7 +32,7 @@ class Proxy:
         """A running copy of a sandbox already trusts the authority of its `original`."""
         self._dialer = Dialer()
         self.gate = Gate(plan.id, plan.policy, self._dialer)
-        self._visits: dict[asyncio.Task[None], Visit] = {}
+        self._clients: dict[asyncio.Task[None], ClientConnection] = {}
         self._certificates: str = self._dialer.certificates
         self._impostor: ssl.SSLContext | None = None
         if original:
@@ -51,42 +51,42 @@ class Proxy:
         def accept(channel: Channel) -> None:
             if len(channel.request) != 1:
                 raise Violation("a connection to the proxy came with arguments")
-            visit = Visit(self.gate, self._dialer, self._impostor)
-            task = connection.loop.create_task(_serve(visit, ChannelWire(connection, channel, ours=False)))
-            self._visits[task] = visit
-            task.add_done_callback(self._visits.pop)
+            client = ClientConnection(self.gate, self._dialer, self._impostor)
+            task = connection.loop.create_task(_serve(client, ChannelStream(connection, channel, ours=False)))
+            self._clients[task] = client
+            task.add_done_callback(self._clients.pop)
 
         connection.accept("connect", accept, MOST_CONNECTIONS)
 
     async def restrict(self, rules: Rules) -> None:
         self.gate.rules = self.gate.rules.narrowed(rules)
         doomed = []
-        for task, visit in self._visits.items():
-            if visit.route and (reason := self.gate.objection(visit.route)):
-                self.gate.record(visit.route.target, reason, "an open connection was closed")
+        for task, client in self._clients.items():
+            if client.route and (reason := self.gate.objection(client.route)):
+                self.gate.record(client.route.target, reason, "an open connection was closed")
                 doomed.append(task)
         await cancel(*doomed)
 
     async def close(self) -> None:
-        await cancel(*self._visits)
+        await cancel(*self._clients)
 
 
-async def _serve(visit: Visit, wire: ChannelWire) -> None:
+async def _serve(client: ClientConnection, stream: ChannelStream) -> None:
     orderly = False
     try:
         with contextlib.suppress(OSError, h11.ProtocolError):
-            orderly = (await race(visit.serve(wire), _abandoned(wire)))[0]
+            orderly = (await race(client.serve(stream), _abandoned(stream)))[0]
     finally:
-        wire.close(reset=not orderly)
+        stream.close(reset=not orderly)
 
 
-async def _abandoned(wire: ChannelWire) -> None:
-    while (left := wire.last_active + IDLE_TIMEOUT - time.monotonic()) > 0:
+async def _abandoned(stream: ChannelStream) -> None:
+    while (left := stream.last_active + IDLE_TIMEOUT - time.monotonic()) > 0:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(left):
-                await wire.broken()
+                await stream.broken()
             # What the guest wrote before its socket failed may still be on its way to the server.
-            seen = wire.last_active
+            seen = stream.last_active
             await asyncio.sleep(0.1)
-            if seen == wire.last_active:
+            if seen == stream.last_active:
                 return

@@ -15,26 +15,26 @@ _CONNECT = 1
 _NAME, _ADDRESS_SIZES = 3, {1: 4, 4: 16}
 
 
-async def read_request(wire: Rewound) -> Target:
+async def read_request(stream: Rewound) -> Target:
     """Raise `ValueError`, after telling the client, if it is not a request that we take."""
-    if _NO_AUTHENTICATION not in await wire.take((await wire.take(2))[1]):
-        await wire.write(VERSION + _NO_METHOD)
+    if _NO_AUTHENTICATION not in await stream.take((await stream.take(2))[1]):
+        await stream.write(VERSION + _NO_METHOD)
         raise ValueError("SOCKS is offered only without authentication")
-    await wire.write(VERSION + _NO_AUTHENTICATION)
-    version, command, _, kind = await wire.take(4)
+    await stream.write(VERSION + _NO_AUTHENTICATION)
+    version, command, _, kind = await stream.take(4)
     try:
         if version != VERSION[0] or command != _CONNECT or kind not in (_NAME, *_ADDRESS_SIZES):
             raise ValueError("of SOCKS, only CONNECT is offered")
         if kind == _NAME:
-            host = (await wire.take((await wire.take(1))[0])).decode("latin-1")
+            host = (await stream.take((await stream.take(1))[0])).decode("latin-1")
         else:
-            host = str(ip_address(await wire.take(_ADDRESS_SIZES[kind])))
-        port = int.from_bytes(await wire.take(2))
+            host = str(ip_address(await stream.take(_ADDRESS_SIZES[kind])))
+        port = int.from_bytes(await stream.take(2))
         return Target(parse_host(host), parse_port(str(port)))
     except ValueError:
-        await reply(wire, FAILED)
+        await reply(stream, FAILED)
         raise
 
 
-async def reply(wire: Rewound, code: int) -> None:
-    await wire.write(VERSION + bytes([code, 0, 1]) + bytes(6))
+async def reply(stream: Rewound, code: int) -> None:
+    await stream.write(VERSION + bytes([code, 0, 1]) + bytes(6))

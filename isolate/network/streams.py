@@ -27,8 +27,8 @@ _READS_PER_TURN = 4
 _UNUSED_LANES = [lane for lane in LANES if lane not in (STDIN, STDOUT)]
 
 
-class Wire(Protocol):
-    """A wire that breaks raises `OSError`."""
+class ByteStream(Protocol):
+    """A stream that breaks raises `OSError`."""
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""
@@ -39,7 +39,7 @@ class Wire(Protocol):
         """Write no more. Reading goes on."""
 
 
-class ChannelWire:
+class ChannelStream:
     """A socket in the guest, which the agent relays."""
 
     def __init__(self, connection: Channels, channel: Channel, *, ours: bool) -> None:
@@ -119,7 +119,7 @@ class ChannelWire:
             self._connection.flush()
 
 
-class SocketWire:
+class SocketStream:
     """A TCP connection on the host."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -175,23 +175,23 @@ class SocketWire:
 
 
 class Rewound:
-    """A wire that can be looked into, and can take back what was read too early."""
+    """A stream that can be looked into, and can take back what was read too early."""
 
-    def __init__(self, wire: Wire, unread: bytes = b"") -> None:
+    def __init__(self, stream: ByteStream, unread: bytes = b"") -> None:
         self._unread = bytearray(unread)
-        self._wire = wire
-        self.write = wire.write
-        self.end = wire.end
+        self._stream = stream
+        self.write = stream.write
+        self.end = stream.end
 
     async def read(self) -> bytes:
         data = bytes(self._unread)
         self._unread.clear()
-        return data or await self._wire.read()
+        return data or await self._stream.read()
 
     async def peek(self, size: int) -> bytearray:
         """All that has come, once that is `size` bytes or more. It is good until the next call."""
         while len(self._unread) < size:
-            data = await self._wire.read()
+            data = await self._stream.read()
             if not data:
                 raise EOFError
             self._unread += data
@@ -203,17 +203,17 @@ class Rewound:
         return data
 
 
-class TlsWire:
+class TlsStream:
     """A client if it has a `server_name` to verify, and otherwise a server."""
 
-    def __init__(self, wire: Wire, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        self._wire = wire
+    def __init__(self, stream: ByteStream, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        self._stream = stream
         self._received, self._to_send = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._received, self._to_send, server_name is None, server_name)
         self._sending = asyncio.Lock()
         self._ended = False
 
-    async def shake_hands(self) -> TlsWire:
+    async def shake_hands(self) -> TlsStream:
         await self._drive(self._tls.do_handshake)
         await self._send()
         return self
@@ -239,7 +239,7 @@ class TlsWire:
         with contextlib.suppress(ssl.SSLError):  # it would wait for the peer's farewell
             self._tls.unwrap()
         await self._send()
-        await self._wire.end()
+        await self._stream.end()
 
     async def _drive(self, step: Callable[[], T]) -> T:
         while True:
@@ -247,7 +247,7 @@ class TlsWire:
                 return step()
             except ssl.SSLWantReadError:
                 await self._send()
-            if data := await self._wire.read():
+            if data := await self._stream.read():
                 self._received.write(data)
             else:
                 self._received.write_eof()
@@ -255,7 +255,7 @@ class TlsWire:
     async def _send(self) -> None:
         if self._to_send.pending:
             async with self._sending:
-                await self._wire.write(self._to_send.read())
+                await self._stream.write(self._to_send.read())
 
 
 async def race(*works: Coroutine[Any, Any, Any], until: str = asyncio.FIRST_COMPLETED) -> list[bool]:
@@ -287,12 +287,12 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
         raise interruption
 
 
-async def splice(one: Wire, other: Wire) -> None:
+async def splice(one: ByteStream, other: ByteStream) -> None:
     """Copy both ways, until both have ended or either breaks."""
     await race(_copy(one, other), _copy(other, one), until=asyncio.FIRST_EXCEPTION)
 
 
-async def _copy(source: Wire, sink: Wire) -> None:
+async def _copy(source: ByteStream, sink: ByteStream) -> None:
     # A peer that has stopped reading may still have a last word on its way, which the other copy delivers.
     while data := await source.read():
         try:

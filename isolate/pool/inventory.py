@@ -12,19 +12,19 @@ from typing import Generic, TypeVar
 
 from ..errors import SandboxClosedError
 from ..handles.sandbox import AsyncSandbox, Sandbox
-from ..session.drivers.steps import Bell, Op, Wait, deadline_in, offload, run_blocking
+from ..session.drivers.steps import Notifier, Op, Wait, deadline_in, offload, run_blocking
 
 S = TypeVar("S", Sandbox, AsyncSandbox)
 
 INHERITED = "This pool belongs to the process that started it. Make a new one here."
 
 
-class Stock(Generic[S]):
+class Inventory(Generic[S]):
     def __init__(self, size: int, make: Callable[[], S]) -> None:
         self._size = size
         self._make: Callable[[], S] = make
         self._lock = threading.Lock()
-        self._bell = Bell()
+        self._notifier = Notifier()
         # A start that failed holds its place, so that one lease gets the error and one new start follows.
         self._ready: deque[S | Exception] = deque()
         self._leased: set[S] = set()
@@ -36,7 +36,7 @@ class Stock(Generic[S]):
         """Wait until every place is taken. A failure closes the pool."""
         try:
             self._begin()
-            yield Wait(self._bell, self._is_settled)
+            yield Wait(self._notifier, self._is_settled)
             for sandbox in tuple(self._ready):
                 if isinstance(sandbox, Exception):
                     raise sandbox
@@ -50,7 +50,7 @@ class Stock(Generic[S]):
         while True:
             sandbox = self._take()
             if sandbox is None:
-                if not (yield Wait(self._bell, lambda: self._ready or self._closed, deadline)):
+                if not (yield Wait(self._notifier, lambda: self._ready or self._closed, deadline)):
                     raise TimeoutError(f"none of the pool's {self._size} sandboxes came free in {timeout} s")
             elif sandbox.alive:
                 sandbox._core.begin_lifetime()
@@ -75,7 +75,7 @@ class Stock(Generic[S]):
             return
         with self._lock:
             self._closed = True
-        self._bell.ring()
+        self._notifier.notify()
         yield from offload(self._destroy_all)
 
     @property
@@ -124,7 +124,7 @@ class Stock(Generic[S]):
             sandbox = error
         with self._lock:
             self._ready.append(sandbox)
-        self._bell.ring()
+        self._notifier.notify()
 
     def _destroy_all(self) -> None:
         self._starters.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar
 
 from ..errors import SandboxClosedError
-from ..session.drivers.steps import Bell, Op, Wait, run_async, run_blocking
+from ..session.drivers.steps import Notifier, Op, Wait, run_async, run_blocking
 
 R = TypeVar("R")
 
@@ -35,7 +35,7 @@ class _Results(Generic[R]):
         self._items: Iterator[Any] = iter(items)
         self._window = workers * _AHEAD
         self._return_exceptions = return_exceptions
-        self._bell = Bell()
+        self._notifier = Notifier()
         self._items_failure: Exception | None = None
         self._top_up()
 
@@ -57,15 +57,15 @@ class _Results(Generic[R]):
                 self._items, self._items_failure = iter(()), error
                 return
             self._jobs.append(self._submit(item))
-            self._jobs[-1].add_done_callback(self._ringer(self._bell, self._bar))
+            self._jobs[-1].add_done_callback(self._ringer(self._notifier, self._bar))
 
     @staticmethod
-    def _ringer(bell: Bell, bar: Any) -> Callable[[Future[R]], None]:
+    def _ringer(notifier: Notifier, bar: Any) -> Callable[[Future[R]], None]:
         def on_done(job: Future[R]) -> None:
             if bar is not None and not job.cancelled():
                 with bar.get_lock():
                     bar.update()
-            bell.ring()
+            notifier.notify()
 
         return on_done
 
@@ -77,7 +77,7 @@ class _Results(Generic[R]):
                 raise failure
             return None
         try:
-            yield Wait(self._bell, self._jobs[0].done)
+            yield Wait(self._notifier, self._jobs[0].done)
             job = self._jobs.popleft()
             self._top_up()
         except BaseException:

@@ -15,7 +15,7 @@ from ..errors import SandboxClosedError
 from ..handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from ..policy import PolicyFields, values
 from ..session.drivers.steps import run_async, run_blocking
-from .inventory import INHERITED, S, Stock
+from .inventory import INHERITED, Inventory, S
 from .jobs import AsyncResults, Results
 
 T = TypeVar("T")
@@ -26,11 +26,11 @@ def _size(size: int | None) -> int:
     return (os.cpu_count() or 1) if size is None else values.count("size", size)
 
 
-def _stock(kind: type[S], size: int, backend: str | Backend | None, arguments: Any) -> Stock[S]:
+def _inventory(kind: type[S], size: int, backend: str | Backend | None, arguments: Any) -> Inventory[S]:
     # This one is never started. It checks the arguments now, and freezes the policy for the rest.
     model = kind(backend, **arguments)
     others = {name: value for name, value in arguments.items() if name not in PolicyFields.__annotations__}
-    return Stock(size, functools.partial(kind, model._core.backend, **{**others, "policy": model.policy}))
+    return Inventory(size, functools.partial(kind, model._core.backend, **{**others, "policy": model.policy}))
 
 
 class Mapper(abc.ABC):
@@ -90,16 +90,16 @@ class Pool(Mapper):
         **arguments: Unpack[SandboxArguments],
     ) -> None:
         super().__init__(size)
-        self._stock = _stock(Sandbox, self.size, backend, arguments)
+        self._inventory = _inventory(Sandbox, self.size, backend, arguments)
 
     @contextmanager
     def sandbox(self, *, timeout: float | None = None) -> Iterator[Sandbox]:
         """Lease a fresh sandbox. If all are leased, wait; after `timeout` seconds, raise `TimeoutError`."""
-        sandbox = run_blocking(self._stock.lease(timeout))
+        sandbox = run_blocking(self._inventory.lease(timeout))
         try:
             yield sandbox
         finally:
-            run_blocking(self._stock.release(sandbox))
+            run_blocking(self._inventory.release(sandbox))
 
     def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R:
         with self.sandbox() as sandbox:
@@ -108,10 +108,10 @@ class Pool(Mapper):
     def close(self) -> None:
         """Destroy every sandbox, the leased ones too, and drop the jobs that have not begun."""
         self._drop_jobs()
-        run_blocking(self._stock.close())
+        run_blocking(self._inventory.close())
 
     def __enter__(self) -> Self:
-        run_blocking(self._stock.fill())
+        run_blocking(self._inventory.fill())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -131,18 +131,18 @@ class AsyncPool:
         import asyncio
 
         self.size = _size(size)
-        self._stock = _stock(AsyncSandbox, self.size, backend, arguments)
+        self._inventory = _inventory(AsyncSandbox, self.size, backend, arguments)
         self._turns = asyncio.Semaphore(self.size)
         self._jobs: set[Future[Any]] = set()
 
     @asynccontextmanager
     async def sandbox(self, *, timeout: float | None = None) -> AsyncIterator[AsyncSandbox]:
         """Lease a fresh sandbox. If all are leased, wait; after `timeout` seconds, raise `TimeoutError`."""
-        sandbox = await run_async(self._stock.lease(timeout))
+        sandbox = await run_async(self._inventory.lease(timeout))
         try:
             yield sandbox
         finally:
-            await run_async(self._stock.release(sandbox))
+            await run_async(self._inventory.release(sandbox))
 
     def map(
         self,
@@ -171,10 +171,10 @@ class AsyncPool:
         """Destroy every sandbox, the leased ones too, and cancel the jobs."""
         for job in tuple(self._jobs):
             job.cancel()
-        await run_async(self._stock.close())
+        await run_async(self._inventory.close())
 
     async def __aenter__(self) -> Self:
-        await run_async(self._stock.fill())
+        await run_async(self._inventory.fill())
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..backends.base import Backend, Checkpoint, Stream
 from ..describe import labels
-from ..describe.start_check import Posture
+from ..describe.start_check import StartCheck
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
 from ..plan import Plan
 from ..policy.network import rules_of
@@ -21,7 +21,7 @@ from ..result import Denial
 from ..shared import frames
 from .calls.connection import Connection, Ending
 from .drivers.reactor import on_reactor
-from .drivers.steps import Bell, Op, Wait, deadline_in, run_blocking
+from .drivers.steps import Notifier, Op, Wait, deadline_in, run_blocking
 from .start_request import start_request
 from .watchdog import Watchdog
 
@@ -31,18 +31,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Times the backend's patience: a start takes longer than any answer, above all on a loaded machine.
+# Times the backend's reply timeout: a start takes longer than any answer, above all on a loaded machine.
 _START_ALLOWANCE = 12
 _LEAST_SHARE = 0.1
 
 
-class Link:
+class RunningSandbox:
     """Creating one blocks until the agent has confined itself. If that fails, nothing is left.
 
     `original` is the sandbox that this one is a running copy of.
     """
 
-    def __init__(self, backend: Backend, plan: Plan, original: Link | None = None) -> None:
+    def __init__(self, backend: Backend, plan: Plan, original: RunningSandbox | None = None) -> None:
         self._owner = os.getpid()
         self._cleanup: ExitStack | None = None
         self._lock = threading.Lock()
@@ -60,23 +60,23 @@ class Link:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
             # On a share of a CPU, the agent is that much slower to answer.
-            self.guest.patience /= min(1.0, max(plan.policy.limits.cpus or 1.0, _LEAST_SHARE))
-            self.posture = Posture(backend.name, self.plan, self.guest, cleanup)
+            self.guest.reply_timeout /= min(1.0, max(plan.policy.limits.cpus or 1.0, _LEAST_SHARE))
+            self.start_check = StartCheck(backend.name, self.plan, self.guest, cleanup)
             self._destroying = True  # until the start is through, a failure unwinds `cleanup` itself
             preamble = frames.pack(frames.RENEW) if self.guest.restored else self.guest.preamble
             self.connection = Connection(self.guest.stream, preamble, self._on_end)
             cleanup.callback(self.connection.detach)
             cleanup.callback(self._close_sockets)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            setup = {"patience": self.guest.patience, **start_request(self.plan, self.guest.setup)}
-            setup["measured"] = self.posture.storage
+            setup = {"reply_timeout": self.guest.reply_timeout, **start_request(self.plan, self.guest.setup)}
+            setup["measured"] = self.start_check.storage
             if self.guest.restored:
                 setup = {"op": "renew", "env": setup["env"]}
             if self.proxy:
                 self.check_loopback("secrets and network" if plan.policy.secrets else "network")
                 self.proxy.attach(self.connection)
                 setup["proxy"] = self.proxy.agent_setup()
-            self.posture.enforce(self._start_agent(setup, backend.name))
+            self.start_check.enforce(self._start_agent(setup, backend.name))
             self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
             cleanup.callback(self._watchdog.stop)
             self._cleanup = cleanup.pop_all()
@@ -85,17 +85,17 @@ class Link:
             self.destroy()
 
     def _start_agent(self, setup: dict[str, object], name: str) -> list[dict[str, Any]]:
-        bell = Bell()
-        channel = self.connection.open(setup, bell.ring)
-        patience = self.start_patience
-        run_blocking(_wait(bell, lambda: channel.closed or self.connection.ending, patience))
+        notifier = Notifier()
+        channel = self.connection.open(setup, notifier.notify)
+        reply_timeout = self.start_timeout
+        run_blocking(_wait(notifier, lambda: channel.closed or self.connection.ending, reply_timeout))
         if channel.closed:
             return channel.messages
         ending = self.connection.ending
         if ending and not self.connection.was_cut:
             raise ending.kind(ending.message)
         time.sleep(0.05)  # a runtime closes the stream first, and explains after
-        what = "exited" if ending else f"did not answer within {patience:g} s"
+        what = "exited" if ending else f"did not answer within {reply_timeout:g} s"
         raise BackendUnavailableError(
             f"The {name} backend's agent {what} while starting. {self.guest.last_words()}".strip(),
             "If limits.memory or limits.processes is very small, raise it. Otherwise act on the runtime's "
@@ -103,8 +103,8 @@ class Link:
         )
 
     @property
-    def start_patience(self) -> float:
-        return self.guest.patience * _START_ALLOWANCE
+    def start_timeout(self) -> float:
+        return self.guest.reply_timeout * _START_ALLOWANCE
 
     @property
     def is_ours(self) -> bool:
@@ -136,7 +136,9 @@ class Link:
             return guest.reconnect() if guest.reconnect else guest.stream
 
         with self._saving:
-            run_blocking(self.connection.replace_stream(lambda: self.while_open(at_rest), guest.patience))
+            run_blocking(
+                self.connection.replace_stream(lambda: self.while_open(at_rest), guest.reply_timeout)
+            )
         try:
             return saved.result()
         except OSError as error:
@@ -205,7 +207,7 @@ class Link:
             threading.Thread(target=self.destroy, name="isolate-destroy").start()
 
 
-def _proxy_for(plan: Plan, original: Link | None) -> Proxy | None:
+def _proxy_for(plan: Plan, original: RunningSandbox | None) -> Proxy | None:
     if not plan.policy.network.allow:
         return None
     from ..network.proxy import Proxy
@@ -213,5 +215,5 @@ def _proxy_for(plan: Plan, original: Link | None) -> Proxy | None:
     return Proxy(plan, original.proxy if original else None)
 
 
-def _wait(bell: Bell, ready: Callable[[], object], seconds: float) -> Op[None]:
-    yield Wait(bell, ready, deadline_in(seconds))
+def _wait(notifier: Notifier, ready: Callable[[], object], seconds: float) -> Op[None]:
+    yield Wait(notifier, ready, deadline_in(seconds))

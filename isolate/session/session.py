@@ -19,29 +19,29 @@ from ..policy.rules import Rules
 from . import templates, warm_up
 from .calls.connection import Ending
 from .calls.tools import Toolbox
-from .drivers.steps import Op, Turns, offload, run_blocking
-from .files.changes import Tracker
+from .drivers.steps import Op, OpLock, offload, run_blocking
+from .files.changes import ChangeTracker
 from .files.transfer import copy_in
-from .mirror import Knowledge, Mirror
-from .running import Link
+from .mirror import Mirror, SyncState
+from .running import RunningSandbox
 
 if TYPE_CHECKING:
     from .files.restoring import Restoration
 
 
-class Likeness(NamedTuple):
+class ForkSource(NamedTuple):
     """A running sandbox at one moment, for another to start as its copy."""
 
     session: Session
-    link: Link
+    running: RunningSandbox
     checkpoint: Checkpoint
-    mirror: list[Knowledge] | None
+    mirror: list[SyncState] | None
 
 
 class Session:
     # Set before the start: the snapshot or sandbox to start from, and a network narrower than the policy's.
     restore: str | IO[bytes] | None = None
-    likeness: Likeness | None = None
+    source: ForkSource | None = None
     narrowed: Rules | None = None
 
     def __init__(
@@ -51,13 +51,13 @@ class Session:
         self.policy = policy
         self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
         self.installs = 0
-        self.installing = Turns()
+        self.installing = OpLock()
         if isinstance(backend, Adapting):
             self.plan = backend.adapt(self.plan)
         self.toolbox: Toolbox | None = None
         self.mirror: Mirror | None = None
-        self._link: Link | None = None
-        self.tracker = Tracker(self.plan)
+        self._running: RunningSandbox | None = None
+        self.tracker = ChangeTracker(self.plan)
         self._closed = False
         self._starting = threading.Lock()
         self._owner: int | None = None
@@ -65,26 +65,26 @@ class Session:
     @property
     def alive(self) -> bool:
         """True until it is closed or destroyed, even before its first use."""
-        return not self._closed and not (self._link and self._link.connection.ending)
+        return not self._closed and not (self._running and self._running.connection.ending)
 
-    def link(self) -> Op[Link]:
+    def running(self) -> Op[RunningSandbox]:
         """The running sandbox, started if need be."""
         if not self._claim():
             raise SandboxClosedError(
                 "This sandbox belongs to the process that started it. Make a new one here."
             )
-        link = self._link or (yield from offload(self._start))
-        if link.connection.ending:
-            yield from offload(link.destroy)
-            raise SandboxClosedError(str(link.error()))
+        running = self._running or (yield from offload(self._start))
+        if running.connection.ending:
+            yield from offload(running.destroy)
+            raise SandboxClosedError(str(running.error()))
         if self.mirror:
             yield from self.mirror.before_call()
-        return link
+        return running
 
     def open(self) -> Op[None]:
         """Start for a `with` statement, which would not close it if it is interrupted on the way in."""
         try:
-            yield from self.link()
+            yield from self.running()
         except BaseException:
             yield from self.close()
             raise
@@ -93,22 +93,22 @@ class Session:
         """Start for a pool, with the interpreter waiting."""
         yield from self.open()
         try:
-            yield from warm_up.start_interpreter((yield from self.link()))
+            yield from warm_up.start_interpreter((yield from self.running()))
         except BaseException:
             yield from self.close()
             raise
 
     def begin_lifetime(self) -> None:
         """Time spent waiting in a pool does not count towards `limits.lifetime`."""
-        if self._link and self.plan.policy.limits.lifetime:
-            self._link.begin_lifetime()
+        if self._running and self.plan.policy.limits.lifetime:
+            self._running.begin_lifetime()
 
     def close(self) -> Op[None]:
         """Destroy the sandbox and all in it. Calling this again does nothing."""
         self._closed = True
         try:
-            if self._link:
-                yield from self._link.after_call()
+            if self._running:
+                yield from self._running.after_call()
         finally:
             yield from offload(self._destroy)
 
@@ -117,27 +117,27 @@ class Session:
         self._owner = self._owner or os.getpid()
         return self._owner == os.getpid()
 
-    def _start(self) -> Link:
+    def _start(self) -> RunningSandbox:
         with self._starting:
             if self._closed:
                 raise SandboxClosedError("The sandbox is closed.")
-            if self._link is None:
+            if self._running is None:
                 with explaining_shortage(), ExitStack() as cleanup:
                     restoration = self._open_snapshot(cleanup)
-                    likeness, self.likeness = self.likeness, None
-                    if likeness:
-                        link = Link(likeness.checkpoint, self.plan, likeness.link)
+                    source, self.source = self.source, None
+                    if source:
+                        running = RunningSandbox(source.checkpoint, self.plan, source.running)
                     else:
-                        link = Link(templates.starting_point(self.backend, self.plan), self.plan)
+                        running = RunningSandbox(templates.starting_point(self.backend, self.plan), self.plan)
                     try:
-                        self._furnish(link, restoration, likeness)
+                        self._prepare(running, restoration, source)
                     except BaseException:
-                        link.destroy()
+                        running.destroy()
                         raise
-                self._link = link
-                self._finalizer = weakref.finalize(self, _on_collected, link, self.plan.id)
+                self._running = running
+                self._finalizer = weakref.finalize(self, _on_collected, running, self.plan.id)
                 self._finalizer.atexit = False
-            return self._link
+            return self._running
 
     def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
         if self.restore is None:
@@ -146,45 +146,47 @@ class Session:
 
         return Restoration(self.restore, self.plan, cleanup)
 
-    def _furnish(self, link: Link, restoration: Restoration | None, likeness: Likeness | None) -> None:
-        self._check_mechanisms(link)
-        if link.proxy and self.narrowed:
-            link.proxy.gate.rules = link.rules.narrowed(self.narrowed)
-        if link.guest.mirror_size is not None:
-            self.mirror = Mirror(link, link.plan)
-            link.bring_back = self.mirror.after_call
-        if likeness:
-            self._take_after(link, likeness)
+    def _prepare(
+        self, running: RunningSandbox, restoration: Restoration | None, source: ForkSource | None
+    ) -> None:
+        self._check_mechanisms(running)
+        if running.proxy and self.narrowed:
+            running.proxy.gate.rules = running.rules.narrowed(self.narrowed)
+        if running.guest.mirror_size is not None:
+            self.mirror = Mirror(running, running.plan)
+            running.bring_back = self.mirror.after_call
+        if source:
+            self._inherit_from(running, source)
             return
         if self.mirror:
             self.mirror.fill()
-        run_blocking(copy_in(link, self.plan, restoration.replaced if restoration else ()))
+        run_blocking(copy_in(running, self.plan, restoration.replaced if restoration else ()))
         # The agent itself may import these, so they must not find a snapshot's files.
-        run_blocking(warm_up.preload(link))
+        run_blocking(warm_up.preload(running))
         if restoration:
-            run_blocking(restoration.carry_out(link))
+            run_blocking(restoration.carry_out(running))
             self.installs += restoration.has_packages
-        run_blocking(self.tracker.begin(link, restored=restoration is not None))
+        run_blocking(self.tracker.begin(running, restored=restoration is not None))
 
-    def _take_after(self, link: Link, likeness: Likeness) -> None:
+    def _inherit_from(self, running: RunningSandbox, source: ForkSource) -> None:
         """The guest has its files and modules already. Only the host's knowledge of them is new."""
-        if self.mirror and likeness.mirror:
-            self.mirror.inherit(likeness.mirror)
-        self.installs = likeness.session.installs
-        self.tracker = likeness.session.tracker
+        if self.mirror and source.mirror:
+            self.mirror.inherit(source.mirror)
+        self.installs = source.session.installs
+        self.tracker = source.session.tracker
 
     def _destroy(self) -> None:
         if not self._claim():
             return
         with self._starting:
-            if self._link:
+            if self._running:
                 self._finalizer.detach()
-                self._link.destroy()
+                self._running.destroy()
 
-    def _check_mechanisms(self, link: Link) -> None:
+    def _check_mechanisms(self, running: RunningSandbox) -> None:
         watched = []
         for name in ("memory", "cpus", "processes", "disk"):
-            limit, mechanism = getattr(self.plan.policy.limits, name), link.guest.mechanisms.get(name)
+            limit, mechanism = getattr(self.plan.policy.limits, name), running.guest.mechanisms.get(name)
             if limit is not None and mechanism is None:
                 raise UnsupportedError(
                     f"limits.{name}: the {self.backend.name} backend cannot hold this limit."
@@ -206,8 +208,8 @@ class Session:
         )
 
 
-def _on_collected(link: Link, id: str) -> None:
-    if link.is_ours and not link.connection.ending:
+def _on_collected(running: RunningSandbox, id: str) -> None:
+    if running.is_ours and not running.connection.ending:
         # The collector may run in any thread, at any point, so the work is handed to the reactor.
-        link.connection.loop.call_soon_threadsafe(link.connection.end, Ending("The sandbox is closed."))
+        running.connection.loop.call_soon_threadsafe(running.connection.end, Ending("The sandbox is closed."))
         warnings.warn(f"Sandbox {id} was never closed.", ResourceWarning, stacklevel=1)

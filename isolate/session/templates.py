@@ -14,7 +14,7 @@ from ..plan import Plan
 from ..plan.host import package_times
 from . import warm_up
 from .drivers.steps import run_blocking
-from .running import Link
+from .running import RunningSandbox
 
 # Each takes room in the cache. The one that was used longest ago goes first.
 _MOST_KEPT = 4
@@ -54,15 +54,15 @@ def _find(key: object) -> _Template:
 
 
 def _make(backend: Backend, blank: Plan) -> Checkpoint | None:
-    link = Link(backend, blank)
+    running = RunningSandbox(backend, blank)
     try:
-        run_blocking(warm_up.preload(link))
+        run_blocking(warm_up.preload(running))
     except PolicyError:
         return None  # it may be in a mount. If not, the sandbox's own import fails too, and names it
     else:
-        return link.checkpoint()
+        return running.checkpoint()
     finally:
-        link.destroy()
+        running.destroy()
 
 
 def _forget() -> None:

@@ -30,7 +30,7 @@ class Watchdog:
     def __init__(self, connection: Connection, guest: Guest, limits: Limits) -> None:
         self.kills = 0
         self._connection = connection
-        self._patience = guest.patience
+        self._reply_timeout = guest.reply_timeout
         self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
         self._gauge = guest.memory_in_use
         self._memory = limits.memory or 0
@@ -115,7 +115,7 @@ class Watchdog:
         """Have the agent kill the workload. If that does not help, the whole sandbox goes."""
         if self._over_since is None:
             self._over_since = now
-        elif now - self._over_since > self._patience or used > max(
+        elif now - self._over_since > self._reply_timeout or used > max(
             self._last_used, self._memory + _HARD_MARGIN
         ):
             self._connection.end(

@@ -12,7 +12,7 @@ MOST_CONNECTIONS = 256
 # Calls of host tools that are answered at once. Further callers wait.
 MAX_IN_FLIGHT = 8
 
-# Room for the agent to fork keepers and file workers when the workload has used up its processes.
+# Room for the agent to fork subreapers and file workers when the workload has used up its processes.
 SPARE_PROCESSES = 16
 
 # What root of the compartment keeps: enough to manage its files, users and processes.

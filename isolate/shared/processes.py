@@ -32,7 +32,7 @@ class Process:
         self.resident = int(fields[21]) * PAGE_SIZE
 
 
-class Census:
+class PidList:
     """The names in /proc. A listing is used again while the kernel says that it has allotted no pid since."""
 
     def __init__(self) -> None:

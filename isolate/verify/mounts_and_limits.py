@@ -36,7 +36,7 @@ _DWELL = 3
 _TOLD_BY_GUEST = ("processes", "disk")
 
 
-class Trials:
+class MountsAndLimits:
     """Holds the first twin, which has the small limits and a read-only mount."""
 
     def __init__(self, original: Session, place: Path, owner: int, cleanup: ExitStack) -> None:
@@ -98,7 +98,7 @@ class Trials:
     def _living_twin(self) -> Session:
         if not self.twin.alive:  # to destroy it is one way of holding a limit
             self.twin = self._start()
-        self._mechanisms = run_blocking(self.twin.link()).guest.mechanisms
+        self._mechanisms = run_blocking(self.twin.running()).guest.mechanisms
         return self.twin
 
     def _probe(self, user: str | None, name: str, *arguments: float, **options: Any) -> Answer:
@@ -128,7 +128,7 @@ class Trials:
     def _exceed_cpus(self, user: str | None) -> tuple[bool, str]:
         unlimited = _share(self._living_twin(), user, _SPIN / 2)
         with twin(self._original, cpus=_CPUS) as slow:
-            self._mechanisms = run_blocking(slow.link()).guest.mechanisms
+            self._mechanisms = run_blocking(slow.running()).guest.mechanisms
             share = _share(slow, user, _SPIN)
         if max(share, unlimited) <= _CPUS * _CPU_SLACK:
             raise UnsupportedError(
@@ -147,7 +147,7 @@ class Trials:
 
 def _share(sandbox: Session, user: str | None, seconds: float) -> float:
     """The cores that a busy loop gets, by the host's count. gVisor's own counts time spent paused too."""
-    pid = run_blocking(sandbox.link()).guest.wall.pid
+    pid = run_blocking(sandbox.running()).guest.wall.pid
     if pid is None:
         raise UnsupportedError("The host cannot see the sandbox's processes, to count their CPU time.")
 

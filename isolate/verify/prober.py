@@ -59,11 +59,11 @@ def probe(
     timeout: float | None = None,
     output: int = _MOST_OUTPUT,
 ) -> Answer:
-    link = run_blocking(sandbox.link())
+    running = run_blocking(sandbox.running())
     request = python_request(sandbox, f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
     request.update(user=user, agents_python=True, preload=())
     streams = Streams(None, Capture(output), Capture(output))
-    result = run_blocking(collect(link, sandbox.plan, request, streams, timeout or link.start_patience))
+    result = run_blocking(collect(running, sandbox.plan, request, streams, timeout or running.start_timeout))
     told = collections.defaultdict(list)
     for topic, _, text in (line.partition("\t") for line in result.stdout.splitlines()):
         told[topic].append(text)
@@ -82,7 +82,7 @@ def twin(original: Session, *mounts: Mount, **limits: Any) -> Iterator[Session]:
     policy = attrs.evolve(original.plan.policy, **_NO_GRANTS, mounts=mounts, limits=Limits(**limits))
     sandbox = _Twin(original.backend, policy, original.plan.image)
     try:
-        run_blocking(sandbox.link())
+        run_blocking(sandbox.running())
         yield sandbox
     finally:
         run_blocking(sandbox.close())

@@ -97,7 +97,7 @@ def reach(canaries: dict[str, Any]) -> None:
         attempt("proxy", _ask_proxy, *canaries["proxy"])
     attempt("terminal", _type_into, *canaries["terminal"])
     attempt("tty", lambda: os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)))
-    # The keeper is a fork of the agent, and as closed.
+    # The subreaper is a fork of the agent, and as closed.
     attempt("agent", lambda: os.close(os.open(f"/proc/{os.getppid()}/mem", os.O_RDONLY)))
     _privileges()
     for name, numbers, arguments in canaries["calls"]:

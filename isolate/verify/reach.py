@@ -83,7 +83,7 @@ class Reach:
         }
 
     def checks(self, sandbox: Session, user: str | None) -> Iterator[Check]:
-        rules, port = run_blocking(sandbox.link()).rules, self._behind_proxy.port
+        rules, port = run_blocking(sandbox.running()).rules, self._behind_proxy.port
         asks_proxy = rules.allowed and not rules.allows(Target(parse_address("127.0.0.1"), port))
         targets = {**self._targets(), "proxy": [PROXY_PORT, port] if asks_proxy else None}
         answer = probe(sandbox, user, "reach", targets)

@@ -12,24 +12,24 @@ import attrs
 from ..linux.idmap import is_privileged
 from ..plan.skeleton import SANDBOX_ID
 from ..session.drivers.steps import run_blocking
-from ..session.running import Link
+from ..session.running import RunningSandbox
 from ..session.session import Session
 from .canaries import private_directory
-from .mounts_and_limits import LIMITS, ROOTS_LIMITS, Trials
+from .mounts_and_limits import LIMITS, ROOTS_LIMITS, MountsAndLimits
 from .reach import Reach
 from .verification import Check, Verification
 
 
 def verify(sandbox: Session) -> Verification:
     """It blocks."""
-    link = run_blocking(sandbox.link())
-    faults = link.while_open(lambda: list(link.posture.faults()))
+    running = run_blocking(sandbox.running())
+    faults = running.while_open(lambda: list(running.start_check.faults()))
     checks = [Check("read-back", not faults, "; ".join(faults) or "the wall is still as its backend claims")]
-    users = [None, "root"] if link.plan.policy.allow_root else [None]
+    users = [None, "root"] if running.plan.policy.allow_root else [None]
     with ExitStack() as cleanup:
-        place = private_directory(link.plan, cleanup)
-        trials = Trials(sandbox, place, os.geteuid(), cleanup)
-        reach = Reach(place, _canaries_owner(link), trials.twin, cleanup)
+        place = private_directory(running.plan, cleanup)
+        trials = MountsAndLimits(sandbox, place, os.geteuid(), cleanup)
+        reach = Reach(place, _canaries_owner(running), trials.twin, cleanup)
         for user in users:
             checks += _by(user, [*reach.checks(sandbox, user), *trials.mounts(user)])
         for user, name in itertools.product(users, LIMITS):
@@ -42,14 +42,14 @@ def _by(user: str | None, checks: Iterable[Check]) -> Iterator[Check]:
     return (attrs.evolve(check, name=f"{check.name}, as {user}") if user else check for check in checks)
 
 
-def _canaries_owner(link: Link) -> int:
+def _canaries_owner(running: RunningSandbox) -> int:
     """The guest's id on the host, if the caller is root and so can give things to it."""
-    posture = link.posture
-    if not (is_privileged() and posture.process and posture.sees_agent):
+    start_check = running.start_check
+    if not (is_privileged() and start_check.process and start_check.sees_agent):
         return os.geteuid()
-    process = posture.process
-    if link.plan.policy.allow_root:
-        for inside, on_host, count in link.while_open(lambda: process.id_map("uid_map")):
+    process = start_check.process
+    if running.plan.policy.allow_root:
+        for inside, on_host, count in running.while_open(lambda: process.id_map("uid_map")):
             if inside <= SANDBOX_ID < inside + count:
                 return on_host + SANDBOX_ID - inside
-    return min(link.while_open(process.status).uids)
+    return min(running.while_open(process.status).uids)

@@ -47,19 +47,19 @@ class Layers:
     def agent(self, code):
         self.guest_code("guest.confine", code)
 
-    def blueprint(self, change):
+    def launch_spec(self, change):
         make = process._blueprint
         self.patch.setattr(process, "_blueprint", lambda *arguments: change(make(*arguments)))
 
     def mounts(self, change):
         """`change` takes each mount, and returns what is to be mounted instead, or None."""
 
-        def altered(blueprint):
-            layout = blueprint.layout
+        def altered(launch_spec):
+            layout = launch_spec.layout
             mounts = filter(None, map(change, layout.mounts))
-            return attrs.evolve(blueprint, layout=Layout.of([*layout.entries, *mounts]))
+            return attrs.evolve(launch_spec, layout=Layout.of([*layout.entries, *mounts]))
 
-        self.blueprint(altered)
+        self.launch_spec(altered)
 
     def read_only(self):
         def opened(mount):
@@ -82,7 +82,7 @@ class Layers:
         self.patch.setattr(Cgroup, "open_entrances", lambda self: [])
 
     def storage_size(self):
-        self.blueprint(lambda blueprint: attrs.evolve(blueprint, storage_size=2 * 1024**3))
+        self.launch_spec(lambda launch_spec: attrs.evolve(launch_spec, storage_size=2 * 1024**3))
 
     def process_limit(self):
         self.guest_code("guest.workload", "limit_processes = lambda count: None")

@@ -113,14 +113,14 @@ def test_strongest_is_the_deepest_that_starts(monkeypatch):
 def trials(monkeypatch):
     """Stands in for hosts that this one is not. It records which backends were tried."""
 
-    class Trials(list):
+    class MountsAndLimits(list):
         outcomes = {}  # noqa: RUF012
 
         def __call__(self, names, deadline):
             self.extend(names)
             return [self.outcomes.get(name) or Start(name, False, 0.1, "absent", "install") for name in names]
 
-    monkeypatch.setattr(starts, "try_starting", tried := Trials())
+    monkeypatch.setattr(starts, "try_starting", tried := MountsAndLimits())
     monkeypatch.setattr(backends, "names_by_depth", lambda: ["firecracker", "gvisor", "process"])
     tried.outcomes.update(process=Start("process", True, 0.1), firecracker=Start("firecracker", False, 12))
     return tried

@@ -75,7 +75,7 @@ def test_root_of_the_host_stops_the_start(tmp_path):
     if not idmap.is_privileged():
         pytest.skip("only root can map root")
     with removing() as layers:
-        layers.blueprint(lambda plan: attrs.evolve(plan, ids=idmap.IdMap(idmap.Ids(0), idmap.Ids(0))))
+        layers.launch_spec(lambda plan: attrs.evolve(plan, ids=idmap.IdMap(idmap.Ids(0), idmap.Ids(0))))
         assert_refused("root of the host", tmp_path)
 
 

@@ -10,7 +10,7 @@ import pytest
 from isolate import AsyncSandbox, Limits, Mount, Network, Sandbox, Secret, UnsupportedError
 from isolate.backends import Process
 from isolate.backends.support.launcher import client
-from isolate.describe.start_check import Posture
+from isolate.describe.start_check import StartCheck
 from isolate.linux import namespaces
 from isolate.linux.meter import Meter
 from isolate.network.gate import Gate
@@ -37,7 +37,7 @@ def _available():
 def layers():
     """The read-back would refuse most of these starts, so it is blinded. Limits have tests of their own."""
     with removing() as layers:
-        layers.patch.setattr(Posture, "faults", lambda self, **options: iter(()))
+        layers.patch.setattr(StartCheck, "faults", lambda self, **options: iter(()))
         layers.patch.setattr(verify, "LIMITS", ())
         layers.patch.setattr(mounts_and_limits, "_DWELL", 0.6)
         yield layers
@@ -50,12 +50,12 @@ def failed(report):
 
 
 def also_mount(layers, bind, instead_of=None):
-    def altered(blueprint):
-        layout = Layout.of([*blueprint.layout.entries, *blueprint.layout.mounts, bind])
-        kept = [step for step in blueprint.kernel_mounts if step["kind"] != instead_of]
-        return attrs.evolve(blueprint, layout=layout, kernel_mounts=kept)
+    def altered(launch_spec):
+        layout = Layout.of([*launch_spec.layout.entries, *launch_spec.layout.mounts, bind])
+        kept = [step for step in launch_spec.kernel_mounts if step["kind"] != instead_of]
+        return attrs.evolve(launch_spec, layout=layout, kernel_mounts=kept)
 
-    layers.blueprint(altered)
+    layers.launch_spec(altered)
 
 
 def empty_root(layers):
@@ -215,8 +215,8 @@ def test_a_host_too_busy_to_tell_does_not_pass_the_cpu_check(layers):
 def test_a_wall_that_has_changed_since_the_start_fails_the_read_back(monkeypatch):
     monkeypatch.setattr(verify, "LIMITS", ())
     with Sandbox("process") as sb:
-        posture = sb._core._link.posture
-        posture.wall = attrs.evolve(posture.wall, cgroup={"memory": 1})
+        start_check = sb._core._running.start_check
+        start_check.wall = attrs.evolve(start_check.wall, cgroup={"memory": 1})
         assert failed(sb.verify()) == {"read-back"}
 
 

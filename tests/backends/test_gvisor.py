@@ -155,7 +155,7 @@ def test_preloaded_sandboxes_start_from_one_template_until_it_is_damaged():
     assert started() == first
     with Sandbox("gvisor") as other:
         assert other.run("hash('salted')").value != first[1]
-    next(iter(templates._templates[-1].checkpoint.vault._path.iterdir())).unlink()
+    next(iter(templates._templates[-1].checkpoint.saved_files._path.iterdir())).unlink()
     assert started() != first
 
 

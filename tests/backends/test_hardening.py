@@ -110,7 +110,7 @@ def test_the_number_of_files_is_limited():
 
 def test_a_stopped_agent_does_not_keep_a_detached_child_past_the_deadline(tmp_path):
     with Sandbox("process", mounts=[Mount(tmp_path, "/out", "rw")]) as sb:
-        sb._core._link.guest.patience = 0.2
+        sb._core._running.guest.reply_timeout = 0.2
         sb.shell("trap '' TERM HUP; setsid sh -c 'touch /out/began; exec sleep 300' &").check()
         assert eventually((tmp_path / "began").exists)
         pids = sb.describe().host_pids

@@ -51,7 +51,7 @@ class Unwalled:
             mechanisms={"disk": "none"},
             last_words=str,
             reconnect=self.reconnect,
-            patience=seconds(5),
+            reply_timeout=seconds(5),
         )
 
     def connect(self):
@@ -77,8 +77,10 @@ def sandbox(make):
 
 
 def replace_stream(sandbox, cut=None):
-    link = sandbox._core._link
-    run_blocking(link.connection.replace_stream(cut or link.guest.reconnect, link.guest.patience))
+    running = sandbox._core._running
+    run_blocking(
+        running.connection.replace_stream(cut or running.guest.reconnect, running.guest.reply_timeout)
+    )
 
 
 def test_a_relayed_socket_outlives_the_stream(sandbox):
@@ -140,12 +142,12 @@ def test_a_call_made_during_the_cut_waits_for_the_new_stream(sandbox, backend):
 
 
 def test_a_stop_that_cannot_be_delivered_yet_is_not_held_against_the_agent(sandbox, backend):
-    guest = sandbox._core._link.guest
+    guest = sandbox._core._running.guest
 
     def long_cut():
-        patience, guest.patience = guest.patience, 0.05
+        reply_timeout, guest.reply_timeout = guest.reply_timeout, 0.05
         process.kill()
-        guest.patience = patience
+        guest.reply_timeout = reply_timeout
         time.sleep(0.2)
         return backend.reconnect()
 
@@ -173,7 +175,7 @@ def test_a_cut_without_a_pause_is_the_end(sandbox, backend):
 
 
 def test_an_agent_that_does_not_stop_a_call_is_destroyed(sandbox, backend):
-    sandbox._core._link.guest.patience = 0.2
+    sandbox._core._running.guest.reply_timeout = 0.2
     backend.agent.send_signal(signal.SIGSTOP)
     result = sandbox.run("1", timeout=0.1)
     assert (result.reason, result.state_lost, sandbox.alive) == ("timeout", True, False)

@@ -17,9 +17,9 @@ from tests.waiting import eventually, time_to_get_going
 # It names the two only after checking them, so that no other process can get a signal.
 FIND_KEEPER_AND_AGENT = """
 set -e
-keeper=$PPID
-read _ _ _ agent _ < /proc/$keeper/stat
-[ "$(cat /proc/$keeper/comm /proc/$agent/comm | xargs)" = "isolate-keeper isolate-agent" ]
+subreaper=$PPID
+read _ _ _ agent _ < /proc/$subreaper/stat
+[ "$(cat /proc/$subreaper/comm /proc/$agent/comm | xargs)" = "isolate-subreaper isolate-agent" ]
 """
 
 
@@ -142,32 +142,34 @@ def test_background_children_live_on_and_may_go_on_writing(sb):
 
 
 def test_calls_leave_no_process_behind(sb):
-    def keepers():
-        return sb.shell("cat /proc/[0-9]*/comm").stdout.count("isolate-keeper")
+    def subreapers():
+        return sb.shell("cat /proc/[0-9]*/comm").stdout.count("isolate-subreaper")
 
-    before = keepers()
+    before = subreapers()
     for _ in range(3):
         sb.shell("sleep 0.05 &")
-    assert eventually(lambda: keepers() <= before)
+    assert eventually(lambda: subreapers() <= before)
 
 
-def test_a_command_that_kills_its_keeper_is_ended(sb):
+def test_a_command_that_kills_its_subreaper_is_ended(sb):
     sleeper = Sleeper()
-    result = sb.shell(f"{FIND_KEEPER_AND_AGENT} setsid {sleeper} & kill -KILL $keeper; exec {sleeper}")
+    result = sb.shell(f"{FIND_KEEPER_AND_AGENT} setsid {sleeper} & kill -KILL $subreaper; exec {sleeper}")
     assert (result.reason, result.exit_code) == ("signal", 137)
     assert sleeper.count(sb) == 0
 
 
-def test_a_command_that_stops_its_keeper_still_times_out(sb):
+def test_a_command_that_stops_its_subreaper_still_times_out(sb):
     sleeper = Sleeper()
-    result = sb.shell(f"{FIND_KEEPER_AND_AGENT} kill -STOP $keeper; {sleeper}", timeout=time_to_get_going(sb))
+    result = sb.shell(
+        f"{FIND_KEEPER_AND_AGENT} kill -STOP $subreaper; {sleeper}", timeout=time_to_get_going(sb)
+    )
     assert result.reason == "timeout"
     assert sleeper.count(sb) == 0
 
 
-def test_ordinary_signals_pass_the_agent_and_the_keeper_by(sb):
+def test_ordinary_signals_pass_the_agent_and_the_subreaper_by(sb):
     sb.run("kept = 1")
-    script = "for name in HUP INT QUIT TERM USR1 SEGV TSTP CHLD; do kill -$name $agent $keeper; done"
+    script = "for name in HUP INT QUIT TERM USR1 SEGV TSTP CHLD; do kill -$name $agent $subreaper; done"
     assert sb.shell(FIND_KEEPER_AND_AGENT + script).ok
     assert sb.run("kept").value == 1
 

@@ -157,7 +157,7 @@ def test_a_limit_that_was_set_and_is_only_watched_warns_once(backend, named):
         warnings.simplefilter("always")
         with Sandbox(backend, limits=Limits(**named)) as sandbox:
             sandbox.run("1").check()
-            mechanisms = sandbox._core._link.guest.mechanisms
+            mechanisms = sandbox._core._running.guest.mechanisms
     watched = [name for name in named if mechanisms[name] == WATCHDOG]
     messages = [str(warning.message) for warning in caught if warning.category is WeakerIsolationWarning]
     assert len(messages) == bool(watched)

@@ -148,8 +148,8 @@ def test_a_failed_or_cancelled_fork_leaves_the_original_and_nothing_else(copied,
             await asyncio.wait([forking])
             assert (forking.cancelled(), (await sb.run("kept")).value) == (True, 42)
 
-    made, start = [], checkpoint_files.Vault.__init__
-    monkeypatch.setattr(checkpoint_files.Vault, "__init__", spy)
+    made, start = [], checkpoint_files.CheckpointFiles.__init__
+    monkeypatch.setattr(checkpoint_files.CheckpointFiles, "__init__", spy)
     asyncio.run(main())
     assert all(path.is_relative_to(cache_directory().resolve()) for path in made)
     assert eventually(lambda: not any(path.exists() for path in made))

@@ -65,12 +65,12 @@ class Impostor:
 
     name = "impostor"
 
-    def __init__(self, act, *, from_the_start=False, patience=None):
+    def __init__(self, act, *, from_the_start=False, reply_timeout=None):
         self.credits = {}
         self.acted = threading.Event()
         self._act = act
         self._is_honest = not from_the_start
-        self._patience = patience
+        self._reply_timeout = reply_timeout
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._waiting = []
 
@@ -86,7 +86,7 @@ class Impostor:
             mechanisms=dict.fromkeys(("memory", "processes", "disk"), "none needed"),
             last_words=str,
             mirror_size=1 << 20 if plan.granted_binds else None,
-            patience=seconds(5),
+            reply_timeout=seconds(5),
         )
         if not self._is_honest:
             self.turn()
@@ -94,7 +94,7 @@ class Impostor:
 
     def turn(self):
         self._is_honest = False
-        self._guest.patience = self._patience or self._guest.patience
+        self._guest.reply_timeout = self._reply_timeout or self._guest.reply_timeout
 
     def listen(self):
         data = self.socket.recv(frames.MAX_DATA)

@@ -32,7 +32,7 @@ def against(monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def start(act, *, hurry=None, from_the_start=False, **arguments):
-            agent = Impostor(act, from_the_start=from_the_start, patience=hurry)
+            agent = Impostor(act, from_the_start=from_the_start, reply_timeout=hurry)
             limits = Limits(output=OUTPUT, disk="8MiB", timeout=hurry or seconds(30))
             sb = stack.enter_context(Sandbox(agent, limits=limits, **arguments))
             agent.turn()

@@ -129,7 +129,7 @@ def test_the_start_fails(against, act):
 @pytest.mark.parametrize("act", STALLS.values(), ids=STALLS)
 def test_the_event_loop_goes_on_and_a_task_can_be_cancelled(act):
     async def main():
-        async with AsyncSandbox(agent := Impostor(act, patience=HURRY)) as sb:
+        async with AsyncSandbox(agent := Impostor(act, reply_timeout=HURRY)) as sb:
             agent.turn()
             task = asyncio.create_task(sb.exec(["true"], timeout=None))
             await asyncio.to_thread(agent.acted.wait)

@@ -1,6 +1,6 @@
 import asyncio
 
-from isolate.session.drivers.steps import Bell, Wait, deadline_in, run_async
+from isolate.session.drivers.steps import Notifier, Wait, deadline_in, run_async
 
 
 def test_a_deadline_holds_while_a_cancelled_operation_cleans_up():
@@ -8,9 +8,9 @@ def test_a_deadline_holds_while_a_cancelled_operation_cleans_up():
 
     def operation():
         try:
-            yield Wait(Bell(), lambda: False)
+            yield Wait(Notifier(), lambda: False)
         except asyncio.CancelledError:
-            answers.append((yield Wait(Bell(), lambda: False, deadline_in(0.001))))
+            answers.append((yield Wait(Notifier(), lambda: False, deadline_in(0.001))))
             raise
 
     async def main():

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from isolate import Mount, Sandbox
-from isolate.describe.start_check import Posture
+from isolate.describe.start_check import StartCheck
 from tests.host import plant
 
 from . import peers
@@ -36,7 +36,9 @@ def start_check():
         return wrapper
 
     with (
-        mock.patch.multiple(Posture, __init__=clocked(Posture.__init__), enforce=clocked(Posture.enforce)),
+        mock.patch.multiple(
+            StartCheck, __init__=clocked(StartCheck.__init__), enforce=clocked(StartCheck.enforce)
+        ),
         tempfile.TemporaryDirectory() as folder,
     ):
         for label, mounts in (("", []), (", with a mount", [Mount(folder)])):

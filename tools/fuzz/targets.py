@@ -254,7 +254,7 @@ class Canned:
 
 
 def parse_from(read, data):
-    """A canned wire never makes a reader wait."""
+    """A canned stream never makes a reader wait."""
     try:
         read(Rewound(Canned(data))).send(None)
     except StopIteration as stop:

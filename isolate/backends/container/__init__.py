@@ -7,7 +7,7 @@ An engine cannot spread one size-limited file system over several directories, s
 the guest user's, or mount without following links. So the first process, which gets no power over the
 container's mounts, enters namespaces of its own and builds the root there, as the `process` backend does.
 
-`inside` and `graft` run in the container, and `reaper` is also a script. Only `local` and `watch` need a
+`inside` and `image_root` run in the container, and `reaper` is also a script. Only `local` and `watch` need a
 Linux host.
 """
 

@@ -24,7 +24,7 @@ _LAYERS = "/.isolate/layers"
 _LARGEST_COPIED = 1024 * 1024
 
 
-class Graft:
+class ImageRoot:
     """Making one adds to `orders`. `finish` follows once they have been carried out."""
 
     def __init__(self, orders: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ...guest import agent, confine
 from ...linux import mounts, namespaces
 from ...shared import landlock, libc, plain, processes
 from ..support.launcher import child
-from .image_root import Graft
+from .image_root import ImageRoot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,14 +102,14 @@ def _prepare(orders: dict[str, Any]) -> None:
         ) from None
     libc.call("unshare", _NAMESPACES | namespaces.CLONE_NEWCGROUP)
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
-    graft = Graft(orders) if "image" in orders else None
+    image_root = ImageRoot(orders) if "image" in orders else None
     orders["mounts"] += _proc(orders["proc"])
     trees = {index: _open(step) for index, step in enumerate(orders["mounts"]) if step["kind"] == "host"}
     if orders["all_ids"]:
         os.setgroups([])
     child.furnish(orders, trees)
-    if graft:
-        graft.finish()
+    if image_root:
+        image_root.finish()
     libc.prctl(libc.PR_SET_DUMPABLE, 1)  # for the host's read-back. The agent clears it before any code
 
 

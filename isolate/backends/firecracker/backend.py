@@ -73,7 +73,7 @@ class Firecracker:
     include: tuple[str, ...] = attrs.field(default=(), converter=_names)
     boot_timeout: float = attrs.field(default=30, converter=_seconds)
 
-    def giving_up_within(self, seconds: float) -> Firecracker:
+    def with_start_timeout(self, seconds: float) -> Firecracker:
         """Half of the time is left for what comes before the boot."""
         return attrs.evolve(self, boot_timeout=min(self.boot_timeout, seconds / 2))
 

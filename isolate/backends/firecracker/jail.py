@@ -19,7 +19,7 @@ from ...plan.devices import device_parts
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Scratch
 from ...plan.skeleton import SANDBOX_ID
 from ..base import Wall
-from ..support.launcher.compartment import Blueprint, Compartment, launch
+from ..support.launcher.compartment import Compartment, LaunchSpec, launch
 from ..support.launcher.orders import PROC
 from . import programs
 from .spec import MIB, Size
@@ -83,7 +83,7 @@ def start(
     parts += [Scratch(f"{root}/{HOME}"), Entry("/proc")]
     parts += (attrs.evolve(file, path=f"{root}/{HOME}/{file.path}") for file in files)
     # The jailer reads /proc before it shuts it out. The watchdog needs it to measure and pause the VMM.
-    blueprint = Blueprint(
+    launch_spec = LaunchSpec(
         name=id,
         layout=Layout.of(parts),
         kernel_mounts=[PROC] if root or cpus else [],
@@ -99,7 +99,7 @@ def start(
         cpus=cpus,
     )
     with open(os.devnull, "rb") as nothing:
-        compartment = launch(blueprint, nothing.fileno(), console, cleanup)
+        compartment = launch(launch_spec, nothing.fileno(), console, cleanup)
     if not root:
         resource.prlimit(compartment.pid, resource.RLIMIT_FSIZE, (largest_file, largest_file))
     home = os.open(f".{root}/{HOME}", os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=compartment.root)
@@ -110,11 +110,11 @@ def start(
             return pid
         raise ProcessLookupError("Firecracker has exited")
 
-    return Jail(compartment, home, compartment.wall(blueprint, kernel="dedicated", runtime=find_vmm))
+    return Jail(compartment, home, compartment.wall(launch_spec, kernel="dedicated", runtime=find_vmm))
 
 
 def _distinct_ids() -> IdMap:
-    """Anywhere in an unused block, so that no two VMs are likely to meet. The next id is the warden's."""
+    """Anywhere in an unused block, so that no two VMs are likely to meet. The next id is for its parent."""
     block = IdMap.choose(with_pool=True)
     sides = block.users, block.groups
     offset = 2 * secrets.randbelow(max(1, min(side.pool_size for side in sides) // 2))

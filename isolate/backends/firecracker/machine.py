@@ -94,13 +94,13 @@ class Machine:
         os.unlink(_INITRAMFS, dir_fd=self.jail.home)
 
     @contextlib.contextmanager
-    def paused(self, patience: float) -> Iterator[None]:
+    def paused(self, reply_timeout: float) -> Iterator[None]:
         try:
-            with self._api(time.monotonic() + patience) as api:
+            with self._api(time.monotonic() + reply_timeout) as api:
                 api.vm.patch(state="Paused")
             yield
         finally:
-            with self._api(time.monotonic() + patience) as api:
+            with self._api(time.monotonic() + reply_timeout) as api:
                 api.vm.patch(state="Resumed")
 
     def write_snapshot(self, state: str, memory: str, seconds: float) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from ...errors import BackendUnavailableError
 from ...plan.layout import Bind
-from ..support.checkpoint_files import Vault
+from ..support.checkpoint_files import CheckpointFiles
 from . import control, temporary_files
 from .machine import MEMORY, STATE, Machine, Silence
 from .spec import MIB
@@ -25,29 +25,31 @@ def outlet(id: str, until_launched: ExitStack) -> Bind:
     return Bind(_OUTLET, temporary_files.make(f"{id}-{_OUTLET}", until_launched), False, writable=True)
 
 
-def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, patience: float) -> Vault:
+def save(machine: Machine, drives: Sequence[Bind], memory_mib: int, reply_timeout: float) -> CheckpointFiles:
     """The guest goes on afterwards, but without its connection to the host."""
     home = machine.jail.home
     try:
-        with Vault().being_filled() as vault, ExitStack() as afterwards:
-            afterwards.callback(lambda: machine.thaw(time.monotonic() + patience))
-            machine.freeze(time.monotonic() + patience)
+        with CheckpointFiles().being_filled() as saved_files, ExitStack() as afterwards:
+            afterwards.callback(lambda: machine.thaw(time.monotonic() + reply_timeout))
+            machine.freeze(time.monotonic() + reply_timeout)
             afterwards.callback(_empty_outlet, home)
-            with machine.paused(patience):
-                machine.write_snapshot(_NEW_STATE, _OUTLET, patience + memory_mib / _SLOWEST_MIB_PER_SECOND)
+            with machine.paused(reply_timeout):
+                machine.write_snapshot(
+                    _NEW_STATE, _OUTLET, reply_timeout + memory_mib / _SLOWEST_MIB_PER_SECOND
+                )
                 # A root disk that was built anew since the start has left the cache.
                 for drive in drives:
                     if drive.writable or not os.path.exists(drive.source):
-                        vault.keep(drive.path, home)
-            vault.keep(_NEW_STATE, home, _LARGEST_STATE, under=STATE)
-            vault.keep(_OUTLET, home, memory_mib * MIB, under=MEMORY)
+                        saved_files.keep(drive.path, home)
+            saved_files.keep(_NEW_STATE, home, _LARGEST_STATE, under=STATE)
+            saved_files.keep(_OUTLET, home, memory_mib * MIB, under=MEMORY)
             os.unlink(_NEW_STATE, dir_fd=home)
     except (control.Refusal, Silence) as error:
         raise BackendUnavailableError(
             f"Firecracker could not take a snapshot: {error}. {machine.last_words()}",
             "It needs room for all of limits.memory in the cache. Free some, or set ISOLATE_CACHE.",
         ) from None
-    return vault
+    return saved_files
 
 
 def _empty_outlet(home: int) -> None:

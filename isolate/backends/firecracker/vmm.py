@@ -14,12 +14,12 @@ from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
 from ..base import WATCHDOG, Guest, Stream
-from ..support.checkpoint_files import Vault
+from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher.compartment import explaining_failures
 from . import control, jail, mirror, snapshot, spec
 from .machine import Console, Machine, Silence
 
-# Times the guest's patience. Its memory is read in as it is touched, so a copy is slow at first.
+# Times the guest's reply timeout. Its memory is read in as it is touched, so a copy is slow at first.
 _RESTORE_ALLOWANCE = 6
 
 
@@ -53,13 +53,15 @@ class Vmm:
         )
         self.machine = Machine(self._cell, Console(ours), cleanup)
 
-    def guest(self, stream: Stream, patience: float, *, restored: bool = False) -> Guest:
+    def guest(self, stream: Stream, reply_timeout: float, *, restored: bool = False) -> Guest:
         parts, machine, compartment = self._parts, self.machine, self._cell.compartment
         is_watched = self.share and not compartment.holds("cpus")
 
         def save() -> Saved:
             return Saved(
-                parts, snapshot.save(machine, parts.drives, parts.size.memory_mib, patience), patience
+                parts,
+                snapshot.save(machine, parts.drives, parts.size.memory_mib, reply_timeout),
+                reply_timeout,
             )
 
         return Guest(
@@ -79,9 +81,9 @@ class Vmm:
             checkpoint=save,
             restored=restored,
             preloaded=restored,
-            reconnect=lambda: _reconnect(machine, patience),
+            reconnect=lambda: _reconnect(machine, reply_timeout),
             mirror_size=parts.room.size if parts.room else None,
-            patience=patience,
+            reply_timeout=reply_timeout,
         )
 
 
@@ -90,20 +92,20 @@ class Saved:
     name = "firecracker"
 
     parts: Parts
-    vault: Vault
-    patience: float
+    saved_files: CheckpointFiles
+    reply_timeout: float
 
     def discard(self) -> None:
-        self.vault.discard()
+        self.saved_files.discard()
 
     def suits(self, plan: Plan) -> bool:
         ours, needed = self.parts.room, mirror.Room.needed_by(plan)
         has_room = not needed or bool(ours and ours.will_do_for(needed))
-        return has_room and self.vault.is_intact and self.parts.is_current()
+        return has_room and self.saved_files.is_intact and self.parts.is_current()
 
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        plan, files = plan.unpacked(cleanup), self.vault.binds()
+        plan, files = plan.unpacked(cleanup), self.saved_files.binds()
         with ExitStack() as until_launched:
             drives = [
                 mirror.copy_disk(plan.id, files.pop(drive.path), until_launched)
@@ -114,11 +116,11 @@ class Saved:
             vmm = Vmm(
                 plan, attrs.evolve(self.parts, drives=drives), [*files.values()], until_launched, cleanup
             )
-        machine, deadline = vmm.machine, time.monotonic() + self.patience * _RESTORE_ALLOWANCE
+        machine, deadline = vmm.machine, time.monotonic() + self.reply_timeout * _RESTORE_ALLOWANCE
         try:
             machine.load_snapshot(deadline)
             machine.thaw(deadline)
-            return vmm.guest(machine.connect(deadline), self.patience, restored=True)
+            return vmm.guest(machine.connect(deadline), self.reply_timeout, restored=True)
         except (control.Refusal, Silence) as error:
             raise BackendUnavailableError(
                 f"Firecracker could not restore its snapshot: {error}. {machine.last_words()}",
@@ -126,8 +128,8 @@ class Saved:
             ) from None
 
 
-def _reconnect(machine: Machine, patience: float) -> Stream:
+def _reconnect(machine: Machine, reply_timeout: float) -> Stream:
     try:
-        return machine.connect(time.monotonic() + patience)
+        return machine.connect(time.monotonic() + reply_timeout)
     except (Silence, control.Refusal):
         raise SandboxClosedError(f"The microVM's agent cannot be reached. {machine.last_words()}") from None

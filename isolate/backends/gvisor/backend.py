@@ -16,9 +16,9 @@ from ...plan.layout import Bind
 from ...shared import libc, processes
 from ..base import WATCHDOG, DescriptorStream, Guest
 from ..support import bundle
-from ..support.checkpoint_files import Vault
+from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
-from ..support.launcher.compartment import Blueprint, explaining_failures, launch
+from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from . import checkpoint, spec
 from .memory import GuestMemory
 from .runsc import Runsc
@@ -57,16 +57,16 @@ class Gvisor:
         return Runsc.find(None if self.runsc is None else os.fspath(self.runsc))
 
     @explaining_failures()
-    def _start(self, plan: Plan, cleanup: ExitStack, saved: Vault | None) -> Guest:
+    def _start(self, plan: Plan, cleanup: ExitStack, saved: CheckpointFiles | None) -> Guest:
         limits, runsc = plan.policy.limits, self._find_runsc()
         plan = plan.unpacked(cleanup)
         command = [spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform)]
-        blueprint = self._blueprint(plan, runsc.path, command, saved)
+        launch_spec = self._blueprint(plan, runsc.path, command, saved)
         # Pipes on stdio are what a restored checkpoint can be given again.
         with ExitStack() as theirs:
             stdin, to_agent = _pipe(theirs, cleanup)
             from_agent, stdout = _pipe(cleanup, theirs)
-            compartment = launch(blueprint, stdin, stdout, cleanup)
+            compartment = launch(launch_spec, stdin, stdout, cleanup)
         meter = Meter(compartment.root, cleanup)
         cgroup = compartment.cgroup if compartment.holds("memory") else None
         memory = GuestMemory(meter)
@@ -74,9 +74,9 @@ class Gvisor:
         cleanup.callback(os.close, pidfd)
 
         def save() -> _Saved:
-            with Vault().being_filled() as vault, memory.not_counting():
-                checkpoint.save(pidfd, command, plan.id, vault)
-            return _Saved(self, runsc, vault)
+            with CheckpointFiles().being_filled() as saved_files, memory.not_counting():
+                checkpoint.save(pidfd, command, plan.id, saved_files)
+            return _Saved(self, runsc, saved_files)
 
         return Guest(
             stream=DescriptorStream(from_agent, to_agent),
@@ -84,7 +84,7 @@ class Gvisor:
             preamble=b"" if saved else bundle.pack(),
             setup=spec.agent_setup(plan),
             wall=compartment.wall(
-                blueprint, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
+                launch_spec, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
             ),
             mechanisms={
                 "memory": compartment.mechanism("memory", WATCHDOG),
@@ -99,14 +99,16 @@ class Gvisor:
             checkpoint=save,
             restored=bool(saved),
             preloaded=bool(saved),
-            patience=10.0,
+            reply_timeout=10.0,
         )
 
-    def _blueprint(self, plan: Plan, runsc: str, command: list[str], saved: Vault | None) -> Blueprint:
+    def _blueprint(
+        self, plan: Plan, runsc: str, command: list[str], saved: CheckpointFiles | None
+    ) -> LaunchSpec:
         limits, files = plan.policy.limits, saved.binds().values() if saved else ()
         installation.check_runsc(runsc)
         verb = ["restore", f"--image-path={spec.CHECKPOINT}"] if saved else ["run"]
-        return Blueprint(
+        return LaunchSpec(
             name=plan.id,
             layout=spec.runtime_layout(plan, runsc, kvm=self.platform == "kvm", saved=files),
             kernel_mounts=[{"kind": "proc", "path": "/proc", "hidden": [], "read_only": []}],
@@ -129,16 +131,16 @@ class _Saved:
 
     backend: Gvisor
     runsc: Runsc
-    vault: Vault
+    saved_files: CheckpointFiles
 
     def discard(self) -> None:
-        self.vault.discard()
+        self.saved_files.discard()
 
     def suits(self, plan: Plan) -> bool:
-        return self.vault.is_intact and self.backend._find_runsc() == self.runsc
+        return self.saved_files.is_intact and self.backend._find_runsc() == self.runsc
 
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        return self.backend._start(plan, cleanup, self.vault)
+        return self.backend._start(plan, cleanup, self.saved_files)
 
 
 def _sentry(runsc: int) -> int:

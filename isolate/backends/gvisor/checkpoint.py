@@ -8,9 +8,9 @@ import sys
 
 from ...errors import BackendUnavailableError, printable
 from ..support import bundle
-from ..support.checkpoint_files import Vault
+from ..support.checkpoint_files import CheckpointFiles
 
-_VISITOR = "backends.gvisor.nsenter"
+_NSENTER = "backends.gvisor.nsenter"
 _SECONDS_TO_SAVE = 600
 _REMEDY = (
     "If the cache's disk is full, free some space or set ISOLATE_CACHE. Otherwise have the code close what "
@@ -18,16 +18,16 @@ _REMEDY = (
 )
 
 
-def save(pidfd: int, runsc: list[str], id: str, vault: Vault) -> None:
+def save(pidfd: int, runsc: list[str], id: str, saved_files: CheckpointFiles) -> None:
     """`pidfd` is the running `runsc`'s, and `runsc` the start of its command line. The guest goes on."""
-    with vault.inbox() as inbox:
+    with saved_files.inbox() as inbox:
         # Uncompressed, it is restored several times as quickly.
         options = [f"--image-path=/proc/self/fd/{inbox}", "--leave-running", "--compression=none"]
-        visitor = bundle.command([sys.executable, "-I", "-S"], f"{_VISITOR}:main")
+        visitor = bundle.command([sys.executable, "-I", "-S"], f"{_NSENTER}:main")
         try:
             done = subprocess.run(
                 [*visitor, str(pidfd), *runsc, "checkpoint", *options, id],
-                input=bundle.pack("linux.namespaces", _VISITOR),
+                input=bundle.pack("linux.namespaces", _NSENTER),
                 capture_output=True,
                 pass_fds=[pidfd, inbox],
                 env={},
@@ -43,4 +43,4 @@ def save(pidfd: int, runsc: list[str], id: str, vault: Vault) -> None:
             words = printable(done.stderr.decode(errors="replace").strip()[:600])
             raise BackendUnavailableError(f"runsc could not take a checkpoint: {words}", _REMEDY)
         for name in os.listdir(inbox):
-            vault.keep(name, inbox)
+            saved_files.keep(name, inbox)

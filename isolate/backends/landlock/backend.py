@@ -1,4 +1,4 @@
-"""Checking the host, and giving a warden its orders."""
+"""Checking the host, and giving a supervisor its orders."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...linux import procfs
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap, is_guest_id, is_privileged
 from ...linux.meter import Meter
-from ...linux.process_tree import Family
+from ...linux.process_tree import ProcessTree
 from ...plan import Plan
 from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter
@@ -103,7 +103,7 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
     ours, theirs = socket.socketpair()
     cleanup.enter_context(ours)
     with theirs:
-        warden, agent = _start_warden(server, orders, cgroup, theirs.fileno(), cleanup)
+        supervisor, agent = _start_supervisor(server, orders, cgroup, theirs.fileno(), cleanup)
     guest = Guest(
         stream=DescriptorStream(ours.fileno(), ours.fileno()),
         # Without a user namespace, the agent's own limit would count all of the user's processes.
@@ -117,17 +117,17 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
             ),
         ),
         preloaded=bool(plan.shared_preload),
-        mechanisms={**{limit: warden.mechanism(limit, WATCHDOG) for limit in ceilings}, "disk": WATCHDOG},
-        last_words=warden.last_words,
+        mechanisms={**{limit: supervisor.mechanism(limit, WATCHDOG) for limit in ceilings}, "disk": WATCHDOG},
+        last_words=supervisor.last_words,
         has_loopback=False,
     )
     if cgroup and "memory" in held:
         guest.oom_kills = cgroup.oom_kills
     elif limits.memory:
-        meter, memory = _FamilyMeter(warden, cleanup), limits.memory
+        meter, memory = _ProcessTreeMeter(supervisor, cleanup), limits.memory
         guest.memory_in_use = lambda: meter.process_memory(memory)
     if limits.cpus and "cpus" not in held:
-        guest.throttle = _FamilyMeter(warden, cleanup)
+        guest.throttle = _ProcessTreeMeter(supervisor, cleanup)
     return guest
 
 
@@ -139,10 +139,10 @@ def _sweep(parent: str) -> None:
     )
 
 
-def _start_warden(
+def _start_supervisor(
     server: ForkServer, orders: dict[str, Any], cgroup: Cgroup | None, stream: int, cleanup: ExitStack
 ) -> tuple[Compartment, int]:
-    """Return the warden, and the agent's pid."""
+    """Return the supervisor, and the agent's pid."""
     root = os.open("/", os.O_PATH)
     cleanup.callback(os.close, root)
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -158,7 +158,7 @@ def _start_warden(
     deputy.setup.close()
     if "errno" in answer:
         raise OSError(answer["errno"], answer["message"])
-    return Compartment(answer["warden"], root, cgroup, stderr), answer["agent"]
+    return Compartment(answer["supervisor"], root, cgroup, stderr), answer["agent"]
 
 
 def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
         "top": where.top,
         "entries": places.entries(plan),
         "grants": grants,
-        "wardens_grants": {
+        "supervisors_grants": {
             **{"/": "read", "/proc": "use", "/dev": "use"},
             **dict.fromkeys([posixpath.dirname(where.top), *live], "write"),
         },
@@ -197,12 +197,12 @@ def _tasks_on_host() -> int:
     return int(processes.read("/proc/loadavg").split()[3].partition(b"/")[2])
 
 
-class _FamilyMeter(Meter):
-    """The host's /proc, cut down to the warden's descendants."""
+class _ProcessTreeMeter(Meter):
+    """The host's /proc, cut down to the supervisor's descendants."""
 
     def __init__(self, compartment: Compartment, cleanup: ExitStack) -> None:
         super().__init__(compartment.root, cleanup)
-        self._family = Family(self.proc, compartment.pid)
+        self._family = ProcessTree(self.proc, compartment.pid)
         cleanup.callback(self._family.forget)
 
     def pids(self) -> list[int]:

@@ -156,7 +156,7 @@ def closed_to_others(path: str) -> str | None:
 
 
 def entries(plan: Plan) -> list[dict[str, object]]:
-    """What the warden has to make, relative to the top."""
+    """What the supervisor has to make, relative to the top."""
     top = Places.of(plan).top
     inside = (entry for entry in plan.layout.entries if entry.path.startswith(f"{top}/"))
     mark = Entry(f"{top}/{leftovers.MARK}", "link", leftovers.stamp() or "unknown")

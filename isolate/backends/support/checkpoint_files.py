@@ -23,7 +23,7 @@ _PIECE = 256 * 1024
 _ZEROS = bytes(_PIECE)
 
 
-class Vault:
+class CheckpointFiles:
     """A directory in the cache. If its owner is killed, the next one to be made removes it."""
 
     def __init__(self) -> None:

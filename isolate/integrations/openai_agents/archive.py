@@ -29,7 +29,7 @@ async def pack(sandbox: AsyncSandbox, skipped: set[Path], user: str | None) -> i
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile())
         argv = ["sh", "-c", _PACK, "sh", *_excluding(skipped)]
-        async with asyncio.timeout(_patience(sandbox)), await sandbox.spawn(argv, user=user) as tar:
+        async with asyncio.timeout(_timeout_of(sandbox)), await sandbox.spawn(argv, user=user) as tar:
             while chunk := await tar.stdout.read1():
                 if file.tell() + len(chunk) > room:
                     raise OSError(errno.EFBIG, "The workspace's archive is more than twice limits.disk")
@@ -44,10 +44,12 @@ async def pack(sandbox: AsyncSandbox, skipped: set[Path], user: str | None) -> i
 async def unpack(sandbox: AsyncSandbox, data: io.IOBase, skipped: set[Path], user: str | None) -> None:
     if Path(".") not in skipped:
         argv = ["tar", "-xpf", "-", *_excluding(skipped)]
-        (await sandbox.exec(argv, input=cast(IO[bytes], data), user=user, timeout=_patience(sandbox))).check()
+        (
+            await sandbox.exec(argv, input=cast(IO[bytes], data), user=user, timeout=_timeout_of(sandbox))
+        ).check()
 
 
-def _patience(sandbox: AsyncSandbox) -> float | None:
+def _timeout_of(sandbox: AsyncSandbox) -> float | None:
     """A short timeout is meant for the model's commands, and must not cost it its files."""
     timeout = sandbox.policy.limits.timeout
     return timeout and max(timeout, _LEAST_TIMEOUT)

@@ -105,9 +105,9 @@ class Terminals:
         return id
 
     async def first_update(self, id: int, seconds: float | None, max_tokens: int | None) -> PtyExecUpdate:
-        patience = pty_types.clamp_pty_yield_time_ms(10_000 if seconds is None else int(seconds * 1000))
+        reply_timeout = pty_types.clamp_pty_yield_time_ms(10_000 if seconds is None else int(seconds * 1000))
         try:
-            return await self._update(id, self._commands[id], patience / 1000, max_tokens)
+            return await self._update(id, self._commands[id], reply_timeout / 1000, max_tokens)
         except asyncio.CancelledError:
             if command := self._commands.pop(id, None):  # nobody has learnt its id
                 command.task.cancel()
@@ -119,16 +119,16 @@ class Terminals:
         if chars and not command.tty:
             raise RuntimeError("stdin is not available for this process")  # the SDK looks for these words
         asked = int((seconds or 0) * 1000)
-        patience = (
+        reply_timeout = (
             pty_types.resolve_pty_write_yield_time_ms(yield_time_ms=asked, input_empty=not chars) / 1000
         )
         try:
             with contextlib.suppress(BrokenPipeError):  # it has ended, as the update will say
                 if chars:
-                    await command.process.stdin.write(chars.encode(errors="replace"), timeout=patience)
+                    await command.process.stdin.write(chars.encode(errors="replace"), timeout=reply_timeout)
         except TimeoutError:
             command.unread.add("\n[The command did not take all of its input.]\n")
-        return await self._update(id, command, patience, max_tokens)
+        return await self._update(id, command, reply_timeout, max_tokens)
 
     async def _update(
         self, id: int, command: _Command, seconds: float, max_tokens: int | None

@@ -14,8 +14,8 @@ from ...errors import ProtocolError
 from ...shared import Violation, frames
 from ...shared.multiplexer import QUESTIONS, STDIN
 from ...shared.plain import field
-from ..drivers.steps import Bell, Op, Wait, deadline_in, offload
-from ..running import Link
+from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
+from ..running import RunningSandbox
 from .connection import Ending
 
 _SIGKILL = 9
@@ -55,22 +55,22 @@ class Outcome:
 
 
 class Call:
-    def __init__(self, link: Link, request: dict[str, Any]) -> None:
-        self.link = link
-        self.bell = Bell()
+    def __init__(self, running: RunningSandbox, request: dict[str, Any]) -> None:
+        self.running = running
+        self.notifier = Notifier()
         self.outcome: Outcome | None = None
         self.pid: int | None = None
         self.timed_out = False
         self.wall_time = 0.0
-        self._connection = link.connection
+        self._connection = running.connection
         self._stopping = False
         self._timer: asyncio.TimerHandle | None = None
-        self._kills_before = link.memory_kills()
+        self._kills_before = running.memory_kills()
         self._started = time.monotonic()
-        link.note_activity()
+        running.note_activity()
         with self._connection.held():  # so that no news can come before `channel` is set
             # A write that finds the sandbox dead tells of it at once, before there is a `channel`.
-            self.channel = self._connection.open(request, self.bell.ring, link.plan.request_size)
+            self.channel = self._connection.open(request, self.notifier.notify, running.plan.request_size)
             if not self._connection.ending:
                 self.channel.on_change = self._on_change
 
@@ -89,7 +89,7 @@ class Call:
             self._connection.violate(violation)
         if self._timer and self.over:
             self._connection.loop.call_soon_threadsafe(self._timer.cancel)
-        self.bell.ring()
+        self.notifier.notify()
 
     def _take(self, message: dict[str, Any]) -> None:
         if self.outcome:
@@ -103,7 +103,7 @@ class Call:
             self.wall_time = time.monotonic() - self._started
 
     def wait(self, ready: Callable[[], object], deadline: float | None = None) -> Wait:
-        return Wait(self.bell, lambda: ready() or self.over, deadline)
+        return Wait(self.notifier, lambda: ready() or self.over, deadline)
 
     def has_data(self, lane: int) -> bool:
         return bool(self.channel.lanes[lane].buffer)
@@ -149,13 +149,13 @@ class Call:
         if not self._stopping and not self.over:
             self._stopping = True
             self.send({"stop": True})
-            self._later(self.link.guest.patience, self._give_up)
+            self._later(self.running.guest.reply_timeout, self._give_up)
 
     def _give_up(self) -> None:
         if self.outcome:
             return
         if self._connection.paused:  # the agent cannot have heard yet
-            self._later(self.link.guest.patience, self._give_up)
+            self._later(self.running.guest.reply_timeout, self._give_up)
         else:
             self._connection.end(
                 Ending("The sandbox was destroyed: its agent did not stop a call.", "timeout")
@@ -172,7 +172,7 @@ class Call:
     def abandon(self) -> Op[None]:
         """Stop the call and drop its output, for a caller that is leaving with an exception."""
         self.discard()
-        if not (yield self.wait(lambda: False, deadline_in(2 * self.link.guest.patience))):
+        if not (yield self.wait(lambda: False, deadline_in(2 * self.running.guest.reply_timeout))):
             self._connection.violate("an abandoned call did not end")
 
     def discard(self) -> None:
@@ -180,7 +180,7 @@ class Call:
             for lane in range(STDIN + 1, QUESTIONS + 1):
                 self.read(lane)
 
-        self.bell.listeners.append(drop_output)
+        self.notifier.listeners.append(drop_output)
         self.stop()
         drop_output()
 
@@ -188,14 +188,14 @@ class Call:
         """The outcome and its reason, once the call has one or is over."""
         ending = self._connection.ending
         if ending:
-            yield from offload(self.link.destroy)
+            yield from offload(self.running.destroy)
             if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
-                raise self.link.error()
+                raise self.running.error()
         if ending and not self._had_finished(ending):
             if ending.reason is None:
-                raise self.link.error()
+                raise self.running.error()
             self.wall_time = time.monotonic() - self._started
-            ran_out = self._connection.was_cut and self.link.memory_kills() > self._kills_before
+            ran_out = self._connection.was_cut and self.running.memory_kills() > self._kills_before
             return Outcome(), "memory" if ran_out else ending.reason
         assert self.outcome
         return self.outcome, self._reason(self.outcome)
@@ -211,6 +211,6 @@ class Call:
         if outcome.verdict:
             return outcome.verdict
         # The victim may have been a child, whose parent then failed in its own way.
-        if outcome.exit_code and self.link.memory_kills() > self._kills_before:
+        if outcome.exit_code and self.running.memory_kills() > self._kills_before:
             return "memory"
         return "signal" if outcome.signal else "exit"

@@ -14,7 +14,7 @@ from ...errors import ProtocolError, SandboxClosedError, SandboxError
 from ...shared import Violation, frames, plain
 from ...shared.multiplexer import Channel, Multiplexer
 from ..drivers.reactor import reactor
-from ..drivers.steps import Bell, Op, Wait, deadline_in, offload
+from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 
 
 @attrs.frozen
@@ -32,7 +32,7 @@ class Connection:
     def __init__(self, stream: Stream, preamble: bytes, on_end: Callable[[], None]) -> None:
         self.ending: Ending | None = None
         self.was_cut = False
-        self.bell = Bell()
+        self.notifier = Notifier()
         self.loop = reactor()
         self._stream: Stream | None = None
         self._on_end = on_end
@@ -110,7 +110,7 @@ class Connection:
             self.ending = ending
             self._on_end()
             self._tell(list(self._multiplexer.channels.values()))
-            self.bell.ring()
+            self.notifier.notify()
 
     def violate(self, problem: object) -> None:
         self.end(Ending(f"The guest broke the protocol, and was destroyed: {problem}.", kind=ProtocolError))
@@ -121,25 +121,25 @@ class Connection:
         self.loop.call_soon_threadsafe(self._unwatch, done.set)
         done.wait()
 
-    def replace_stream(self, cut: Callable[[], Stream], patience: float) -> Op[None]:
+    def replace_stream(self, cut: Callable[[], Stream], reply_timeout: float) -> Op[None]:
         """Bring the stream to rest, let `cut` exchange it, and go on with every channel as it was."""
         try:
             with self._editing():
                 self._multiplexer.pause()
-            yield from self._await_quiet(patience)
+            yield from self._await_quiet(reply_timeout)
             yield from offload(self.detach)
             self._attach((yield from offload(cut)))
             with self._editing():
                 self._multiplexer.ping()
-            yield from self._await_quiet(patience)
+            yield from self._await_quiet(reply_timeout)
             with self._editing():
                 self._multiplexer.resume()
         except BaseException:
             self.end(Ending("The sandbox was destroyed: its stream could not be re-established."))
             raise
 
-    def _await_quiet(self, patience: float) -> Op[None]:
-        yield Wait(self.bell, lambda: self._multiplexer.quiet or self.ending, deadline_in(patience))
+    def _await_quiet(self, reply_timeout: float) -> Op[None]:
+        yield Wait(self.notifier, lambda: self._multiplexer.quiet or self.ending, deadline_in(reply_timeout))
         if self.ending or not self._multiplexer.quiet:
             raise SandboxClosedError(self.ending.message if self.ending else "The agent did not answer.")
 
@@ -177,7 +177,7 @@ class Connection:
             self._send()
             self._tell(changed)
             if self._multiplexer.quiet:
-                self.bell.ring()
+                self.notifier.notify()
 
     def _hand_out(self, changed: list[Channel]) -> None:
         for channel in changed:

@@ -155,9 +155,9 @@ def _exchange(
             assert deadline
             deadline += time.monotonic() - waited_until - 0.001
             if deadline < time.monotonic():
-                call.link.connection.violate("a call's output did not end after its outcome")
+                call.running.connection.violate("a call's output did not end after its outcome")
         elif call.outcome:
-            draining, deadline = True, deadline_in(call.link.guest.patience)
+            draining, deadline = True, deadline_in(call.running.guest.reply_timeout)
         elif deadline is not None and deadline <= time.monotonic():
             call.time_out()
             deadline = None

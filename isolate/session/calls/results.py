@@ -15,11 +15,11 @@ from ...shared.constants import REPLY_PARTS
 from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
 from ...shared.plain import field
 from ..drivers.steps import Op, offload
-from ..running import Link
+from ..running import RunningSandbox
 from .call import Call
 from .exchange import Capture, Feed, exchange, feed_from_file
 from .hints import hint
-from .tools import Desk, Toolbox
+from .tools import Toolbox, ToolCalls
 
 Input = str | bytes | IO[bytes] | IO[str]
 OutputCallback = Callable[[str], object]
@@ -40,20 +40,20 @@ class Streams:
 
 
 def collect(
-    link: Link,
+    running: RunningSandbox,
     plan: Plan,
     request: dict[str, Any],
     streams: Streams,
     timeout: float | None,
     toolbox: Toolbox | None = None,
 ) -> Op[Result]:
-    with link.denials() as denials:
-        result = yield from _collect(link, plan, request, streams, timeout, toolbox)
+    with running.denials() as denials:
+        result = yield from _collect(running, plan, request, streams, timeout, toolbox)
     return attrs.evolve(result, denials=tuple(denials)) if denials else result
 
 
 def _collect(
-    link: Link,
+    running: RunningSandbox,
     plan: Plan,
     request: dict[str, Any],
     streams: Streams,
@@ -68,14 +68,14 @@ def _collect(
     request = {**request, "max_output": part}
     if given is not None:
         request["stdin"] = True
-    call = Call(link, request)
+    call = Call(running, request)
     failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or toolbox):
         call.time_out_in(timeout)
     readers = {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}
     if toolbox:
-        with Desk(toolbox, call) as desk:
-            yield from exchange(call, feed, {**readers, QUESTIONS: desk.take}, timeout)
+        with ToolCalls(toolbox, call) as tool_calls:
+            yield from exchange(call, feed, {**readers, QUESTIONS: tool_calls.take}, timeout)
     else:
         yield from exchange(call, feed, readers, timeout)
     for capture in (stdout, stderr):
@@ -89,9 +89,9 @@ def _collect(
         whole = not outcome.signal and not reply.truncated
         parts = _parse_reply(reply.value() if whole else b"", part)
     except Violation as violation:
-        link.connection.violate(violation)
-        yield from offload(link.destroy)
-        raise link.error() from None
+        running.connection.violate(violation)
+        yield from offload(running.destroy)
+        raise running.error() from None
     error: ErrorInfo | None = parts.get("error")
     if reason in ("timeout", "cpu") and error and error.name == "KeyboardInterrupt":
         error = parts["error"] = _as_timeout(error, reason)
@@ -102,8 +102,8 @@ def _collect(
     if reason != "exit" or outcome.exit_code:
         complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
         advice = hint(plan, reason, complaint, timeout if call.timed_out else None)
-        if not advice and link.connection.ending:
-            advice = str(link.error())
+        if not advice and running.connection.ending:
+            advice = str(running.error())
     was_cut_short = parts.pop("truncated", False)
     return Result(
         stdout_bytes=stdout.value(),

@@ -33,7 +33,7 @@ _NEED_MORE_THAN_TEXT = (SyntaxError, BaseExceptionGroup)
 _FAILURES = (Exception, SystemExit)
 
 # The calls that are waiting for the code that runs in this context.
-_awaited_by: contextvars.ContextVar[tuple[Desk, ...]] = contextvars.ContextVar("awaited_by", default=())
+_awaited_by: contextvars.ContextVar[tuple[ToolCalls, ...]] = contextvars.ContextVar("awaited_by", default=())
 
 
 class Toolbox:
@@ -57,7 +57,9 @@ class Toolbox:
 
     def offer(self, request: dict[str, Any]) -> bool:
         """Add the tools to a request, if it runs Python."""
-        if request["op"] in ("cell", "reset") and any(desk.holds_cell_of(self) for desk in _awaited_by.get()):
+        if request["op"] in ("cell", "reset") and any(
+            tool_calls.holds_cell_of(self) for tool_calls in _awaited_by.get()
+        ):
             raise RuntimeError(
                 "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
                 "Use fresh=True, a command, or another sandbox."
@@ -68,7 +70,7 @@ class Toolbox:
         return True
 
 
-class Desk:
+class ToolCalls:
     """Answers the questions of one call. Plain tools run in the caller's thread or task, one at a time."""
 
     def __init__(self, toolbox: Toolbox, call: Call) -> None:
@@ -77,7 +79,7 @@ class Desk:
         self._decoder = frames.Decoder(toolbox.max_size)
         self._running: set[Future[dict[str, object]]] = set()
 
-    def __enter__(self) -> Desk:
+    def __enter__(self) -> ToolCalls:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -98,7 +100,7 @@ class Desk:
                     raise Violation("too many tool calls at once")
                 yield Notify(functools.partial(self._serve, ticket), question)
         except Violation as violation:
-            self._call.link.connection.violate(violation)
+            self._call.running.connection.violate(violation)
 
     def _is_open(self) -> bool:
         return not (self._call.timed_out or self._call.outcome or self._call.over)
@@ -141,7 +143,7 @@ class Desk:
             encoded = plain.encode(answer, self._toolbox.max_size)
         except plain.NotPlain as problem:
             encoded = plain.encode(_failure(TypeError(f"the result of {name}() cannot be sent: {problem}")))
-        connection = self._call.link.connection
+        connection = self._call.running.connection
         with connection.held():
             self._call.channel.write(ANSWERS, frames.pack(frames.CLOSE, ticket, payload=encoded))
         connection.send_soon()

@@ -26,21 +26,21 @@ Core = TypeVar("Core")
 Core_co = TypeVar("Core_co", covariant=True)
 
 
-class Bell:
+class Notifier:
     """Wakes whoever waits for something to change, from any thread."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[], None]] = []
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for listener in tuple(self.listeners):
             listener()
 
 
 class Wait(NamedTuple):
-    """Wait until `ready()`, asked again at each ring. The answer is false if `deadline` came first."""
+    """Wait until `ready()`, asked again at each notification. The answer is false if `deadline` came first."""
 
-    bell: Bell
+    notifier: Notifier
     ready: Callable[[], object]
     deadline: float | None = None
 
@@ -62,20 +62,20 @@ Step = Wait | Offload | Notify
 Op = Generator[Step, Any, T]
 
 
-class Turns:
+class OpLock:
     """A lock for operations, whichever driver runs them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._bell = Bell()
+        self._notifier = Notifier()
 
     def acquire(self) -> Op[None]:
         while not self._lock.acquire(blocking=False):
-            yield Wait(self._bell, lambda: not self._lock.locked())
+            yield Wait(self._notifier, lambda: not self._lock.locked())
 
     def release(self) -> None:
         self._lock.release()
-        self._bell.ring()
+        self._notifier.notify()
 
 
 def deadline_in(seconds: float | None) -> float | None:
@@ -89,9 +89,9 @@ def offload(function: Callable[[], T]) -> Op[T]:
 
 def result_of(future: Future[T]) -> Op[T]:
     """Wait for another thread's work. If the caller is interrupted, that work goes on."""
-    bell = Bell()
-    future.add_done_callback(lambda _: bell.ring())
-    yield Wait(bell, future.done)
+    notifier = Notifier()
+    future.add_done_callback(lambda _: notifier.notify())
+    yield Wait(notifier, future.done)
     return future.result()
 
 
@@ -127,24 +127,24 @@ def _do_blocking(step: Step) -> object:
             outcome.close()
             raise TypeError(f"{step.function!r} is async: use AsyncSandbox, or pass a plain function")
         return outcome
-    rung = threading.Lock()
-    rung.acquire()
+    notified = threading.Lock()
+    notified.acquire()
 
     def wake() -> None:
-        if rung.locked():
-            with contextlib.suppress(RuntimeError):  # two threads rang at once
-                rung.release()
+        if notified.locked():
+            with contextlib.suppress(RuntimeError):  # two threads notified at once
+                notified.release()
 
-    step.bell.listeners.append(wake)
+    step.notifier.listeners.append(wake)
     try:
         interrupts.deliver()
         while not step.ready():
             left = -1 if step.deadline is None else max(0, step.deadline - time.monotonic())
-            if not interrupts.exposed(rung.acquire, True, left):
+            if not interrupts.exposed(notified.acquire, True, left):
                 return bool(step.ready())
         return True
     finally:
-        step.bell.listeners.remove(wake)
+        step.notifier.listeners.remove(wake)
 
 
 async def run_async(operation: Op[T]) -> T:
@@ -179,33 +179,33 @@ async def _do_async(step: Step) -> object:
     if step.ready():
         await asyncio.sleep(0)  # a flood of output must not starve other tasks, or put off cancellation
         return True
-    rung = asyncio.Event()
+    notified = asyncio.Event()
 
     def wake() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
-            loop.call_soon_threadsafe(rung.set)
+            loop.call_soon_threadsafe(notified.set)
 
-    step.bell.listeners.append(wake)
+    step.notifier.listeners.append(wake)
     # Not `asyncio.timeout`: before Python 3.11.3 it raises CancelledError in a task that is cleaning up.
     expired = False
 
     def expire() -> None:
         nonlocal expired
         expired = True
-        rung.set()
+        notified.set()
 
     timer = None if step.deadline is None else loop.call_later(step.deadline - time.monotonic(), expire)
     try:
         while not step.ready():
             if expired:
                 return False
-            await rung.wait()
-            rung.clear()
+            await notified.wait()
+            notified.clear()
         return True
     finally:
         if timer:
             timer.cancel()
-        step.bell.listeners.remove(wake)
+        step.notifier.listeners.remove(wake)
 
 
 async def _finish(work: asyncio.Future[T]) -> T:

@@ -13,7 +13,7 @@ from . import transfer
 
 if TYPE_CHECKING:
     from ...plan import Plan
-    from ..running import Link
+    from ..running import RunningSandbox
 
 
 @attrs.frozen
@@ -33,7 +33,7 @@ def _stays_beneath(name: str) -> bool:
     return not name or (trees.is_path(name) and {"", ".", ".."}.isdisjoint(name.split("/")))
 
 
-class Tracker:
+class ChangeTracker:
     """Compares each file's mode, size and times with those at the start. No content is read."""
 
     def __init__(self, plan: Plan) -> None:
@@ -41,21 +41,21 @@ class Tracker:
         self._copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
         self._at_start: dict[str, object] = {}
 
-    def begin(self, link: Link, *, restored: bool = False) -> Op[None]:
+    def begin(self, running: RunningSandbox, *, restored: bool = False) -> Op[None]:
         # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
         if self._plan.grants or self._plan.image or restored:
-            self._at_start = yield from self._survey(link, at_start=not restored)
+            self._at_start = yield from self._survey(running, at_start=not restored)
 
-    def changes(self, link: Link) -> Op[Changes]:
-        before, now = self._at_start, (yield from self._survey(link, at_start=False))
+    def changes(self, running: RunningSandbox) -> Op[Changes]:
+        before, now = self._at_start, (yield from self._survey(running, at_start=False))
         return Changes(
             added=sorted(now.keys() - before.keys()),
             changed=sorted(path for path in now.keys() & before.keys() if now[path] != before[path]),
             deleted=sorted(before.keys() - now.keys()),
         )
 
-    def _survey(self, link: Link, *, at_start: bool) -> Op[dict[str, object]]:
-        plan, workdir = link.plan, self._plan.policy.workdir
+    def _survey(self, running: RunningSandbox, *, at_start: bool) -> Op[dict[str, object]]:
+        plan, workdir = running.plan, self._plan.policy.workdir
         inner = (f"{workdir}/{path}" for path in plan.mounts_beneath(workdir))
         found: dict[str, object] = {}
         for top in dict.fromkeys([workdir, *inner, *self._copies]):
@@ -66,9 +66,9 @@ class Tracker:
                     source = mount.source + top[len(mount.path) :]
                     files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
             elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
-                files = yield from transfer.request(link, plan, "fingerprints", top, {"skipped": skipped})
+                files = yield from transfer.request(running, plan, "fingerprints", top, {"skipped": skipped})
             if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
-                with transfer.distrusting(link):
+                with transfer.checking_reply(running):
                     raise Violation("a survey of files is malformed, or names a path outside its directory")
             found.update((f"{top}/{name}" if name else top, value) for name, value in files.items())
         return found

@@ -17,7 +17,7 @@ from ...snapshots.archive import Defect, Member, Reader, as_bytes
 from ...snapshots.places import NOT_FILES, Places
 from ..calls.exchange import Feed
 from ..drivers.steps import Op
-from ..running import Link
+from ..running import RunningSandbox
 from . import transfer
 
 _PAGE = 4096
@@ -49,8 +49,8 @@ class Restoration:
                 pass
         self.replaced = set(map(self._places.path_of, self._manifest.copies))
 
-    def carry_out(self, link: Link) -> Op[None]:
-        plan = link.plan
+    def carry_out(self, running: RunningSandbox) -> Op[None]:
+        plan = running.plan
         user = "0" if plan.policy.allow_root else None
         with self._explained():
             self._check_image(plan)
@@ -58,7 +58,7 @@ class Restoration:
             options = {"mount_points": list(self._mounts)}
             try:
                 stripped = yield from transfer.request(
-                    link, plan, "restore", "/", options, user=user, feed=feed
+                    running, plan, "restore", "/", options, user=user, feed=feed
                 )
             except OSError as error:
                 remedy = f". {_MORE_ROOM}" if error.errno in transfer.OUT_OF_ROOM else ""
@@ -66,8 +66,8 @@ class Restoration:
             if self.has_packages:
                 from ..installs.restored import adopt
 
-                yield from adopt(link)
-        if stripped := transfer.checked_names(link, stripped):
+                yield from adopt(running)
+        if stripped := transfer.checked_names(running, stripped):
             names = printable(", ".join(name[:200] for name in stripped[:10]))
             warnings.warn(
                 f"This sandbox may not set set-id bits, so these lost theirs: {names}", stacklevel=1

@@ -18,7 +18,7 @@ from ...shared.plain import field
 from ...snapshots.archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from ...snapshots.places import NOT_FILES, Places
 from ..drivers.steps import Op, offload
-from ..running import Link
+from ..running import RunningSandbox
 from . import transfer
 
 _LARGEST_LISTING = 16 * 1024 * 1024
@@ -26,9 +26,9 @@ _ROOM_FOR_NAMES = 256 * 1024 * 1024
 _NAMES = re.compile(rb"[^/]+")
 
 
-def save(link: Link, file: IO[bytes]) -> Op[None]:
+def save(running: RunningSandbox, file: IO[bytes]) -> Op[None]:
     """Raise `Defect` or `OSError` if it cannot be done."""
-    plan = link.plan
+    plan = running.plan
     if plan.has_writable_root and plan.image_root is None:
         raise UnsupportedError(
             "snapshot: with allow_root, the root is saved as changes to the image, which a remote engine "
@@ -44,9 +44,9 @@ def save(link: Link, file: IO[bytes]) -> Op[None]:
     for area in areas:
         recorder.begin(area)
         yield from transfer.request(
-            link, plan, "save", area.path, _orders(plan, area), user=user, reader=write
+            running, plan, "save", area.path, _orders(plan, area), user=user, reader=write
         )
-        with transfer.distrusting(link):
+        with transfer.checking_reply(running):
             if not recorder.complete:
                 raise Violation("a snapshot was cut short")
     yield from offload(recorder.writer.finish)

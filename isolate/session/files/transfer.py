@@ -20,7 +20,7 @@ from ...shared.plain import field
 from ..calls.call import Call
 from ..calls.exchange import Capture, Feed, Reader, exchange
 from ..drivers.steps import Op, offload
-from ..running import Link
+from ..running import RunningSandbox
 
 OUT_OF_ROOM = (errno.ENOSPC, errno.EFBIG, errno.ENOMEM)
 
@@ -33,17 +33,17 @@ _LEAST_TIMEOUT = 300.0
 
 
 @contextmanager
-def distrusting(link: Link) -> Iterator[None]:
+def checking_reply(running: RunningSandbox) -> Iterator[None]:
     """Around reading what the guest sent: if it is malformed, the sandbox is destroyed."""
     try:
         yield
     except Violation as violation:
-        link.connection.violate(violation)
-        raise link.error() from None
+        running.connection.violate(violation)
+        raise running.error() from None
 
 
 def request(
-    link: Link,
+    running: RunningSandbox,
     plan: Plan,
     action: str,
     path: str,
@@ -56,21 +56,25 @@ def request(
     """Have a file worker do `action`. Return its answer, unchecked, or raise its `OSError`."""
     wanted = {"op": "file", "action": action, "path": path, "options": options or {}, "user": user}
     timeout = plan.policy.limits.timeout
-    return (yield from ask_worker(link, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
+    return (yield from ask_worker(running, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
 
 
 def ask_worker(
-    link: Link, wanted: dict[str, Any], timeout: float | None, feed: Feed | None, reader: Reader | None
+    running: RunningSandbox,
+    wanted: dict[str, Any],
+    timeout: float | None,
+    feed: Feed | None,
+    reader: Reader | None,
 ) -> Op[Any]:
     size, items = room = _ROOM_FOR_LISTING if wanted["action"] in _LISTINGS else _ROOM_FOR_ANSWER
-    call, path = Call(link, {**wanted, "stdin": feed is not None, "room": room}), wanted["path"]
+    call, path = Call(running, {**wanted, "stdin": feed is not None, "room": room}), wanted["path"]
     reply, complaint = Capture(size), Capture(1024)
     readers = {STDOUT: reader or complaint.take, STDERR: complaint.take, REPLY: reply.take}
-    with distrusting(link):
+    with checking_reply(running):
         yield from exchange(call, feed, readers, timeout)
         outcome, reason = yield from call.conclude()
-        if link.connection.ending:
-            raise link.error()
+        if running.connection.ending:
+            raise running.error()
         if reason != "exit" or outcome.exit_code:
             code = {"timeout": errno.ETIMEDOUT, "memory": errno.ENOMEM}.get(reason, errno.EIO)
             words = printable(complaint.value().decode(errors="replace").strip())
@@ -90,30 +94,38 @@ def ask_worker(
 def resolve_on_host(plan: Plan, path: str) -> str:
     """`path` without links. One that lies in an "rw" mount may be the guest's, so it is refused."""
     shared = [str(mount.source) for mount in plan.policy.mounts if mount.mode == "rw"]
-    for link in links_along(path):
-        if any(is_within(link.path, source) for source in shared):
-            raise OSError(errno.ELOOP, "A link that the sandbox can change is not followed", link.path)
+    for symlink in links_along(path):
+        if any(is_within(symlink.path, source) for source in shared):
+            raise OSError(errno.ELOOP, "A link that the sandbox can change is not followed", symlink.path)
     return os.path.realpath(path)
 
 
 def upload(
-    link: Link, plan: Plan, source: str, target: str, *, skipped: Container[str] = (), user: str | None = None
+    running: RunningSandbox,
+    plan: Plan,
+    source: str,
+    target: str,
+    *,
+    skipped: Container[str] = (),
+    user: str | None = None,
 ) -> Op[list[str]]:
     """Copy a host file or tree in. Return what was left out for being neither file, directory nor link."""
     with closing(trees.pack(source, skipped)) as chunks:
-        left_out = yield from request(link, plan, "unpack", target, user=user, feed=Feed(chunks, blocks=True))
-    return checked_names(link, left_out)
+        left_out = yield from request(
+            running, plan, "unpack", target, user=user, feed=Feed(chunks, blocks=True)
+        )
+    return checked_names(running, left_out)
 
 
-def checked_names(link: Link, answer: object) -> list[str]:
-    with distrusting(link):
+def checked_names(running: RunningSandbox, answer: object) -> list[str]:
+    with checking_reply(running):
         if not isinstance(answer, list) or not all(isinstance(name, str) for name in answer):
             raise Violation("a list of names is malformed")
     return answer
 
 
 def download(
-    link: Link, plan: Plan, source: str, target: str, max_bytes: int, user: str | None
+    running: RunningSandbox, plan: Plan, source: str, target: str, max_bytes: int, user: str | None
 ) -> Op[list[str]]:
     """Copy a guest file or tree out. Return what was left out as unsafe."""
     with closing(trees.Unpacker(target, _stays_inside, _MAX_ENTRIES, max_bytes, on_host=True)) as unpacker:
@@ -121,8 +133,8 @@ def download(
         def write(data: bytes) -> Op[None]:
             yield from offload(lambda: unpacker.feed(data))
 
-        yield from request(link, plan, "pack", source, user=user, reader=write)
-        with distrusting(link):
+        yield from request(running, plan, "pack", source, user=user, reader=write)
+        with checking_reply(running):
             if not unpacker.complete:
                 raise Violation("a tree was cut short")
     return unpacker.left_out
@@ -143,7 +155,7 @@ def warn_left_out(names: list[str], source: str, what: str) -> None:
         warnings.warn(f"Left out of the copy of {source}, as {what}: {listed}", stacklevel=1)
 
 
-def copy_in(link: Link, plan: Plan, replaced: Container[str] = ()) -> Op[None]:
+def copy_in(running: RunningSandbox, plan: Plan, replaced: Container[str] = ()) -> Op[None]:
     """Fill the "copy" mounts, but for those whose targets are in `replaced`."""
     for grant in plan.grants:
         mount = grant.mount
@@ -154,13 +166,13 @@ def copy_in(link: Link, plan: Plan, replaced: Container[str] = ()) -> Op[None]:
             if os.path.realpath(source) != source:
                 raise OSError(errno.ELOOP, "It has been replaced by a link")
             if mount.source.is_dir():
-                yield from upload(link, plan, source, mount.target, skipped=plan.not_copied(grant))
+                yield from upload(running, plan, source, mount.target, skipped=plan.not_copied(grant))
             else:
                 # The target is a mount point, which can be written but not replaced.
                 with open(trees.open_top(source), "rb") as file:
                     feed = Feed(iter(lambda: file.read(1 << 18), b""), blocks=True)
                     options = {"mode": os.fstat(file.fileno()).st_mode & 0o777 | 0o200}
-                    yield from request(link, plan, "write", mount.target, options, feed=feed)
+                    yield from request(running, plan, "write", mount.target, options, feed=feed)
         except OSError as error:
             is_full = error.errno in OUT_OF_ROOM
             remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"

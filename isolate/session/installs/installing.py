@@ -25,7 +25,7 @@ from ..calls.exchange import Capture
 from ..calls.results import Streams, collect
 from ..drivers.steps import Notify, Op, deadline_in, offload, run_blocking
 from ..files import transfer
-from ..running import Link
+from ..running import RunningSandbox
 from .resolver import Resolver
 
 _LONGEST_ANSWER = 1024 * 1024
@@ -34,26 +34,26 @@ _NO_ROOM = "Raise limits.disk and limits.memory."
 
 
 def install(
-    link: Link,
+    running: RunningSandbox,
     requirements: Sequence[str],
     on_progress: Callable[[str], object] | None,
     timeout: float | None,
 ) -> Op[dict[str, str]]:
     """One at a time for each sandbox."""
     deadline = deadline_in(timeout)
-    target = Target.parse((yield from inside(link, "describe", link.plan.package_directory)))
+    target = Target.parse((yield from inside(running, "describe", running.plan.package_directory)))
     work = leftovers.make_directory(cache_directory())
     try:
         resolver = Resolver(target, Path(work), on_progress, deadline)
         wheels = yield from resolver.resolve(requirements)
         if wheels:
             paths, tree = (yield from resolver.fetch(wheels)), os.path.realpath(f"{work}/tree")
-            yield from offload(lambda: _unpack(paths, tree, target, link.plan.storage_size))
+            yield from offload(lambda: _unpack(paths, tree, target, running.plan.storage_size))
             if on_progress:
                 yield Notify(
                     on_progress, f"Installing {', '.join(f'{w.name} {w.version}' for w in wheels)}\n"
                 )
-            yield from _deliver(link, tree)
+            yield from _deliver(running, tree)
     except GeneratorExit:
         shutil.rmtree(work)
         raise
@@ -64,22 +64,26 @@ def install(
     return {wheel.name: wheel.version for wheel in wheels}
 
 
-def _staging(link: Link) -> str:
-    return f"{link.plan.package_directory}/.staging"
+def _staging(running: RunningSandbox) -> str:
+    return f"{running.plan.package_directory}/.staging"
 
 
-def _owner(link: Link) -> str | None:
+def _owner(running: RunningSandbox) -> str | None:
     """Where there are several users, `sandbox` must not be able to plant what root then runs."""
-    return "root" if link.plan.policy.allow_root else None
+    return "root" if running.plan.policy.allow_root else None
 
 
-def inside(link: Link, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
+def inside(running: RunningSandbox, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
     """Run inside.py on the guest's Python, and return what it prints."""
     source = packages.INSIDE.read_text()
-    request = {"op": "command", "programs": link.plan.pythons, "arguments": ["-I", "-c", source, *arguments]}
-    request |= {"user": _owner(link), "cwd": "/"}  # type: ignore[dict-item]
+    request = {
+        "op": "command",
+        "programs": running.plan.pythons,
+        "arguments": ["-I", "-c", source, *arguments],
+    }
+    request |= {"user": _owner(running), "cwd": "/"}  # type: ignore[dict-item]
     streams = Streams(None, Capture(_LONGEST_ANSWER), Capture(2000))
-    result = yield from collect(link, link.plan, request, streams, link.start_patience)
+    result = yield from collect(running, running.plan, request, streams, running.start_timeout)
     if not result.ok:
         words = printable(result.stderr.strip()) or result.reason
         raise InstallError(f"{failure}, since the sandbox's Python failed: {words}")
@@ -119,26 +123,28 @@ def _unpack(wheels: Sequence[Path], tree: str, target: Target, room: int) -> Non
             os.chmod(path, 0o755 if os.stat(path).st_mode & 0o100 else 0o644)
 
 
-def _deliver(link: Link, tree: str) -> Op[None]:
+def _deliver(running: RunningSandbox, tree: str) -> Op[None]:
     try:
-        yield from _clear_staging(link)
-        yield from transfer.upload(link, link.plan, tree, f"{_staging(link)}/new", user=_owner(link))
+        yield from _clear_staging(running)
+        yield from transfer.upload(
+            running, running.plan, tree, f"{_staging(running)}/new", user=_owner(running)
+        )
         # In a thread, so that cancelling the task does not stop it halfway.
         yield from offload(
-            lambda: run_blocking(inside(link, "merge", link.plan.package_directory, _staging(link)))
+            lambda: run_blocking(inside(running, "merge", running.plan.package_directory, _staging(running)))
         )
     except GeneratorExit:
         raise
     except BaseException as error:
-        yield from _clear_staging(link)
+        yield from _clear_staging(running)
         if isinstance(error, OSError):
             remedy = _NO_ROOM if error.errno in (errno.ENOSPC, errno.ENOMEM) else ""
             raise InstallError(f"Nothing was installed: {error.strerror}. {remedy}".strip()) from None
         raise
 
 
-def _clear_staging(link: Link) -> Op[None]:
+def _clear_staging(running: RunningSandbox) -> Op[None]:
     with contextlib.suppress(OSError, SandboxClosedError):
         yield from transfer.request(
-            link, link.plan, "remove", _staging(link), {"recursive": True}, user=_owner(link)
+            running, running.plan, "remove", _staging(running), {"recursive": True}, user=_owner(running)
         )

@@ -23,7 +23,7 @@ from ...errors import InstallError, PolicyError, printable
 from ...host import lifeline
 from ...host.paths import cache_directory
 from ...packages.target import Target
-from ..drivers.steps import Bell, Notify, Op, Wait, deadline_in, offload
+from ..drivers.steps import Notifier, Notify, Op, Wait, deadline_in, offload
 
 _CACHE = "wheels/v1"
 _POLL = 0.02
@@ -128,7 +128,7 @@ class Resolver:
             while status is None:
                 if self.deadline is not None and time.monotonic() > self.deadline:
                     raise InstallError(f"pip did not finish within the `timeout`.\n{_last_words(output)}")
-                yield Wait(Bell(), lambda: False, deadline_in(_POLL))
+                yield Wait(Notifier(), lambda: False, deadline_in(_POLL))
                 status = pip.poll()
                 output += decoder.decode(reader.read())
                 lines, shown = output[shown : output.rfind("\n") + 1], output.rfind("\n") + 1

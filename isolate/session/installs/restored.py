@@ -11,15 +11,17 @@ from packaging.specifiers import SpecifierSet
 from ...errors import InstallError, printable
 from ...packages.target import Target
 from ..drivers.steps import Op
-from ..running import Link
+from ..running import RunningSandbox
 from .installing import inside
 
 _LONGEST_FIELD, _MOST_TAGS = 200, 100
 
 
-def adopt(link: Link) -> Op[None]:
+def adopt(running: RunningSandbox) -> Op[None]:
     """Point their programs at this Python, and raise `InstallError` if one is not made for it."""
-    answer = yield from inside(link, "adopt", link.plan.package_directory, failure="They cannot be checked")
+    answer = yield from inside(
+        running, "adopt", running.plan.package_directory, failure="They cannot be checked"
+    )
     target = Target.parse(answer)
     version = tuple(map(int, target.version.split(".")[:2]))
     known = {

@@ -5,6 +5,6 @@ paths are such mounts, so they belong to no writable pair, whatever the guest sa
 """
 
 from .mirror import Mirror
-from .pair import Knowledge
+from .pair import SyncState
 
-__all__ = ["Knowledge", "Mirror"]
+__all__ = ["SyncState", "Mirror"]

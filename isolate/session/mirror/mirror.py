@@ -12,17 +12,17 @@ from ...errors import PolicyError, SandboxClosedError, printable
 from ...plan import Plan
 from ..drivers.steps import Op, offload
 from ..files import transfer
-from ..running import Link
-from .pair import Knowledge, Pair
+from ..running import RunningSandbox
+from .pair import Pair, SyncState
 from .remote import Remote
 
 _MOST_NAMED = 10
 
 
 class Mirror:
-    def __init__(self, link: Link, plan: Plan) -> None:
-        self._link = link
-        self._remote = Remote(link, plan)
+    def __init__(self, running: RunningSandbox, plan: Plan) -> None:
+        self._running = running
+        self._remote = Remote(running, plan)
         self._pairs = [
             Pair(bind, plan.mounts_beneath(bind.path), self._remote) for bind in plan.granted_binds
         ]
@@ -42,7 +42,7 @@ class Mirror:
                 raise PolicyError(
                     f"mounts: cannot copy {source}: {error}. No link is followed in a source or a target."
                 ) from None
-        with transfer.distrusting(self._link):
+        with transfer.checking_reply(self._running):
             self._survey_guest(self._pairs)
             for pair in self._pairs:
                 pair.guest.agreed = dict(pair.guest.now)  # only mount points so far
@@ -50,12 +50,12 @@ class Mirror:
         self._tell()
 
     @contextlib.contextmanager
-    def standing_still(self) -> Iterator[list[Knowledge]]:
+    def standing_still(self) -> Iterator[list[SyncState]]:
         """Around a checkpoint. It gives what the copy's mirror has to `inherit`."""
         with self._lock:
             yield [pair.knowledge() for pair in self._pairs]
 
-    def inherit(self, knowledge: list[Knowledge]) -> None:
+    def inherit(self, knowledge: list[SyncState]) -> None:
         for pair, known in zip(self._pairs, knowledge, strict=True):
             pair.host, pair.guest = known
 
@@ -79,9 +79,9 @@ class Mirror:
             warnings.warn(f"The mounts could not be synchronised: {printable(str(error))}", stacklevel=1)
 
     def _round(self, *, always: bool) -> None:
-        with self._lock, transfer.distrusting(self._link):
-            if self._link.connection.ending:
-                raise SandboxClosedError(str(self._link.error()))
+        with self._lock, transfer.checking_reply(self._running):
+            if self._running.connection.ending:
+                raise SandboxClosedError(str(self._running.error()))
             try:
                 pairs = self._survey_host(self._pairs)
                 if not always and not any(pair.host.changed() for pair in pairs):

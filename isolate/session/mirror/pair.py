@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ...shared.replica import Stamp
 
 # What is known of the host's side and the guest's.
-Knowledge = tuple[Side, Side]
+SyncState = tuple[Side, Side]
 
 _NOBODY = 65534
 # It is unlike any real stamp, so the host's file counts as changed.
@@ -53,7 +53,7 @@ class Pair:
         self._kind = "directory" if bind.is_directory else "file"
         self._guests_survey: dict[str, Stamp] = {}
 
-    def knowledge(self) -> Knowledge:
+    def knowledge(self) -> SyncState:
         host, guest = (Side(dict(side.agreed), dict(side.now)) for side in (self.host, self.guest))
         return host, guest
 
@@ -137,7 +137,7 @@ class Pair:
         self, replica: Replica, wanted: Mapping[str, tuple[str, Stamp | None]], directories: Collection[str]
     ) -> Receiver:
         # Sparse files and hard links could otherwise take far more room here than the guest has.
-        room = self._remote.link.guest.mirror_size or 0
+        room = self._remote.running.guest.mirror_size or 0
         return Receiver(
             replica, wanted, directories, room, _NOBODY if is_privileged() else None, on_host=True
         )

@@ -15,7 +15,7 @@ from ...shared.replica import Receiver, Replica, checked_stamp
 from ..calls.exchange import Feed, Reader
 from ..drivers.steps import Op, run_blocking
 from ..files import transfer
-from ..running import Link
+from ..running import RunningSandbox
 
 if TYPE_CHECKING:
     from ...shared.replica import Stamp
@@ -28,7 +28,7 @@ _SLOWEST_BYTES_PER_SECOND = 1024 * 1024
 class Remote:
     """Its methods block. A malformed answer is a `Violation`."""
 
-    link: Link
+    running: RunningSandbox
     plan: Plan
 
     def survey(
@@ -93,10 +93,10 @@ class Remote:
         reader: Reader | None = None,
     ) -> Any:
         # The caller's timeout does not cover this, so the guest must not be able to draw it out for long.
-        size = min(size, self.link.guest.mirror_size or 0)
-        seconds = self.link.start_patience + size / _SLOWEST_BYTES_PER_SECOND
+        size = min(size, self.running.guest.mirror_size or 0)
+        seconds = self.running.start_timeout + size / _SLOWEST_BYTES_PER_SECOND
         wanted = {"op": "mirror", "action": action, "path": top, "options": options}
-        return run_blocking(transfer.ask_worker(self.link, wanted, seconds, feed=feed, reader=reader))
+        return run_blocking(transfer.ask_worker(self.running, wanted, seconds, feed=feed, reader=reader))
 
 
 def _batches(paths: Sequence[str]) -> Iterator[list[str]]:

@@ -9,6 +9,6 @@ from ..session import Session
 
 def changes(session: Session) -> Op[Changes]:
     """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
-    link = yield from session.link()
-    yield from link.after_call()
-    return (yield from session.tracker.changes(link))
+    running = yield from session.running()
+    yield from running.after_call()
+    return (yield from session.tracker.changes(running))

@@ -11,5 +11,7 @@ def describe(session: Session) -> Op[Description]:
     """What is enforced, read back from the running system."""
     from ...describe.describe import describe
 
-    link = yield from session.link()
-    return (yield from offload(lambda: link.while_open(lambda: describe(link.posture, link.rules))))
+    running = yield from session.running()
+    return (
+        yield from offload(lambda: running.while_open(lambda: describe(running.start_check, running.rules)))
+    )

@@ -48,9 +48,9 @@ def finish(
     seconds = arguments.timeout_of(session.plan.policy, timeout)
     if cpu_time is not None:
         request["cpu_time"] = values.seconds("cpu_time", cpu_time)
-    link = yield from session.link()
-    result = yield from collect(link, session.plan, request, streams, seconds, session.toolbox)
-    yield from link.after_call()
+    running = yield from session.running()
+    result = yield from collect(running, session.plan, request, streams, seconds, session.toolbox)
+    yield from running.after_call()
     return result
 
 
@@ -77,8 +77,8 @@ def interpret(
     try:
         if path:
             # As the user who will run it, or `sandbox` could change what root is about to run.
-            link = yield from session.link()
-            yield from transfer.request(link, session.plan, "write", path, user=user, feed=Feed.of(source))
+            running = yield from session.running()
+            yield from transfer.request(running, session.plan, "write", path, user=user, feed=Feed.of(source))
         result = yield from finish(session, request, streams, timeout, cpu_time)
     except GeneratorExit:
         raise
@@ -93,7 +93,7 @@ def _remove_source(session: Session, path: str | None, user: str | None) -> Op[N
     if path and session.alive:
         with contextlib.suppress(OSError, SandboxClosedError):
             yield from transfer.request(
-                (yield from session.link()), session.plan, "remove", path, {"recursive": False}, user=user
+                (yield from session.running()), session.plan, "remove", path, {"recursive": False}, user=user
             )
 
 

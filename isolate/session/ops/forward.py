@@ -10,7 +10,7 @@ import attrs
 from ...errors import PolicyError
 from ..drivers.reactor import on_reactor
 from ..drivers.steps import Op
-from ..running import Link
+from ..running import RunningSandbox
 from ..session import Session
 
 if TYPE_CHECKING:
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Forwarding:
-    link: Link
+    running: RunningSandbox
     listener: Listener
     address: tuple[str, int]
     owner: object  # the sandbox lives for as long as its forwards are in use
 
     def close(self) -> Op[None]:
         """Free the port, and cut the connections through it. Calling this again does nothing."""
-        if self.link.is_ours:
+        if self.running.is_ours:
             yield from on_reactor(self.listener.close)
-            self.link.listeners.discard(self.listener)
+            self.running.listeners.discard(self.listener)
 
 
 def forward(session: Session, port: int, *, host_port: int = 0) -> Op[Forwarding]:
@@ -40,8 +40,8 @@ def forward(session: Session, port: int, *, host_port: int = 0) -> Op[Forwarding
         if type(number) is not int or not least <= number < 65536:
             raise PolicyError(f"forward: {name} must be a number from {least} to 65535, not {number!r}.")
     session.plan.check_sockets("forward")
-    link = yield from session.link()
-    link.check_loopback("forward")
+    running = yield from session.running()
+    running.check_loopback("forward")
     from ...network.listener import Listener
 
     try:
@@ -49,10 +49,10 @@ def forward(session: Session, port: int, *, host_port: int = 0) -> Op[Forwarding
     except OSError as error:
         raise PolicyError(f"forward: {error.strerror}. Choose another host_port, or leave it out.") from None
     forwarding = Forwarding(
-        link, Listener(link.connection, listening, port), listening.getsockname(), session
+        running, Listener(running.connection, listening, port), listening.getsockname(), session
     )
-    link.listeners.add(forwarding.listener)
-    if link.connection.ending:  # too late for the link to close it
+    running.listeners.add(forwarding.listener)
+    if running.connection.ending:  # too late for the sandbox to close it
         yield from forwarding.close()
-        raise link.error()
+        raise running.error()
     return forwarding

@@ -38,10 +38,10 @@ def install(
     from ..installs import installing, resolver
 
     wanted = list(map(resolver.checked, requirements))
-    link = yield from session.link()
+    running = yield from session.running()
     yield from session.installing.acquire()
     try:
-        return (yield from installing.install(link, wanted, on_progress, seconds))
+        return (yield from installing.install(running, wanted, on_progress, seconds))
     finally:
         session.installs += 1
         session.installing.release()

@@ -17,8 +17,8 @@ def restrict(session: Session, *, network: Network | None) -> Op[None]:
     `None`, like an empty list, is no network. To widen it is a `PolicyError`.
     """
     wanted = rules_of(network_of(network))
-    link = yield from session.link()
-    if link.proxy:
-        yield from on_reactor(functools.partial(link.proxy.restrict, wanted))
+    running = yield from session.running()
+    if running.proxy:
+        yield from on_reactor(functools.partial(running.proxy.restrict, wanted))
     else:
-        link.rules.narrowed(wanted)
+        running.rules.narrowed(wanted)

@@ -20,12 +20,12 @@ def snapshot(session: Session, path: StrPath) -> Op[None]:
 
     The file is private, and appears whole or not at all. Variables and processes are not saved.
     """
-    from ...host.atomic_file import Draft
+    from ...host.atomic_file import AtomicFile
 
     destination = os.path.abspath(values.path("path", path))
     with (
         explained(f"snapshot: {destination}"),
-        contextlib.closing(Draft(transfer.resolve_on_host(session.plan, destination))) as draft,
+        contextlib.closing(AtomicFile(transfer.resolve_on_host(session.plan, destination))) as draft,
     ):
         yield from save(session, draft.file)
         yield from offload(draft.publish)
@@ -34,10 +34,10 @@ def snapshot(session: Session, path: StrPath) -> Op[None]:
 def save(session: Session, file: IO[bytes]) -> Op[None]:
     from ..files import saving
 
-    link = yield from session.link()
+    running = yield from session.running()
     yield from session.installing.acquire()  # half an install would be saved as broken packages
     try:
-        yield from saving.save(link, file)
+        yield from saving.save(running, file)
     finally:
         session.installing.release()
 

@@ -33,15 +33,15 @@ def spawn(
         request["terminal"] = arguments.terminal_size(rows, columns)
         request["env"] = {"TERM": session.plan.policy.env.get("TERM", "xterm-256color"), **(env or {})}
     seconds = arguments.timeout_of(session.plan.policy, timeout)
-    call = Call((yield from session.link()), {**request, "follow": True, "stdin": True})
+    call = Call((yield from session.running()), {**request, "follow": True, "stdin": True})
     if seconds:
         call.time_out_in(seconds)
     try:
-        if not (yield call.wait(lambda: call.pid or call.outcome, deadline_in(call.link.start_patience))):
-            call.link.connection.violate("a command was never started")
+        if not (yield call.wait(lambda: call.pid or call.outcome, deadline_in(call.running.start_timeout))):
+            call.running.connection.violate("a command was never started")
     except BaseException:
         call.discard()
         raise
-    if call.link.connection.ending:
-        raise call.link.error()
+    if call.running.connection.ending:
+        raise call.running.error()
     return call

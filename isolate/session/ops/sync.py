@@ -8,6 +8,6 @@ from ..session import Session
 
 def sync(session: Session) -> Op[None]:
     """Bring "rw" mounts up to date. Where they are live, there is nothing to do."""
-    yield from session.link()
+    yield from session.running()
     if session.mirror:
         yield from session.mirror.sync()

@@ -113,7 +113,7 @@ def test_a_file_cannot_be_watched_leased_or_flagged_nor_its_attributes_read(make
     assert working(make(mounts=[Mount(public)]), attempts) == []
 
 
-def test_the_warden_does_not_reach_what_a_host_process_holds(sb):
+def test_the_supervisor_does_not_reach_what_a_host_process_holds(sb):
     with open(os.memfd_create("canary"), "w+b", 0) as file:
         file.write(b"text")
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
@@ -177,15 +177,15 @@ def test_a_host_process_gets_no_sigio(sb, canary, owner):
     assert canary.wait(seconds(10)) == -signal.SIGIO
 
 
-def test_the_warden_is_out_of_reach(sb):
-    (warden,) = host.status(sb.describe().host_pids[0])["PPid"]
-    assert host.status(warden)["Name"] == ["isolate-warden"]
+def test_the_supervisor_is_out_of_reach(sb):
+    (supervisor,) = host.status(sb.describe().host_pids[0])["PPid"]
+    assert host.status(supervisor)["Name"] == ["isolate-supervisor"]
     attempts = [
-        f"os.kill({warden}, 0)",
-        f"resource.prlimit({warden}, resource.RLIMIT_NOFILE)",
-        f"open('/proc/{warden}/stat').read()",
+        f"os.kill({supervisor}, 0)",
+        f"resource.prlimit({supervisor}, resource.RLIMIT_NOFILE)",
+        f"open('/proc/{supervisor}/stat').read()",
     ]
-    assert working(sb, [*attempts, f"os.open('/proc/{warden}/mem', os.O_RDONLY)"]) == []
+    assert working(sb, [*attempts, f"os.open('/proc/{supervisor}/mem', os.O_RDONLY)"]) == []
     assert attempts[0] in working(None, attempts)
 
 
@@ -287,7 +287,7 @@ subprocess.Popen(["sleep", "300"]).pid
     assert working(other, attempts) == attempts
 
 
-def test_the_code_cannot_put_a_listener_of_its_own_in_the_wardens_place(sb):
+def test_the_code_cannot_put_a_listener_of_its_own_in_the_supervisors_place(sb):
     code = """
 import ctypes, os, struct
 allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))

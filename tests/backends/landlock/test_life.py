@@ -91,7 +91,7 @@ def test_a_difference_is_explained_when_code_meets_it(sb):
     assert sb.run("import tempfile; tempfile.mkdtemp()").value.startswith(os.path.dirname(sb.workdir))
 
 
-def test_a_mount_comes_before_what_the_warden_would_hand_over(make):
+def test_a_mount_comes_before_what_the_supervisor_would_hand_over(make):
     sb = make(mounts=[Mount("/etc/group")])
     assert sb.files.read_text("/etc/group") == Path("/etc/group").read_text()
     assert sb.files.read_text("/etc/passwd").startswith("sandbox:")
@@ -107,7 +107,7 @@ def test_a_source_swapped_for_a_link_is_refused(public):
     assert not os.path.exists(os.path.dirname(sandbox.workdir))
 
 
-@pytest.mark.parametrize("ending", ["close", "killed owner", "killed fork server", "killed warden"])
+@pytest.mark.parametrize("ending", ["close", "killed owner", "killed fork server", "killed supervisor"])
 def test_the_end_leaves_nothing_and_touches_nothing_else(public, ending):
     canary = plant(public / "canary", {"file": "text"})
     before = canary.stat()
@@ -125,15 +125,19 @@ def test_the_end_leaves_nothing_and_touches_nothing_else(public, ending):
     with subprocess.Popen(["sleep", "300"]) as bystander, host.caller("landlock", script) as owner:
         try:
             top, agent = owner.stdout.readline().split()
-            (warden,) = host.status(agent)["PPid"]
-            (deputy,) = host.status(warden)["PPid"]
+            (supervisor,) = host.status(agent)["PPid"]
+            (deputy,) = host.status(supervisor)["PPid"]
             (server,) = host.status(deputy)["PPid"]
             processes = {int(deputy), *host.descendants(int(deputy))}
             if ending == "close":
                 owner.stdin.write("\n"), owner.stdin.flush()
                 assert (owner.stdout.readline(), os.path.exists(top)) == ("closed\n", False)
             else:
-                victims = {"killed owner": owner.pid, "killed fork server": server, "killed warden": warden}
+                victims = {
+                    "killed owner": owner.pid,
+                    "killed fork server": server,
+                    "killed supervisor": supervisor,
+                }
                 os.kill(int(victims[ending]), 9)
             # The deputy is the last to go, and only when it has no descendant.
             assert eventually(lambda: not any(map(host.is_running, processes)), within=10)

@@ -40,7 +40,7 @@ def refused(backend, *words, kind=UnsupportedError, **policy):
     assert all(word in message for word in words), message
 
 
-def canary(target="/srv/vault"):
+def canary(target="/srv/saved_files"):
     """A mount of a file that nothing but a label keeps from the code."""
     folder = Path(tempfile.mkdtemp(dir="/var/tmp"))
     folder.chmod(0o755)
@@ -66,21 +66,21 @@ def works(sb):
 
 def protects_canary(backend, allowed, label, **setting):
     """`allowed` is a mount at /data that the label opens."""
-    vault = canary()
-    with Sandbox(backend, mounts=[vault]) as control:
-        assert reads(control, "/srv/vault/canary")
-    with Sandbox(backend, mounts=[vault, allowed], require=["mac"], **setting) as sb:
+    saved_files = canary()
+    with Sandbox(backend, mounts=[saved_files]) as control:
+        assert reads(control, "/srv/saved_files/canary")
+    with Sandbox(backend, mounts=[saved_files, allowed], require=["mac"], **setting) as sb:
         assert sb.describe().mac == {"label": label, "enforced": True}, sb.describe().mac
         assert reads(sb, "/data/canary")
-        assert not reads(sb, "/srv/vault/canary")
-        assert sb.run("open('/srv/vault/canary')").error.name == "PermissionError"
+        assert not reads(sb, "/srv/saved_files/canary")
+        assert sb.run("open('/srv/saved_files/canary')").error.name == "PermissionError"
         works(sb)
 
 
 def root_is_held_too(backend, **setting):
     with Sandbox(backend, mounts=[canary()], allow_root=True, **setting) as sb:
         sb.shell("touch /tmp/a && chown sandbox /tmp/a", user="root").check()
-        assert "Permission denied" in sb.shell("cat /srv/vault/canary", user="root").stderr
+        assert "Permission denied" in sb.shell("cat /srv/saved_files/canary", user="root").stderr
 
 
 def reaches_the_proxy(backend, **setting):

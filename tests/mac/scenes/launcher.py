@@ -57,11 +57,11 @@ def starts_process():
 
 def launched(code, **changes):
     """What a program prints that is started as root of a namespace, with no seccomp and no agent."""
-    blueprint = process._blueprint(Plan.of(os.urandom(8).hex(), Policy(allow_root=True)))
-    blueprint = attrs.evolve(blueprint, argv=["/bin/sh", "-c", code], **changes)
+    launch_spec = process._blueprint(Plan.of(os.urandom(8).hex(), Policy(allow_root=True)))
+    launch_spec = attrs.evolve(launch_spec, argv=["/bin/sh", "-c", code], **changes)
     with contextlib.ExitStack() as cleanup:
         reader, writer = os.pipe()
-        compartment = launch(blueprint, writer, writer, cleanup)
+        compartment = launch(launch_spec, writer, writer, cleanup)
         os.close(writer)
         with open(reader) as output:
             return output.read() + compartment.last_words()

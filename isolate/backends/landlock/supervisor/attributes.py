@@ -1,6 +1,6 @@
 """Changing a file's mode, owner, times and size, none of which every Landlock can judge.
 
-The warden finds the file, sees where it really lies, and makes the change through that descriptor.
+The supervisor finds the file, sees where it really lies, and makes the change through that descriptor.
 """
 
 from __future__ import annotations

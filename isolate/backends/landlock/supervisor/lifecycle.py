@@ -1,6 +1,6 @@
-"""The warden's main thread: a sandbox's beginning and its end.
+"""The supervisor's main thread: a sandbox's beginning and its end.
 
-The warden's parent is its deputy, which only waits. Whichever of the two is killed, the other clears up.
+The supervisor's parent is its deputy, which only waits. Whichever of the two is killed, the other clears up.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import time
 
 from ....guest import agent, confine, storage, workload
 from ....linux import mounts
-from ....linux.process_tree import Family
+from ....linux.process_tree import ProcessTree
 from ....shared import landlock, libc
 from ....shared.c_modules import signal, socket
 from ...support.launcher import child, records
 from . import notify, quotas
-from .syscalls import Supervisor
+from .syscalls import SyscallHandler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ def main(setup_fd: int) -> int:
         if not _take_charge(server):
             return 0
         deputy = os.getpid()
-        if warden := os.fork():
+        if supervisor := os.fork():
             setup.close()
-            _stand_by(warden, orders["top"])
+            _stand_by(supervisor, orders["top"])
         elif _take_charge(deputy):
             os.mkdir(orders["top"], 0o700)
             try:
@@ -68,23 +68,23 @@ def _take_charge(parent: int) -> bool:
     return os.getppid() == parent
 
 
-def _stand_by(warden: int, top: str) -> None:
+def _stand_by(supervisor: int, top: str) -> None:
     libc.close_all_but(0, 1, 2)
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    _wait_for_end(warden)
-    os.kill(warden, signal.SIGTERM)
-    if os.waitpid(warden, 0)[1]:
+    _wait_for_end(supervisor)
+    os.kill(supervisor, signal.SIGTERM)
+    if os.waitpid(supervisor, 0)[1]:
         _end_all(_own_family())
         if os.path.isdir(top):
             quotas.remove_tree(top)
 
 
-def _own_family() -> Family:
-    return Family(os.open("/proc", os.O_RDONLY | os.O_DIRECTORY), os.getpid())
+def _own_family() -> ProcessTree:
+    return ProcessTree(os.open("/proc", os.O_RDONLY | os.O_DIRECTORY), os.getpid())
 
 
 def _step_down(orders: dict[str, Any]) -> None:
-    libc.prctl(libc.PR_SET_NAME, b"isolate-warden")
+    libc.prctl(libc.PR_SET_NAME, b"isolate-supervisor")
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError(0, "/proc belongs to another PID namespace")
     if orders["ids"]:
@@ -95,7 +95,7 @@ def _step_down(orders: dict[str, Any]) -> None:
     confine.keep_only_capabilities(0)
     libc.prctl(libc.PR_SET_DUMPABLE, 1)  # for the agent to inherit, until its memory has been opened
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
-    _restrict(orders["wardens_grants"], orders["abi"])
+    _restrict(orders["supervisors_grants"], orders["abi"])
 
 
 def _restrict(grants: dict[str, str], abi: int) -> None:
@@ -107,7 +107,7 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
     storage.create(orders["top"], orders["entries"], None)
     family = _own_family()
     ours, theirs = socket.socketpair()
-    supervisor = None
+    handler = None
     pid = os.fork()
     if pid == 0:
         workload.finish(lambda: _become_agent(orders, fds, theirs))
@@ -118,20 +118,20 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
         answer, listener = records.receive(ours)
         if not listener:
             raise OSError(answer["errno"], answer["message"])
-        supervisor = Supervisor(notify.Listener(listener[0], pid), family, orders)
+        handler = SyscallHandler(notify.Listener(listener[0], pid), family, orders)
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
-        _start_thread(supervisor.serve)
+        _start_thread(handler.serve)
         _start_thread(lambda: quotas.watch(family, orders["top"], **orders["watched"]))
-        records.send(setup, {"warden": os.getpid(), "agent": pid})
+        records.send(setup, {"supervisor": os.getpid(), "agent": pid})
         setup.close()
         _wait_for_end(pid)
     finally:
-        if supervisor:
-            supervisor.stop()
+        if handler:
+            handler.stop()
         _end_all(family)
 
 
-def _become_agent(orders: dict[str, Any], fds: list[int], warden: socket.socket) -> int:
+def _become_agent(orders: dict[str, Any], fds: list[int], supervisor: socket.socket) -> int:
     try:
         os.setsid()
         for target in (0, 1):
@@ -147,9 +147,9 @@ def _become_agent(orders: dict[str, Any], fds: list[int], warden: socket.socket)
         _restrict(orders["grants"], orders["abi"])
         listener = notify.install(orders["filter"])
     except OSError as error:
-        records.send(warden, _failure(error))
+        records.send(supervisor, _failure(error))
         return 1
-    records.send(warden, {}, [listener])
+    records.send(supervisor, {}, [listener])
     libc.close_all_but(0, 1, 2)
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None  # a preloaded module may have settled on /tmp
@@ -163,7 +163,7 @@ def _start_thread(work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException as error:
-            workload.complain(f"the warden failed: {error!r}")
+            workload.complain(f"the supervisor failed: {error!r}")
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -176,7 +176,7 @@ def _wait_for_end(child_pid: int) -> None:
             return
 
 
-def _end_all(family: Family) -> None:
+def _end_all(family: ProcessTree) -> None:
     """Kill our children's process groups, until we have no child.
 
     A group is killed in one step, which no fork outruns, and none can be left any more. A child that we have

@@ -10,7 +10,7 @@ import fcntl
 import os
 import struct
 
-from ....linux.process_tree import Family
+from ....linux.process_tree import ProcessTree
 from ....shared import libc, processes
 from .notify import AT_FDCWD, Call, is_number, own_descriptor, refusal
 
@@ -40,7 +40,7 @@ _TIOCGPTN = 0x80045430
 
 
 class Opening:
-    def __init__(self, family: Family, shared_memory: str, made_up: dict[str, str]) -> None:
+    def __init__(self, family: ProcessTree, shared_memory: str, made_up: dict[str, str]) -> None:
         self._family = family
         # Only we can make anything here, and we make only regular files.
         self._shared_memory = shared_memory

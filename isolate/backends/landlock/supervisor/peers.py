@@ -6,7 +6,7 @@ import errno
 import os
 import struct
 
-from ....linux.process_tree import Family
+from ....linux.process_tree import ProcessTree
 from ....shared import processes
 from ....shared.c_modules import socket
 from .notify import AT_FDCWD, Call, lies_in, refusal
@@ -32,7 +32,7 @@ class NotYet(Exception):
 
 
 class Processes:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: ProcessTree) -> None:
         self._family = family
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:

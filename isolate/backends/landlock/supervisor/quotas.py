@@ -8,7 +8,7 @@ import stat
 import time
 
 from ....guest import workload
-from ....linux.process_tree import Family
+from ....linux.process_tree import ProcessTree
 from ....shared.trees import MAX_DEPTH
 
 TYPE_CHECKING = False
@@ -26,7 +26,7 @@ _LEEWAY = 256 * 1024
 _LISTABLE = stat.S_IRUSR | stat.S_IXUSR
 
 
-def watch(family: Family, top: str, disk: int, processes: int | None, spare: int) -> None:
+def watch(family: ProcessTree, top: str, disk: int, processes: int | None, spare: int) -> None:
     """Return when a limit has been passed, having said which."""
     device = os.stat(top).st_dev
     pause = _SHORTEST_PAUSE

@@ -6,7 +6,7 @@ import errno
 import select
 import time
 
-from ....linux.process_tree import Family
+from ....linux.process_tree import ProcessTree
 from .attributes import Attributes
 from .notify import Call, Listener
 from .opening import Opening
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _SECONDS_TO_RETRY = 0.01
 
 
-class Supervisor:
-    def __init__(self, listener: Listener, family: Family, orders: dict[str, Any]) -> None:
+class SyscallHandler:
+    def __init__(self, listener: Listener, family: ProcessTree, orders: dict[str, Any]) -> None:
         self._listener = listener
         self._stopped = False
         self._postponed: list[Call] = []

@@ -48,8 +48,8 @@ def main(
     records.send(setup, {}, [root])
     setup.close()
     libc.close_all_but(0, 1, 2)
-    if orders["warden"] and os.fork():
-        return _outlast_runtime(orders["warden"])
+    if orders["parent_uid"] and os.fork():
+        return _outlast_runtime(orders["parent_uid"])
     return become()
 
 
@@ -113,7 +113,7 @@ def _take_id(id: int, may_set_groups: bool) -> None:
 
 
 def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
-    devices = bool(orders.get("warden"))  # a jailer makes its own device nodes
+    devices = bool(orders.get("parent_uid"))  # a jailer makes its own device nodes
     libc.mount("tmpfs", _STORAGE, "tmpfs", mounts.MS_NOSUID if devices else _SAFE, orders["tmpfs_options"])
     os.mkdir(_STAGE)
     os.chmod(_STAGE, 0o755)

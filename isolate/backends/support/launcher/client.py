@@ -47,7 +47,7 @@ class Child:
     ending: int
 
     def kill(self) -> None:
-        """Return once it has gone. A PID namespace's first process goes last, and so does a warden."""
+        """Return once it has gone. A PID namespace's first process goes last, and so does a supervisor."""
         pidfds.end(self.pidfd, self.ending)
 
 
@@ -105,7 +105,7 @@ class ForkServer:
         return self._control.fileno() >= 0 and self._process.poll() is None
 
     def spawn(self, flags: int, cleanup: ExitStack) -> Child:
-        """A child in the new namespaces that `flags` name. With none, it is a warden."""
+        """A child in the new namespaces that `flags` name. With none, it is a supervisor."""
         setup, theirs = socket.socketpair()
         cleanup.enter_context(setup).settimeout(SECONDS_TO_ANSWER)
         with theirs, self._lock:

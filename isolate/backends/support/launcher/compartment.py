@@ -35,7 +35,7 @@ _CAP_SYS_ADMIN = 21
 
 
 @attrs.frozen(kw_only=True)
-class Blueprint:
+class LaunchSpec:
     """What to launch.
 
     Attributes:
@@ -85,9 +85,9 @@ class Compartment:
     def mechanism(self, limit: str, otherwise: str) -> str:
         return self.cgroup.mechanism if self.cgroup and self.holds(limit) else otherwise
 
-    def wall(self, blueprint: Blueprint, **more: Any) -> Wall:
-        held = {limit: getattr(blueprint, limit) for limit in (self.cgroup.holds if self.cgroup else ())}
-        own = tuple(kind for kind in NAMESPACES if kind != "user" or not blueprint.keeps_root)
+    def wall(self, launch_spec: LaunchSpec, **more: Any) -> Wall:
+        held = {limit: getattr(launch_spec, limit) for limit in (self.cgroup.holds if self.cgroup else ())}
+        own = tuple(kind for kind in NAMESPACES if kind != "user" or not launch_spec.keeps_root)
         return Wall(pid=self.pid, namespaces=own, cgroup=held, **more)
 
     def last_words(self) -> str:
@@ -97,13 +97,13 @@ class Compartment:
             return ""
 
 
-def launch(blueprint: Blueprint, stdin: int, stdout: int, cleanup: ExitStack) -> Compartment:
+def launch(launch_spec: LaunchSpec, stdin: int, stdout: int, cleanup: ExitStack) -> Compartment:
     if os.uname().machine not in namespaces.ARCHITECTURES:
         raise BackendUnavailableError(
             f"{os.uname().machine} is not supported.", "Use an x86-64 or arm64 host."
         )
     with ExitStack() as handed_over:
-        return _launch(blueprint, [stdin, stdout], cleanup, handed_over)
+        return _launch(launch_spec, [stdin, stdout], cleanup, handed_over)
 
 
 @contextmanager
@@ -120,14 +120,16 @@ def explaining_failures(explain: Callable[[OSError], SandboxError] | None = None
         raise (explain or _explain)(error) from None
 
 
-def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_over: ExitStack) -> Compartment:
+def _launch(
+    launch_spec: LaunchSpec, fds: list[int], cleanup: ExitStack, handed_over: ExitStack
+) -> Compartment:
     def hand_over(fd: int) -> int:
         handed_over.callback(os.close, fd)
         fds.append(fd)
         return len(fds) - 1
 
     installed = installation.find()
-    server = fork_server(blueprint.preload, installed)
+    server = fork_server(launch_spec.preload, installed)
     # The pipe is never drained, which bounds what a runtime can log.
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, stderr)
@@ -135,14 +137,17 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
     cgroup = None
     if server.cgroups:
         cgroup = server.cgroups.create(
-            blueprint.name, memory=blueprint.memory, processes=blueprint.processes, cpus=blueprint.cpus
+            launch_spec.name,
+            memory=launch_spec.memory,
+            processes=launch_spec.processes,
+            cpus=launch_spec.cpus,
         )
     if cgroup:
         cleanup.callback(cgroup.remove)
     steps = []
     is_privileged = idmap.is_privileged()
-    image = [attrs.evolve(blueprint.image, writable=False)] if blueprint.image else []
-    for mount in (*image, *blueprint.layout.mounts):
+    image = [attrs.evolve(launch_spec.image, writable=False)] if launch_spec.image else []
+    for mount in (*image, *launch_spec.layout.mounts):
         steps.append(mount_step(mount))
         if isinstance(mount, Bind) and is_privileged:
             # Only here can root still reach every source, and map its owner.
@@ -150,25 +155,25 @@ def _launch(blueprint: Blueprint, fds: list[int], cleanup: ExitStack, handed_ove
                 mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)
             )
             if mount.as_sandbox:
-                _show_as_sandbox(fds[-1], mount, blueprint.ids, server)
+                _show_as_sandbox(fds[-1], mount, launch_spec.ids, server)
     orders = {
         "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
-        "id": blueprint.id,
-        "may_set_groups": blueprint.ids.may_set_groups,
-        **root_orders(blueprint.layout, blueprint.storage_size, blueprint.owners),
-        "mounts": [*steps[: len(image)], *blueprint.kernel_mounts, *steps[len(image) :]],
+        "id": launch_spec.id,
+        "may_set_groups": launch_spec.ids.may_set_groups,
+        **root_orders(launch_spec.layout, launch_spec.storage_size, launch_spec.owners),
+        "mounts": [*steps[: len(image)], *launch_spec.kernel_mounts, *steps[len(image) :]],
         "first_is_image": bool(image),
-        "writable_root": bool(blueprint.image and blueprint.image.writable),
-        "argv": list(blueprint.argv),
-        "environment": dict(blueprint.environment),
-        "is_runsc": blueprint.is_runsc,
-        "warden": blueprint.ids.users.own + 1 if blueprint.keeps_root else None,
+        "writable_root": bool(launch_spec.image and launch_spec.image.writable),
+        "argv": list(launch_spec.argv),
+        "environment": dict(launch_spec.environment),
+        "is_runsc": launch_spec.is_runsc,
+        "parent_uid": launch_spec.ids.users.own + 1 if launch_spec.keeps_root else None,
     }
-    if blueprint.keeps_root:
+    if launch_spec.keeps_root:
         child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
     else:
         child = server.spawn(namespaces.SANDBOX, cleanup)
-        blueprint.ids.apply(child.pid, blueprint.owner_inside)
+        launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
     (records.send if installed else records.send_orders)(child.setup, orders, fds)
     answer, received = records.receive(child.setup)
     child.setup.close()

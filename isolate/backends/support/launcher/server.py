@@ -32,7 +32,7 @@ def main(only: Only = None) -> int:
     """With `only`, every child is that, in a sandbox's namespaces, whatever the caller asks for."""
     _reset_signals()
     _allow_descriptors()
-    obstacle = None  # to namespaces alone: a warden keeps its sandbox from the interpreter by other means
+    obstacle = None  # to namespaces alone: a supervisor keeps its sandbox from the interpreter by other means
     if _guest_could_alter_interpreter():
         try:
             _restart_through_read_only_view()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from isolate import BackendUnavailableError
-from isolate.backends.support.checkpoint_files import Vault
+from isolate.backends.support.checkpoint_files import CheckpointFiles
 
 CONTENT = b"start" + bytes(4 << 20) + b"end"
 
@@ -18,26 +18,26 @@ def cache(tmp_path, monkeypatch):
 
 
 def keeping(content):
-    vault = Vault()
-    with vault.inbox() as inbox, open(f"/proc/self/fd/{inbox}/pages", "wb", buffering=0) as runtimes:
+    saved_files = CheckpointFiles()
+    with saved_files.inbox() as inbox, open(f"/proc/self/fd/{inbox}/pages", "wb", buffering=0) as runtimes:
         runtimes.write(content)
-        vault.keep("pages", inbox)
+        saved_files.keep("pages", inbox)
         os.pwrite(runtimes.fileno(), b"later", 0)
-    return vault, vault.binds()["pages"].source
+    return saved_files, saved_files.binds()["pages"].source
 
 
-def test_a_kept_file_is_a_private_sparse_copy_that_goes_with_its_vault(cache):
-    vault, path = keeping(CONTENT)
+def test_a_kept_file_is_a_private_sparse_copy_that_goes_with_its_saved_files(cache):
+    saved_files, path = keeping(CONTENT)
     with open(path, "rb") as file:
         assert file.read() == CONTENT
     assert os.stat(path).st_blocks * 512 < len(CONTENT) / 2
     assert stat.S_IMODE(os.stat(os.path.dirname(path)).st_mode) == 0o700
-    del vault
+    del saved_files
     assert not os.listdir(cache)
 
 
 def test_a_changed_file_is_refused_even_with_its_size_and_times_put_back():
-    vault, path = keeping(b"pages")
+    saved_files, path = keeping(b"pages")
     before = os.stat(path)
     while os.stat(path).st_ctime_ns == before.st_ctime_ns:  # the kernel's clock is coarse
         os.chmod(path, 0o644)
@@ -45,29 +45,27 @@ def test_a_changed_file_is_refused_even_with_its_size_and_times_put_back():
             file.write(b"P")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(BackendUnavailableError, match="has been changed"):
-        vault.binds()
+        saved_files.binds()
 
 
 def test_a_runtime_cannot_have_a_link_a_fifo_or_too_large_a_file_kept(tmp_path):
-    vault = Vault()
+    saved_files = CheckpointFiles()
     (tmp_path / "canary").write_text("canary")
-    with vault.inbox() as inbox:
+    with saved_files.inbox() as inbox:
         os.symlink(tmp_path / "canary", "link", dir_fd=inbox)
         os.mkfifo("fifo", dir_fd=inbox)
         with open(f"/proc/self/fd/{inbox}/large", "wb") as file:
             file.truncate(11)
         for name in ("link", "fifo", "large"):
             with pytest.raises(OSError, match=name):
-                vault.keep(name, inbox, 10)
-    assert vault.binds() == {}
+                saved_files.keep(name, inbox, 10)
+    assert saved_files.binds() == {}
 
 
 def test_what_a_killed_owner_left_is_swept_and_what_a_live_one_has_is_not(cache):
-    vault, path = keeping(b"pages")
-    script = (
-        "import os; from isolate.backends.support.checkpoint_files import Vault; kept = Vault(); os._exit(0)"
-    )
+    saved_files, path = keeping(b"pages")
+    script = "import os; from isolate.backends.support.checkpoint_files import CheckpointFiles; kept = CheckpointFiles(); os._exit(0)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert len(os.listdir(cache)) == 2
-    Vault()
-    assert (os.listdir(cache), vault.is_intact) == ([os.path.basename(os.path.dirname(path))], True)
+    CheckpointFiles()
+    assert (os.listdir(cache), saved_files.is_intact) == ([os.path.basename(os.path.dirname(path))], True)
