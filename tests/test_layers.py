@@ -1,65 +1,55 @@
-"""Imports point one way. Those inside functions count too, and those only for a type checker do not."""
+"""Imports point one way. Those inside functions count, and so do those that only a type checker sees."""
 
 import ast
+import graphlib
 import importlib.util
 import sys
 
 import isolate
 from tests.host import CHECKOUT
 
-# From the top down. A module is in the layer of its longest prefix, and may import that layer and lower ones.
+# From the top down. A folder may import itself and the layers beneath it, but not its neighbours in a layer.
 LAYERS = [
     "__main__",
-    "cli notebook",
+    "cli",
     "integrations",
-    "__init__ audit.comparison audit.doctor audit.setups audit.starter",
-    "pool",
-    "sandbox",
-    "checking files spawned client.outside",
-    "audit.verify audit.reach audit.trials audit.prober audit.probes audit.canaries forward",
-    "client changes network packages snapshots",
-    "audit",
+    "__init__",
+    "audit doctor notebook pool",
+    "handles",
+    "verify",
+    "session",
+    "describe formats network packages snapshots",
     "backends",
+    "guest profiles",
     "plan",
-    "network.inside profiles",
-    "rootfs images",
-    "policy result engine",
-    "linux network.addresses network.rules paths rendering tether",
-    "errors guest leftovers",
-    "protocol",
+    "images",
+    "policy result",
+    "host",
+    "linux",
+    "errors shared",
 ]
-DEPTH = {prefix: depth for depth, layer in enumerate(LAYERS) for prefix in layer.split()}
-# IPython looks for its hook in the top package.
-UPWARDS = {("__init__", "notebook.magic")}
+DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer.split()}
 # RayPool is a third kind of pool.
-NOT_PUBLIC = {("integrations.ray.pool", "pool.pool")}
+NOT_PUBLIC = {
+    ("integrations.ray.pool", "pool.pool"),
+}
 
 PACKAGE = CHECKOUT / "isolate"
-
-
-def statements(node):
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Import | ast.ImportFrom):
-            yield child
-        elif isinstance(child, ast.stmt | ast.excepthandler | ast.match_case) and not (
-            isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"
-        ):
-            yield from statements(child)
 
 
 def imports():
     """Each module, a module that it imports, and the name that it takes from there."""
     for path in sorted(PACKAGE.rglob("*.py")):
         parts = path.relative_to(CHECKOUT).with_suffix("").parts
-        for node in statements(ast.parse(path.read_text())):
-            for alias in node.names:
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 if isinstance(node, ast.Import):
                     yield ".".join(parts[1:]), alias.name, None
                     continue
                 spelled = "." * node.level + (node.module or "")
                 origin = importlib.util.resolve_name(spelled, ".".join(parts[:-1]))
                 member = CHECKOUT.joinpath(*origin.split("."), alias.name)
-                if member.is_dir() or member.with_suffix(".py").exists():
+                if (member / "__init__.py").exists() or member.with_suffix(".py").exists():
                     yield ".".join(parts[1:]), f"{origin}.{alias.name}", None
                 else:
                     yield ".".join(parts[1:]), origin, alias.name
@@ -73,26 +63,42 @@ OURS = [
 ]
 
 
-def depth_of(module):
-    prefixes = [prefix for prefix in DEPTH if f"{module}.".startswith(f"{prefix}.")]
-    assert prefixes, f"Give {module} a place in LAYERS."
-    return DEPTH[max(prefixes, key=len)]
+def folder_of(module):
+    return module.partition(".")[0]
 
 
-def test_no_module_imports_from_a_higher_layer():
-    assert {(module, origin) for module, origin, _ in OURS if depth_of(origin) < depth_of(module)} == UPWARDS
+def test_each_folder_has_one_layer():
+    assert sorted(" ".join(LAYERS).split()) == sorted({folder_of(module) for module, _, _ in IMPORTS})
 
 
-def test_the_guest_needs_only_the_protocol_and_the_standard_library():
-    inside = ("guest", "protocol")
-    ours = {origin.partition(".")[0] for module, origin, _ in OURS if module.startswith(inside)}
-    others = {origin.partition(".")[0] for module, origin, _ in IMPORTS if module.startswith(inside)}
-    assert ours == set(inside)
+def test_a_folder_imports_only_from_lower_layers():
+    crossing = {(module, origin) for module, origin, _ in OURS if folder_of(module) != folder_of(origin)}
+    assert {(a, b) for a, b in crossing if DEPTH[folder_of(b)] <= DEPTH[folder_of(a)]} == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = graphlib.TopologicalSorter()
+    for module, origin, _ in OURS:
+        graph.add(module.removesuffix(".__init__"), origin)
+    graph.prepare()  # raises CycleError, which names the circle
+    assert "errors" in graph.get_ready()
+
+
+def test_only_what_starts_the_guest_agent_imports_it():
+    importers = {module for module, origin, _ in OURS if folder_of(origin) == "guest"}
+    assert set(map(folder_of, importers)) == {"guest", "backends"}
+
+
+def test_the_guest_needs_only_the_shared_code_and_the_standard_library():
+    inside = {"guest", "shared"}
+    ours = {folder_of(origin) for module, origin, _ in OURS if folder_of(module) in inside}
+    others = {folder_of(origin) for module, origin, _ in IMPORTS if folder_of(module) in inside}
+    assert ours == inside
     assert others - sys.stdlib_module_names == {"isolate"}
 
 
 def test_the_adapters_use_only_the_public_interface():
-    public = {"__init__": isolate.__all__, "backends": isolate.backends.__all__}
+    public = {"__init__": isolate.__all__, "backends": isolate.backends.__all__, "errors": ["needs_extra"]}
     assert {
         (module, origin)
         for module, origin, name in OURS

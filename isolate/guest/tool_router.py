@@ -13,7 +13,7 @@ from .loop import READ, WRITE, Loop
 
 
 class ToolRouter:
-    """Serves one Python process and its forks. `their_tool_socket` is the caller's to pass on, and to close."""
+    """Serves one Python process and its forks. The caller passes `their_tool_socket` on, and closes it."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop

@@ -1,7 +1,7 @@
 """The host's tools, as functions in the code's namespace.
 
-Each call makes a socket pair, and hands one end to the agent's tool router through the tool socket. So threads,
-forked children and interrupted calls can never read each other's answers.
+Each call makes a socket pair, and hands one end to the agent's tool router through the tool socket. So
+threads, forked children and interrupted calls can never read each other's answers.
 """
 
 from __future__ import annotations

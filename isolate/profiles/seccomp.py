@@ -146,7 +146,7 @@ def compile_filter(level: Level, *, forbid_setid: bool = False, arch: str | None
 
 @functools.cache
 def compile_landlock_filter(*, open_signals: bool, open_sockets: bool) -> tuple[bytes, dict[str, int]]:
-    """The rules of `landlock.toml` for the host, and the number of each call that they pass to the supervisor."""
+    """The rules of `landlock.toml` for the host, and the numbers of the calls that go to the supervisor."""
     applies = {None: True, "open_signals": open_signals, "open_sockets": open_sockets}
     cases = list(_cut(_load("landlock"), applies, _ALLOW))
     program = _program(cases, _ALLOW, None)

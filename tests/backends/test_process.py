@@ -21,7 +21,7 @@ def test_the_posture_seen_from_the_host():
         sb.shell("sleep 300 &")
         sb.run("import threading; threading.Thread(target=threading.Event().wait).start()")
         processes = host.descendants() - earlier
-        assert len(processes) == 4, "the agent, the interpreter, a keeper and its command"
+        assert len(processes) == 4, "the agent, the interpreter, a subreaper and its command"
         threads = [f"{pid}/task/{task}" for pid in processes for task in os.listdir(f"/proc/{pid}/task")]
         assert len(threads) > len(processes)
         for thread in threads:

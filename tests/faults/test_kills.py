@@ -3,7 +3,8 @@ import pytest
 from tests.faults.scenes.life import MOMENTS
 from tests.support import engines
 
-# Who can be killed besides the owner. The runtime is the agent's parent: the supervisor, runsc, conmon or a shim.
+# Who can be killed besides the owner.
+# The runtime is the agent's parent: the supervisor, runsc, conmon or a shim.
 VICTIMS = {
     "process": ("fork server", "agent"),
     "landlock": ("fork server", "agent", "runtime", "deputy"),

@@ -26,7 +26,7 @@ def keeping(content):
     return saved_files, saved_files.binds()["pages"].source
 
 
-def test_a_kept_file_is_a_private_sparse_copy_that_goes_with_its_saved_files(cache):
+def test_a_kept_file_is_a_private_sparse_copy_that_goes_with_its_checkpoint(cache):
     saved_files, path = keeping(CONTENT)
     with open(path, "rb") as file:
         assert file.read() == CONTENT
@@ -64,7 +64,7 @@ def test_a_runtime_cannot_have_a_link_a_fifo_or_too_large_a_file_kept(tmp_path):
 
 def test_what_a_killed_owner_left_is_swept_and_what_a_live_one_has_is_not(cache):
     saved_files, path = keeping(b"pages")
-    script = "import os; from isolate.backends.support.checkpoint_files import CheckpointFiles; kept = CheckpointFiles(); os._exit(0)"
+    script = f"import os, {CheckpointFiles.__module__} as m; kept = m.CheckpointFiles(); os._exit(0)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert len(os.listdir(cache)) == 2
     CheckpointFiles()

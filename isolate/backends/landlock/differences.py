@@ -74,7 +74,8 @@ def not_covered(abi: int, *, reaches_host: bool, counts_processes: bool) -> dict
         f"call can have its limits or priority changed{signals}.",
         "disk": "A watchdog polls, so it lets a short burst pass. It misses a deleted file that is only "
         "mapped, or whose holder hides from /proc.",
-        "supervisor": "If something outside kills both the supervisor and its deputy, files and processes may stay.",
+        "supervisor": "If something outside kills both the supervisor and its deputy, files and processes "
+        "may stay.",
     }
     if counts_processes:
         holes["processes"] = "A watchdog polls, so it lets a short burst pass."

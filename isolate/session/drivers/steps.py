@@ -38,7 +38,7 @@ class Notifier:
 
 
 class Wait(NamedTuple):
-    """Wait until `ready()`, asked again at each notification. The answer is false if `deadline` came first."""
+    """Wait until `ready()`, asked at each notification. The answer is false if `deadline` came first."""
 
     notifier: Notifier
     ready: Callable[[], object]

@@ -7,4 +7,4 @@ paths are such mounts, so they belong to no writable pair, whatever the guest sa
 from .mirror import Mirror
 from .pair import SyncState
 
-__all__ = ["SyncState", "Mirror"]
+__all__ = ["Mirror", "SyncState"]
