@@ -1,4 +1,4 @@
-"""`verify()` passes on every backend. That each of its checks can fail is shown in tests/audit."""
+"""`verify()` passes on every backend. That each of its checks can fail is shown in tests/verify."""
 
 import json
 import tempfile

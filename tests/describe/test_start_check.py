@@ -13,8 +13,8 @@ from isolate.linux import idmap, namespaces
 from isolate.linux.cgroups import CgroupParent
 from isolate.linux.lsm import is_confining
 from tests import host
-from tests.audit.layers import removing
 from tests.backends import require
+from tests.support.layers import removing
 
 _NO_FILTER = "install_filter = lambda program: None"
 _FAULTS = {
@@ -108,7 +108,7 @@ def test_a_filter_inherited_from_the_caller_does_not_count():
     script = f"""
         import struct
         from isolate.guest import confine, libc
-        from tests.audit.layers import removing
+        from tests.support.layers import removing
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
         confine.install_filter(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
         with Sandbox(backend) as sb:

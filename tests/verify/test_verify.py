@@ -20,10 +20,10 @@ from isolate.session.calls.call import Call
 from isolate.session.watchdog import Watchdog
 from isolate.verify import mounts_and_limits, verify
 from isolate.verify.reach import _CALLS
-from tests.audit.layers import removing
 from tests.backends import require
 from tests.host import token
 from tests.support import images
+from tests.support.layers import removing
 
 pytestmark = pytest.mark.usefixtures("_available")
 

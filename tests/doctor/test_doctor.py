@@ -15,10 +15,10 @@ from isolate.cli import comparison, main
 from isolate.doctor import start_one
 from isolate.verify import verify
 from tests import host
-from tests.audit.layers import removing
 from tests.backends import require
 from tests.cli.command import isolate
 from tests.support.engines import hide_the_machines_own
+from tests.support.layers import removing
 from tests.waiting import eventually, seconds
 
 
