@@ -69,11 +69,5 @@ def mount_scratch(
 
 def _layer(lower: str, upper: str, target: str) -> str:
     os.mkdir(target)
-    os.mkdir(f"{target}-work")
-    # By descriptor, since a comma or colon in a path would be read as the end of an option.
-    fds = [os.open(path, os.O_PATH) for path in (lower, upper)]
-    lower, upper = (f"/proc/self/fd/{fd}/." for fd in fds)
-    libc.mount("overlay", target, "overlay", 0, f"lowerdir={lower},upperdir={upper},workdir={target}-work")
-    for fd in fds:
-        os.close(fd)
+    libc.mount_overlay(target, lower=lower, upper=upper, work=f"{target}-work", flags=0, userxattr=False)
     return target

@@ -23,7 +23,16 @@ _ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_IDMAP = 1, 2, 4, 0x100000
 def open_path(path: str) -> int:
     """A descriptor for `path`, which may have no link anywhere along it."""
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
-    return libc.call("syscall", _OPENAT2, _AT_FDCWD, os.fsencode(path), how, len(how), doing=f"open {path}")
+    return libc.call(
+        "syscall",
+        _OPENAT2,
+        _AT_FDCWD,
+        os.fsencode(path),
+        how,
+        len(how),
+        doing=f"open {path}",
+        step="reach path",
+    )
 
 
 def open_without_magic(directory: int, path: str, *, follow: bool) -> int:
@@ -83,7 +92,17 @@ def attach(tree: int, target: str) -> None:
     point = open_path(target)
     try:
         flags = _MOVE_MOUNT_BOTH_BY_DESCRIPTOR
-        libc.call("syscall", _MOVE_MOUNT, tree, b"", point, b"", flags, doing=f"mount on {target}")
+        libc.call(
+            "syscall",
+            _MOVE_MOUNT,
+            tree,
+            b"",
+            point,
+            b"",
+            flags,
+            doing=f"mount on {target}",
+            step="reach path",
+        )
     finally:
         os.close(point)
         os.close(tree)

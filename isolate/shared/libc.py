@@ -5,6 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+    # The steps of a start whose failure has a remedy of its own.
+    Step = Literal["reach path", "mount overlay", "seccomp listener", "read memory"]
+
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
@@ -31,14 +38,24 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
 
-def call(name: str, *arguments: int | bytes | None, doing: str = "") -> int:
+def call(name: str, *arguments: int | bytes | None, doing: str = "", step: Step | None = None) -> int:
     """Call a C function. A failure is an `OSError` that says what was being done."""
     words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
     result: int = getattr(_libc, name)(*words)
     if result == -1:
         code = ctypes.get_errno()
-        raise OSError(code, f"{doing or name}: {os.strerror(code)}")
+        raise at_step(step, OSError(code, f"{doing or name}: {os.strerror(code)}"))
     return result
+
+
+def at_step(step: Step | None, error: OSError) -> OSError:
+    """Note on `error` what failed. A class for that would displace its own, such as `FileNotFoundError`."""
+    vars(error)["step"] = step
+    return error
+
+
+def step_of(error: OSError) -> Step | None:
+    return vars(error).get("step")
 
 
 def prctl(option: int, first: int | bytes = 0, second: int | bytes = 0) -> int:
@@ -63,6 +80,25 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = (os.fsencode(name) or None for name in (source, target, kind))
     call("mount", *names, flags, options.encode() or None, doing=f"mount {source} on {target}")
+
+
+def mount_overlay(target: str, *, lower: str, upper: str, work: str, flags: int, userxattr: bool) -> None:
+    """Show `upper` over `lower` at `target`. `work` is made here, on the file system of `upper`."""
+    os.mkdir(work)
+    options, fds = ["userxattr"] * userxattr, []
+    try:
+        for name, path in ("lowerdir", lower), ("upperdir", upper), ("workdir", work):
+            if path.isascii() and not any(mark in path for mark in ",:\\"):
+                options.append(f"{name}={path}")
+            else:  # it would be read as several options, and gVisor knows no escapes
+                fds.append(os.open(path, os.O_PATH))
+                options.append(f"{name}=/proc/self/fd/{fds[-1]}/.")
+        mount("overlay", target, "overlay", flags, ",".join(options))
+    except OSError as error:
+        raise at_step("mount overlay", error) from None
+    finally:
+        for fd in fds:
+            os.close(fd)
 
 
 def detach(target: str) -> None:

@@ -21,6 +21,7 @@ from ...policy import Limits
 from ...shared import Violation, plain
 from ..base import Guest, Wall
 from ..support import bundle
+from ..support.launcher.orders import unreachable_mount
 from . import engines, reaper, remote, spec
 from .stream import AttachStream, as_socket
 
@@ -121,10 +122,12 @@ class _Container:
         try:
             return self._start(contents, limits)
         except BackendUnavailableError as error:
-            if "executable file" in error.cause and "not found" in error.cause:
+            # An engine gives one status for all that its runtime refuses, so its own words have to tell.
+            refusal = str(getattr(error.__cause__, "explanation", ""))
+            if "executable file" in refusal and "not found" in refusal:
                 raise remote.no_python() from error
             # Rootless Podman is seldom delegated this controller, and then refuses rather than drops it.
-            if not (limits.cpus and "cpu" in error.cause):
+            if not (limits.cpus and "cpu" in refusal):
                 raise
         self._remove()
         return self._start(contents, attrs.evolve(limits, cpus=None))
@@ -224,10 +227,7 @@ def _build(stream: AttachStream, contents: spec.Contents) -> dict[str, Any]:
 
 def _explain(fault: object, message: str) -> SandboxError:
     if fault == "mount":
-        return PolicyError(
-            f"mounts: cannot {message}. No link is followed in a source or a target, and a target inside "
-            "another mount has to exist there already, as the same kind of file."
-        )
+        return unreachable_mount(message)
     if fault == "ids":
         return UnsupportedError(
             f"allow_root: the engine has too few subordinate ids for more users ({message})."

@@ -65,7 +65,9 @@ class ImageRoot:
         """Both the image and the layout have `path`."""
         if os.path.islink(path):
             if any(f"{placed}/".startswith(f"{path}/") for placed in self._image["placed"]):
-                raise OSError(errno.ELOOP, f"mount on {path}: it is a link in the image")
+                raise libc.at_step(
+                    "reach path", OSError(errno.ELOOP, f"mount on {path}: it is a link in the image")
+                )
         elif not os.path.isdir(path) or self._entries[path]["kind"] != "directory":
             return
         elif path == self._image["workdir"]:
@@ -134,12 +136,10 @@ class ImageRoot:
 def _add_layer(path: str, layer: str) -> None:
     """Make a directory writable, on the sandbox's own storage."""
     os.makedirs(f"{layer}/upper")
-    os.mkdir(f"{layer}/work")
     status = os.stat(path)
     os.chown(f"{layer}/upper", status.st_uid, status.st_gid)
     os.chmod(f"{layer}/upper", stat.S_IMODE(status.st_mode))
-    # By descriptor, since a name may hold the commas and colons that separate the options.
-    lower = os.open(path, os.O_PATH)
-    options = f"lowerdir=/proc/self/fd/{lower},upperdir={layer}/upper,workdir={layer}/work,userxattr"
-    libc.mount("overlay", path, "overlay", mounts.MS_NOSUID | mounts.MS_NODEV, options)
-    os.close(lower)
+    flags = mounts.MS_NOSUID | mounts.MS_NODEV
+    libc.mount_overlay(
+        path, lower=path, upper=f"{layer}/upper", work=f"{layer}/work", flags=flags, userxattr=True
+    )

@@ -12,7 +12,7 @@ import os
 from ...guest import agent, confine
 from ...linux import mounts, namespaces
 from ...shared import landlock, libc, plain, processes
-from ..support.launcher import child
+from ..support.launcher import child, records
 from .image_root import ImageRoot
 
 TYPE_CHECKING = False
@@ -56,8 +56,8 @@ def _read(size: int) -> bytes:
 
 
 def _describe(error: OSError) -> tuple[str, str]:
-    message = child.describe(error)
-    return "mount" if message.startswith(("open ", "mount on ")) else "other", message
+    failure = records.failure_of(error)
+    return "mount" if failure["step"] == "reach path" else "other", failure["message"]
 
 
 def _check_engine() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from ...errors import BackendUnavailableError, PolicyError, SandboxError, printable, shortage
+from ...errors import BackendUnavailableError, PolicyError, SandboxError, shortage
 from ...host import leftovers
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
@@ -22,12 +22,12 @@ from ...linux.process_tree import ProcessTree
 from ...plan import Plan
 from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter
-from ...shared import landlock, processes
+from ...shared import landlock, libc, processes
 from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..base import WATCHDOG, DescriptorStream, Guest, Wall
 from ..support.launcher import records
 from ..support.launcher.client import ForkServer, fork_server
-from ..support.launcher.compartment import Compartment, explaining_failures
+from ..support.launcher.compartment import Compartment, cause_of, explaining_failures
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
 from .supervisor.quotas import remove_tree
@@ -157,7 +157,7 @@ def _start_supervisor(
     answer = records.receive(deputy.setup)[0]
     deputy.setup.close()
     if "errno" in answer:
-        raise OSError(answer["errno"], answer["message"])
+        raise records.error_of(answer)
     return Compartment(answer["supervisor"], root, cgroup, stderr), answer["agent"]
 
 
@@ -216,19 +216,15 @@ class _ProcessTreeMeter(Meter):
 
 
 def _explain(error: OSError) -> SandboxError:
-    cause = printable(str(error.strerror)) + (f": {error.filename}" if error.filename else "")
+    cause, step = cause_of(error), libc.step_of(error)
     if short := shortage(error, cause):
         return short
-    if cause.startswith("open ") and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+    if step == "reach path" and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
         return PolicyError(f"mounts: cannot {cause}. No link is followed in a source.")
-    remedies = {
-        "seccomp listener": "A process can have only one, so run outside the sandbox or runtime that has it.",
-        "/mem": "The sandbox's parent has to read its memory. Set kernel.yama.ptrace_scope to 0 or 1.",
-    }
-    return BackendUnavailableError(
-        f"The landlock backend could not start: {cause}.",
-        next(
-            (remedy for sign, remedy in remedies.items() if sign in cause),
-            "It needs /proc, and TMPDIR has to be a directory in which the sandbox's user may write.",
-        ),
-    )
+    if step == "seccomp listener":
+        remedy = "A process can have only one, so run outside the sandbox or runtime that has it."
+    elif step == "read memory":
+        remedy = "The sandbox's parent has to read its memory. Set kernel.yama.ptrace_scope to 0 or 1."
+    else:
+        remedy = "It needs /proc, and TMPDIR has to be a directory in which the sandbox's user may write."
+    return BackendUnavailableError(f"The landlock backend could not start: {cause}.", remedy)

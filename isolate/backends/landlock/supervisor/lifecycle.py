@@ -17,7 +17,7 @@ from ....linux import mounts
 from ....linux.process_tree import ProcessTree
 from ....shared import landlock, libc
 from ....shared.c_modules import signal, socket
-from ...support.launcher import child, records
+from ...support.launcher import records
 from . import notify, quotas
 from .syscalls import SyscallHandler
 
@@ -52,12 +52,8 @@ def main(setup_fd: int) -> int:
     except OSError as error:
         if setup.fileno() < 0:
             raise
-        records.send(setup, _failure(error))
+        records.send(setup, records.failure_of(error))
     return 0
-
-
-def _failure(error: OSError) -> dict[str, Any]:
-    return {"errno": error.errno, "message": child.describe(error)}
 
 
 def _take_charge(parent: int) -> bool:
@@ -117,7 +113,7 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
             os.close(fd)
         answer, listener = records.receive(ours)
         if not listener:
-            raise OSError(answer["errno"], answer["message"])
+            raise records.error_of(answer)
         handler = SyscallHandler(notify.Listener(listener[0], pid), family, orders)
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
         _start_thread(handler.serve)
@@ -147,7 +143,7 @@ def _become_agent(orders: dict[str, Any], fds: list[int], supervisor: socket.soc
         _restrict(orders["grants"], orders["abi"])
         listener = notify.install(orders["filter"])
     except OSError as error:
-        records.send(supervisor, _failure(error))
+        records.send(supervisor, records.failure_of(error))
         return 1
     records.send(supervisor, {}, [listener])
     libc.close_all_but(0, 1, 2)

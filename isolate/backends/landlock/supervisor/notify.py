@@ -32,7 +32,15 @@ def install(program: bytes) -> int:
 
     def attempt(flags: int) -> int:
         number = _SECCOMP[os.uname().machine]
-        return libc.call("syscall", number, _SET_MODE_FILTER, flags, header, doing="start a seccomp listener")
+        return libc.call(
+            "syscall",
+            number,
+            _SET_MODE_FILTER,
+            flags,
+            header,
+            doing="start a seccomp listener",
+            step="seccomp listener",
+        )
 
     try:
         # Otherwise a signal can restart a call that we have already carried out.
@@ -62,7 +70,10 @@ class Listener:
         self.fd = fd
         self._agent = agent
         # It is about to close its memory to everyone. What is open by then stays open.
-        self._agents_memory = os.open(f"/proc/{agent}/mem", os.O_RDONLY)
+        try:
+            self._agents_memory = os.open(f"/proc/{agent}/mem", os.O_RDONLY)
+        except OSError as error:
+            raise libc.at_step("read memory", error) from None
         try:
             fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
         except OSError:

@@ -43,7 +43,7 @@ def main(
         _prepare(orders, fds)
         root = os.open("/", os.O_PATH)
     except OSError as error:
-        records.send(setup, {"errno": error.errno, "message": describe(error)})
+        records.send(setup, records.failure_of(error))
         return 1
     records.send(setup, {}, [root])
     setup.close()
@@ -59,10 +59,6 @@ def _outlast_runtime(id: int) -> int:
     libc.close_all_but()
     os.wait()
     return 0
-
-
-def describe(error: OSError) -> str:
-    return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
 
 
 def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
@@ -83,7 +79,9 @@ def furnish(orders: dict[str, Any], trees: dict[int, int]) -> None:
     try:
         _build_root(orders, trees)
     except OSError as error:
-        raise OSError(error.errno, describe(error).replace(_STAGE + "/", "/", 1)) from None
+        failure = records.failure_of(error)
+        failure["message"] = failure["message"].replace(_STAGE + "/", "/", 1)
+        raise records.error_of(failure) from None
     namespaces.set_names(orders["hostname"])
     if not orders["argv"]:
         namespaces.bring_up_loopback()
@@ -147,11 +145,11 @@ def _lay_beneath(directory: str, image: int, owns_kernel: bool) -> None:
     """Our entries become the upper layer, so no mount point is made by a path that the image controls."""
     lower, work = f"{_STORAGE}/image", f"{_STORAGE}/work"
     os.mkdir(lower)
-    os.mkdir(work)
     mounts.attach(image, lower)
-    options = f"lowerdir={lower},upperdir={directory},workdir={work}"
     # Only a kernel's real root may use trusted attributes. Before Linux 6.6, a tmpfs has no others.
-    libc.mount("overlay", directory, "overlay", _SAFE, options if owns_kernel else f"{options},userxattr")
+    libc.mount_overlay(
+        directory, lower=lower, upper=directory, work=work, flags=_SAFE, userxattr=not owns_kernel
+    )
 
 
 def _mount_proc(target: str, hidden: list[str], read_only: list[str]) -> None:

@@ -13,7 +13,6 @@ import attrs
 
 from ....errors import (
     BackendUnavailableError,
-    PolicyError,
     SandboxError,
     UnsupportedError,
     printable,
@@ -24,10 +23,11 @@ from ....linux.cgroups import Cgroup
 from ....linux.idmap import IdMap
 from ....linux.procfs import NAMESPACES, HostProcess
 from ....plan.layout import Bind, Layout
+from ....shared import libc
 from ...base import Wall
 from . import installation, records
 from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
-from .orders import mount_step, root_orders
+from .orders import mount_step, root_orders, unreachable_mount
 
 # A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
 _FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
@@ -178,7 +178,7 @@ def _launch(
     answer, received = records.receive(child.setup)
     child.setup.close()
     if "errno" in answer:
-        raise OSError(answer["errno"], answer["message"])
+        raise records.error_of(answer)
     cleanup.callback(os.close, received[0])
     return Compartment(child.pid, received[0], cgroup, stderr)
 
@@ -205,18 +205,19 @@ def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> 
                 ) from None
 
 
+def cause_of(error: OSError) -> str:
+    return printable(records.failure_of(error)["message"])
+
+
 def _explain(error: OSError) -> SandboxError:
-    cause = printable(str(error.strerror)) + (f": {error.filename}" if error.filename else "")
-    if cause.startswith("mount overlay"):
+    cause, step = cause_of(error), libc.step_of(error)
+    if step == "mount overlay":
         return UnsupportedError(
             f"image: cannot {cause}. It takes the overlay file system, and an image on a file system that "
             "can lie beneath one. Load the module `overlay`, or move ISOLATE_CACHE to a local disk."
         )
-    if cause.startswith(("open ", "mount on ")) and error.errno != errno.EMFILE:
-        return PolicyError(
-            f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "
-            "another mount has to exist there already, as the same kind of file."
-        )
+    if step == "reach path" and error.errno != errno.EMFILE:
+        return unreachable_mount(cause)
     if error.errno == errno.EPERM and idmap.is_privileged() and not _has_sys_admin():
         return NamespacesForbidden(
             f"This root lacks CAP_SYS_ADMIN, without which it cannot set up the sandbox's mounts and user "

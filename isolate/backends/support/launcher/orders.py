@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ....errors import PolicyError
 from ....plan.layout import AnyMount, Bind, Layout, Scratch
 from ....plan.skeleton import HOSTNAME
 
@@ -39,3 +40,10 @@ def mount_step(mount: AnyMount) -> dict[str, Any]:
     if isinstance(mount, Scratch) and mount.layered:
         return {"kind": "layered", "path": mount.path}
     return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
+
+
+def unreachable_mount(cause: str) -> PolicyError:
+    return PolicyError(
+        f"mounts: cannot {cause}. No link is followed in a source or a target, and a target inside "
+        "another mount has to exist there already, as the same kind of file."
+    )

@@ -7,7 +7,7 @@ import marshal
 import os
 import struct
 
-from ....shared import plain
+from ....shared import libc, plain
 from ....shared.c_modules import socket
 
 TYPE_CHECKING = False
@@ -28,6 +28,16 @@ def send(peer: socket.socket, record: dict[str, Any], fds: Sequence[int] = ()) -
         peer.sendall(message[sent:])
     for start in range(_DESCRIPTORS_AT_ONCE, len(fds), _DESCRIPTORS_AT_ONCE):
         peer.sendmsg([b"."], _rights(fds[start : start + _DESCRIPTORS_AT_ONCE]))
+
+
+def failure_of(error: OSError) -> dict[str, Any]:
+    """The answer of a helper that has failed."""
+    message = f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
+    return {"errno": error.errno, "message": message, "step": libc.step_of(error)}
+
+
+def error_of(failure: dict[str, Any]) -> OSError:
+    return libc.at_step(failure["step"], OSError(failure["errno"], failure["message"]))
 
 
 def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
