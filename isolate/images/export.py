@@ -35,7 +35,8 @@ def save(engine: Engine, image: str, path: str) -> None:
 
 
 def pull(engine: Engine, name: Name) -> None:
-    from docker.errors import APIError
+    from docker.credentials import StoreError
+    from docker.errors import APIError, DockerException
 
     progress.say(f"Pulling {name} with {engine.kind}")
     with engine.trying_to(f"pull {name}"):
@@ -48,3 +49,7 @@ def pull(engine: Engine, name: Name) -> None:
                     progress.say(f"Downloaded {event.get('id')}")
         except APIError as error:
             raise pull_failure(name, engine.kind, str(error.explanation)) from error
+        except DockerException as error:  # The SDK, and not the engine, runs the credential helper.
+            if isinstance(error.__cause__ or error.__context__, StoreError):
+                raise pull_failure(name, engine.kind, str(error.__cause__ or error.__context__)) from error
+            raise

@@ -74,7 +74,7 @@ class Fetch:
         return self._only_from_engine(engine)
 
     def _from_engine(self, engine: engines.Engine, image_id: str) -> Image:
-        if image := self.store.open(image_id, self.cleanup):
+        if image := self.store.open_by_engine_id(image_id, self.cleanup):
             return image
         progress.say(f"Exporting {self.reference} from {engine.kind}")
         path = f"{self.work}/export.tar"
@@ -82,7 +82,9 @@ class Fetch:
         with blobs.open_regular(path) as file:
             files = blobs.FromArchive(file, self.work)
         os.unlink(path)
-        return self._unpack(files, manifests.of_archive(files))
+        image = self._unpack(files, manifests.of_archive(files))
+        self.store.remember_engine_id(image, image_id)
+        return image
 
     def _unpack(self, files: blobs.Blobs, manifest: manifests.Manifest) -> Image:
         budget = Budget()

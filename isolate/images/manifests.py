@@ -19,6 +19,10 @@ _MAX_DOCUMENT_BYTES = 8 << 20
 _MAX_LAYERS = 1024
 _MAX_INDEX_DEPTH = 4
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i686": "386", "armv7l": "arm"}
+# containerd's, which Docker writes from 29.1, and BuildKit's.
+_ATTACHMENT_ANNOTATIONS = ("io.containerd.manifest.subject", "vnd.docker.reference.type")
+_COSIGN_KINDS = ("dev.cosignproject.cosign/sigs", "dev.cosignproject.cosign/atts")
+_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
 
 
 @attrs.frozen
@@ -81,6 +85,8 @@ def _for_this_machine(index: object) -> list[str]:
         digest = _digest(_field(entry, "digest", str))
         target = _typed(entry.get("platform") or {}, dict, "platform")
         offered = f"{target.get('os')}/{target.get('architecture')}"
+        if _is_attachment(entry):
+            continue
         if not target or offered == f"linux/{architecture()}":
             by_variant.setdefault(str(target.get("variant", "")), []).append(digest)
         elif offered != "unknown/unknown":  # That is an attestation.
@@ -88,6 +94,16 @@ def _for_this_machine(index: object) -> list[str]:
     if by_variant:
         return list(dict.fromkeys(by_variant[min(by_variant)]))
     raise wrong_platform(", ".join(sorted(others))) if others else Defect("its index lists no image")
+
+
+def _is_attachment(entry: dict[str, Any]) -> bool:
+    """A signature, a bill of materials or the like, which an index lists beside the image it is about."""
+    annotations = _typed(entry.get("annotations") or {}, dict, "annotations")
+    return (
+        any(name in annotations for name in _ATTACHMENT_ANNOTATIONS)
+        or annotations.get("kind") in _COSIGN_KINDS
+        or entry.get("artifactType") not in (None, "", *_CONFIG_TYPES)
+    )
 
 
 def _of_manifest(blobs: Blobs, manifest: object) -> Manifest:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
+import shutil
 
 from ..errors import BackendUnavailableError, printable
 from .image import Defect
@@ -13,6 +14,9 @@ from .reference import Name
 # The tools give their reasons only as text. A reason not known here is still passed on whole.
 _PLATFORM = r"no image found in (manifest list|image index)|no matching manifest|cannot be used on"
 _MISMATCH = r"digest did not match|does not match (provided|selected|expected)|verification failed"
+_RATE_LIMIT = r"too ?many ?requests|(status ?(code)?|registry):? 429\b|rate limit"
+_SERVER_FAULT = r"(status ?(code)?|registry):? 5\d\d\b"
+_HELPER = r"docker-credential-[\w-]+"
 _UNKNOWN = r"manifest unknown|name unknown|not found|denied|unauthorized|authentication required"
 
 
@@ -33,17 +37,36 @@ def is_loopback(host: str) -> bool:
 
 def pull_failure(name: Name, tool: str, reason: str) -> Exception:
     reason = printable(reason.strip()[-2000:])
-    if re.search(_PLATFORM, reason, re.IGNORECASE):
+    cause = f"{tool} could not pull {name}: {reason}"
+
+    def says(pattern: str) -> re.Match[str] | None:
+        # Not in a URL or a reference, where the image's own name could hold the words.
+        return re.search(pattern, re.sub(r"\S*://\S*|\S+/\S+:\S*", "", reason), re.IGNORECASE)
+
+    if helper := says(_HELPER):
+        step = f"{'Repair' if shutil.which(helper[0]) else 'Install'} {helper[0]}"
+        return BackendUnavailableError(
+            cause,
+            f"{step}, or take it out of `credsStore` and `credHelpers` in ~/.docker/config.json or the "
+            "containers' auth.json.",
+        )
+    if says(_RATE_LIMIT):
+        return BackendUnavailableError(
+            cause, f"The registry limits how often you pull. Log in (`{tool} login`), or wait and try again."
+        )
+    if says(_SERVER_FAULT):
+        return BackendUnavailableError(cause, "The registry has a fault of its own. Try again later.")
+    if says(_PLATFORM):
         return wrong_platform(f"other platforms ({tool} said: {reason})")
-    if re.search(_MISMATCH, reason, re.IGNORECASE):
+    if says(_MISMATCH):
         return Defect(f"digest mismatch ({tool} said: {reason})", "Push the image to its registry again.")
-    if re.search(_UNKNOWN, reason, re.IGNORECASE):
+    if says(_UNKNOWN):
         return Defect(
             f"the registry has no such image, or does not let you see it ({tool} said: {reason})",
             f"Check the name and the tag, or run `{tool} login`. A path starts with '/' or './', and an "
             "image that only Docker or Podman has needs the extra isolate-sandbox[container].",
         )
     return BackendUnavailableError(
-        f"{tool} could not pull {name}: {reason}",
+        cause,
         "Check the registry's address and your network. Only a loopback registry may use plain HTTP.",
     )

@@ -2,6 +2,7 @@
 
 sha256/HEX/root/        the flattened tree
 sha256/HEX/image.json   its ENV and size; a user holds a shared lock on this, and `prune` an exclusive one
+sha256/HEX/engine-ID    empty; an engine has this image under another id
 names/KEY               what a reference stood for when it was last read
 work/KEY/, KEY.lock     work in progress on a reference, and the lock of whoever is doing it
 """
@@ -74,6 +75,20 @@ class Store:
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(directory) from error
         return Image(digest, Path(f"{directory}/root"), env, cached=True)
+
+    def open_by_engine_id(self, image_id: str, cleanup: ExitStack) -> Image | None:
+        """An id is the config's digest, as ours is. In Docker's containerd store it is the index's."""
+        digests = (f"sha256:{digits}" for digits in self.contents("sha256"))
+        aliased = (digest for digest in digests if os.path.exists(self._alias(digest, image_id)))
+        return self.open(next(aliased, image_id), cleanup)
+
+    def remember_engine_id(self, image: Image, image_id: str) -> None:
+        """The note lies with the image, and so is pruned with it."""
+        if image_id != image.digest:
+            Path(self._alias(image.digest, image_id)).touch()
+
+    def _alias(self, digest: str, image_id: str) -> str:
+        return f"{self.directory(digest)}/engine-{image_id.removeprefix('sha256:')}"
 
     def add(self, digest: str, staged: str, env: Mapping[str, str], size: int, cleanup: ExitStack) -> Image:
         """Move in the directory `staged`, which holds `root`."""

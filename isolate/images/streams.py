@@ -54,11 +54,14 @@ class TarStream:
     def members(self) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
         """Each member with its content, which can be read until the next is asked for."""
         archive = None
+        padding = range(1)  # The engines accept a stream that is empty, or ends in a member's padding.
         while True:
             try:
                 archive = archive or tarfile.TarFile(fileobj=cast(IO[bytes], self), encoding="utf-8")
                 member = archive.next()
             except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
+                if self._position in padding and not self._last:
+                    break
                 raise self._defect(error) from error
             if member is None:
                 break
@@ -66,6 +69,8 @@ class TarStream:
                 raise self._defect("invalid header")
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             self._budget.count_entry()
+            stored = sum(size for _, size in member.sparse) if member.sparse else member.size  # type: ignore
+            padding = range(member.offset_data + stored, archive.offset)
             self._header_limit = None
             yield member, self._content(archive, member)
             # tarfile reads an extended header into memory whole, whatever size it claims.
