@@ -106,6 +106,18 @@ class Checks:
             return True
         return False
 
+    def declared_volume(self, place: Place, target: str) -> None:
+        """It mounts nothing of the host's by itself, but tells whoever runs the image to."""
+        if not (path := host_paths.expected_at(target)):
+            return
+        start = f"The image declares {target} as a mount point for"
+        fix = "Remove it from VOLUME, and do not mount the host's there."
+        if host_paths.is_socket(path) or host_paths.holds_socket(path):
+            message = f"{start} the engine's socket. Whoever reaches that controls the engine."
+            self.found("engine-socket", "medium", place, message, fix)
+        elif exposure := host_paths.exposure(path):
+            self.found("host-path", "medium", place, f"{start} the host's {path}: {exposure[1]}.", fix)
+
     def namespace(self, place: Place, kind: str, mode: str, fix: str) -> None:
         if mode.lower() == "host":
             severity, power = _NAMESPACES[kind]

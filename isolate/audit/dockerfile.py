@@ -1,4 +1,4 @@
-"""A Dockerfile: whom the image runs as, and which build steps leave the builder's own sandbox."""
+"""A Dockerfile: whom the image runs as, what it asks to have mounted, and which steps leave the sandbox."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class Stage:
     user: tuple[Place, str] | None = None
     env: dict[str, str] = attrs.Factory(dict)
     args: dict[str, str] = attrs.Factory(dict)
+    volumes: list[tuple[Place, str]] = attrs.Factory(list)
     triggers: list[DockerfileInstruction] = attrs.Factory(list)
 
 
@@ -48,7 +49,7 @@ def build(
     build_args: Mapping[str, str],
     target: str | None,
 ) -> Stage:
-    """Check every step, and return the stage that becomes the image."""
+    """Check every step and the image's volumes, and return the stage that becomes the image."""
     # The parser skips what follows ONBUILD, and would take the body of its heredoc for instructions.
     deferred = {number for number, line in enumerate(text.split("\n"), 1) if _ONBUILD.match(line)}
     tree = _parse(_ONBUILD.sub("", text), locate)
@@ -60,9 +61,9 @@ def build(
             walk.take(instruction)
     if not walk.stages:
         raise UnreadableError(locate(None), "There is no FROM, so this is not a Dockerfile.")
-    if not target:
-        return walk.stages[-1]
-    if stage := walk.named.get(target.lower()):
+    if stage := walk.named.get(target.lower()) if target else walk.stages[-1]:
+        for place, volume in stage.volumes:
+            checks.declared_volume(place, volume)
         return stage
     choices = suggest(target, walk.named) if walk.named else "No stage has a name."
     raise UnreadableError(locate(None), f"There is no stage {target!r}. {choices}")
@@ -122,6 +123,8 @@ class _Walk:
             }
         elif name == "USER":
             self._set_user(place, words)
+        elif name == "VOLUME":
+            self.stages[-1].volumes += ((place, self._expand(word, place)) for word in words)
         elif name == "RUN":
             self._check_flags(place, instruction.flags)
         elif name == "ONBUILD":
@@ -146,6 +149,7 @@ class _Walk:
         if parent := self.named.get(image.lower()):
             stage.image, stage.user = parent.image, parent.user
             stage.env, stage.args = dict(parent.env), dict(parent.args)
+            stage.volumes = list(parent.volumes)
             for trigger in parent.triggers:
                 self.take(trigger)
         if stage.name:

@@ -30,6 +30,17 @@ _EXPOSED: tuple[tuple[str, Severity, str], ...] = (
     (f"/home|/Users|{_HOME}", "medium", "a whole home directory, with its credentials"),
     (rf"{_HOME}/\.(ssh|aws|azure|gnupg|kube|docker|config/gcloud)(/.*)?", "medium", "credentials"),
 )
+# Where images customarily ask for the host's tree, or a part of it, to be mounted.
+_HOST_PREFIX = re.compile(r"(/mnt|/media)?/(host(fs|[-_]?root)?|rootfs)([/_-]|$|(?=proc|sys|dev|etc))")
+
+
+def expected_at(target: str) -> str | None:
+    """The host's path that a mount point in an image is meant for, where its name tells."""
+    path = _tidy(f"/{target}")
+    if prefix := _HOST_PREFIX.match(path):
+        return _tidy(f"/{path[prefix.end() :]}")
+    # An image has its own /etc, /home and /var/lib/docker, but no such file and no second kernel.
+    return path if is_socket(path) or re.fullmatch("/(proc|sys)(/.*)?|/dev", path) else None
 
 
 def spellings(source: str, *, local: bool) -> Iterator[str]:

@@ -28,6 +28,19 @@ CASES = {
     "backtick": ("# escape=`\nFROM a\nWORKDIR C:\\\nUSER `\n  root\n", ["root 4"]),
     "trigger": ("FROM a AS base\nUSER app\nONBUILD USER root\nFROM base\n", ["root 3"]),
     "trigger that never fires": ("FROM a\nUSER app\nONBUILD USER root\nONBUILD RUN <<E\nUSER 0\nE\n", []),
+    "volumes for the host": (
+        'FROM a\nUSER 1\nVOLUME ["/var/run/docker.sock", "/host/proc"]\n',
+        ["engine-socket 3", "host-path 3"],
+    ),
+    "volumes, bare and by variable": (
+        "FROM a AS base\nENV S=/run/podman.sock\nVOLUME /data $S\nFROM base\nVOLUME /rootfs/\nUSER 1\n",
+        ["engine-socket 3", "host-path 5"],
+    ),
+    "volumes of its own": (
+        "FROM a\nVOLUME /var/lib/docker /etc /home /run /hosting /host/data\nUSER 1\n",
+        [],
+    ),
+    "volume of another stage": ("FROM a\nVOLUME /host/proc\nFROM b\nUSER 1\n", []),
     "build steps": (
         "FROM a\nRUN --security=insecure x\nRUN --network=host x\nRUN x --network=host\nUSER 1\n",
         ["host-namespace 3", "privileged 2"],
