@@ -1,10 +1,9 @@
-"""Choosing and fetching wheels with the caller's pip and its settings, into a cache that sandboxes share."""
+"""Choosing and fetching wheels with the caller's pip and its settings."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -21,11 +20,10 @@ from packaging.utils import canonicalize_name
 from ... import packages
 from ...errors import InstallError, PolicyError, printable
 from ...host import lifeline
-from ...host.paths import cache_directory
 from ...packages.target import Target
 from ..drivers.steps import Notifier, Notify, Op, Wait, deadline_in, offload
+from . import wheel_cache
 
-_CACHE = "wheels/v1"
 _POLL = 0.02
 # pip takes a name with one of these endings for a file.
 _ARCHIVE = re.compile(r".*\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.\w+)", re.IGNORECASE)
@@ -77,9 +75,6 @@ class Wheel:
             name, item["metadata"]["version"], digest if re.fullmatch("[0-9a-f]{64}", digest) else None
         )
 
-    def cached(self) -> Path | None:
-        return next((cache_directory() / _CACHE / self.sha256).glob("*.whl"), None) if self.sha256 else None
-
 
 @attrs.frozen
 class Resolver:
@@ -104,12 +99,17 @@ class Resolver:
             installed = {name: version for name, version in installed.items() if name not in lacking}
 
     def fetch(self, wheels: Sequence[Wheel]) -> Op[list[Path]]:
-        cached = {wheel: wheel.cached() for wheel in wheels}
+        """The files are in `work`, whether they came from the cache or from an index."""
+        (copies := self.work / "cached").mkdir()
+        cached = yield from offload(
+            lambda: {wheel: wheel_cache.copy_out(wheel.sha256, copies) for wheel in wheels if wheel.sha256}
+        )
         paths = [path for path in cached.values() if path]
-        if missing := [checked(f"{wheel.name}=={wheel.version}") for wheel in wheels if not cached[wheel]]:
+        if missing := [checked(f"{w.name}=={w.version}") for w in wheels if not cached.get(w)]:
             downloads = self.work / "downloads"
             yield from self._pip(["download", "--no-deps", f"--dest={downloads}", "--", *missing], {})
-            paths += yield from offload(lambda: list(map(_keep, downloads.glob("*.whl"))))
+            paths += downloads.glob("*.whl")
+            yield from offload(lambda: wheel_cache.add(downloads.glob("*.whl"), self.work))
         return paths
 
     def _pip(self, arguments: list[str], installed: dict[str, str]) -> Op[str]:
@@ -153,10 +153,3 @@ class Resolver:
 def _last_words(output: str) -> str:
     start = re.search(r"^\s*(ERROR|error|WARNING: Retrying)", output, re.MULTILINE)
     return printable(output[start.start() if start else 0 :].strip()[-4000:])
-
-
-def _keep(wheel: Path) -> Path:
-    with open(wheel, "rb") as file:
-        folder = cache_directory() / _CACHE / hashlib.file_digest(file, "sha256").hexdigest()
-    folder.mkdir(parents=True, exist_ok=True)
-    return wheel.replace(folder / wheel.name)
