@@ -24,7 +24,7 @@ from ..session.calls.results import Streams
 from ..session.drivers.steps import Notify, Op, run_blocking
 from ..session.ops import arguments
 from ..session.ops.arguments import FROM_POLICY
-from ..session.ops.execute import finish, interpret, python_request
+from ..session.ops.execute import finish, interpret, script_request
 from ..session.ops.run import Language
 
 _LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
@@ -92,12 +92,14 @@ def run_command(
     code = _read_code(argv[0], language or "python") if code is None else code
     streams, session = _streams(sandbox, has_stdin, as_json), sandbox._core
     if language in (None, "python"):
-        request = {**python_request(session, code, None, argv), "wants_value": as_json}
+        request = script_request(session, code, None, argv)
+        request["wants_value"] = as_json
         operation = finish(session, request, streams, FROM_POLICY, cpu_time)
     else:
         assert language
-        request = {"arguments": argv if language == "bash" else ["--", *argv]}
-        operation = interpret(session, language, code, request, streams, FROM_POLICY, cpu_time)
+        words = [language, *argv] if language == "bash" else [language, "--", *argv]
+        command = arguments.command(sandbox.policy, words, None, None, None)
+        operation = interpret(session, language, code, command, streams, FROM_POLICY, cpu_time)
     _conclude(sandbox, flags, operation, as_json)
 
 

@@ -28,7 +28,7 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
     confinement, mounts = start_check.confinement(status), start_check.mounts()
     has_map = process and "user" in start_check.namespaces
     profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host)
-    abi = start_check.report["landlock"]
+    abi, asked = start_check.report["landlock"], start_check.guest.setup.get("landlock")
     network = _network(start_check, rules)
     return Description(
         id=plan.id,
@@ -51,7 +51,7 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
         },
         landlock={
             "abi": abi,
-            "grants": dict(start_check.wall.grants or start_check.guest.setup["landlock"]["grants"]),
+            "grants": dict(start_check.wall.grants or (asked["grants"] if asked else ())),
         }
         if abi
         else None,

@@ -22,7 +22,7 @@ from ..plan import Plan
 from ..plan.layout import Bind, Mask, Scratch
 from ..shared import Violation
 from ..shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
-from ..shared.plain import field
+from ..shared.messages import ConfinementReport, checked
 from . import labels
 
 Source = Literal["host", "guest", "policy"]
@@ -64,7 +64,7 @@ class StartCheck:
         self.process: HostProcess | None = None
         self.runtime: HostProcess | None = None
         self.namespaces: dict[str, int] = {}
-        self.report: dict[str, int] = {}
+        self.report: ConfinementReport
         self._cleanup = cleanup
         self._filters_before = 0
         self._failure: OSError | None = None
@@ -87,19 +87,10 @@ class StartCheck:
     def sees_agent(self) -> bool:
         return self.wall.kernel == "shared" and self.process is not None
 
-    def enforce(self, messages: list[dict[str, Any]]) -> None:
+    def enforce(self, messages: list[Any]) -> None:
         """Raise unless all that was claimed, and all that the policy requires, is in place."""
         try:
-            names = (
-                "capabilities",
-                "no_new_privs",
-                "seccomp",
-                "landlock",
-                "processes",
-                "disk",
-                "label_refusal",
-            )
-            self.report = {name: field(messages[0] if messages else {}, name, int) for name in names}
+            self.report = checked(ConfinementReport, messages[0] if messages else {})
         except Violation as violation:
             raise ProtocolError(f"The agent's report of its confinement is malformed: {violation}.") from None
         try:

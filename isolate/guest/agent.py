@@ -20,6 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..shared.messages import Control, PreloadRequest, RenewRequest, StartRequest
+
 
 class Agent:
     """`connect` returns descriptors to read and write. It is called again if a paused stream is cut."""
@@ -98,7 +100,7 @@ class Agent:
                 self._on_cut()
 
     def _start(self, channel: Channel) -> None:
-        setup = channel.request
+        setup: StartRequest = channel.request
         os.umask(0o022)
         confine.apply(setup)
         libc.prctl(libc.PR_SET_NAME, b"isolate-agent")
@@ -106,7 +108,7 @@ class Agent:
             workload.limit_processes(setup["processes"] + SPARE_PROCESSES)
         context = self._context = Context(self._loop, setup)
         self._watch_children()
-        if setup.get("proxy"):
+        if "proxy" in setup:
             ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
         cells = Cells(context)
         self._operations = {
@@ -128,28 +130,31 @@ class Agent:
         """This is a copy, and these are the original's. Calls are stopped, and relayed sockets reset."""
         self._newest = 0
         for channel in channels:
-            channel.messages = [] if channel.request.get("follow") else [{"stop": True}]
+            stop: Control = {"stop": True}
+            channel.messages = [] if channel.request.get("follow") else [stop]
             if channel.on_change:
                 channel.on_change()
 
     def _renew(self, channel: Channel) -> None:
         """A copy's first request. It brings what a template was started without."""
+        request: RenewRequest = channel.request
         setup = self._context.setup
-        setup["env"] = channel.request["env"]
-        if channel.request.get("proxy") and not setup.get("proxy"):
-            setup["proxy"] = channel.request["proxy"]
+        setup["env"] = request["env"]
+        if "proxy" in request and "proxy" not in setup:
+            setup["proxy"] = request["proxy"]
             ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
         channel.send(confine.report(setup))
         channel.close()
 
     def _preload(self, channel: Channel) -> None:
         """Import here, so that every interpreter and script is born with the modules. No code has run yet."""
+        request: PreloadRequest = channel.request
         os.environ.update(self._context.setup["env"])
         stream = [os.dup(fd) for fd in (0, 1)]  # a module that prints must not reach the host's stream
         silence = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1):
             os.dup2(silence, fd)
-        failure = preload.import_all(channel.request["names"])
+        failure = preload.import_all(request["names"])
         sys.path_importer_cache.clear()  # or each copy would, at the cost of hundreds of page faults
         evaluate.flush()
         for fd in (0, 1):

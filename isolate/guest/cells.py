@@ -11,7 +11,7 @@ from ..shared.c_modules import signal, socket
 from ..shared.constants import REPLY_PARTS
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import interpreter, workload
-from .job import Context, Job, outcome_of
+from .job import Context, Job, exited, outcome_of
 from .loop import READ, WRITE
 from .pipes import Sink, Source
 from .tool_router import ToolRouter
@@ -19,6 +19,8 @@ from .tool_router import ToolRouter
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from ..shared.messages import CellRequest, Outcome, ResetRequest
 
 # An interrupt is repeated, since one can arrive before the cell has begun or while it is ignored.
 _INTERRUPTS = 4
@@ -65,7 +67,7 @@ class Interpreter:
 
     def _main(self) -> int:
         setup = self._cells.context.setup
-        environment = workload.enter(setup, {})
+        environment = workload.enter(setup)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
         os.set_inheritable(interpreter.TOOL_SOCKET_FD, True)
@@ -126,23 +128,25 @@ class Interpreter:
 
 
 class Cell(Job):
+    request: CellRequest | ResetRequest
+
     def __init__(self, cells: Cells, channel: Channel) -> None:
         super().__init__(cells.context, channel)
         self._cells = cells
         self._interrupts = 0
         self._tool_router: ToolRouter | None = None
-        self._room = (REPLY_PARTS + 1) * channel.request.get("max_output", 0)
+        self._room = (REPLY_PARTS + 1) * self.request.get("max_output", 0)
 
     def start(self, process: Interpreter, is_new: bool) -> None:
         stdin = -1
-        if self.channel.request.get("stdin"):
+        if self.request.get("stdin"):
             stdin, ours = os.pipe()
             self.sink = Sink(self.context.loop, ours, self.channel)
         self.leader = process.pid
         self.sources = list(process.sources)
         for source in self.sources:
             source.channel = self.channel
-        if "tools" in self.channel.request:
+        if "tools" in self.request:
             self._tool_router = process.tool_router
             self._tool_router.connect(self.channel)
         self.begin(is_new)
@@ -164,7 +168,7 @@ class Cell(Job):
         elif kind == frames.CLOSE and len(payload) == interpreter.DONE.size:
             exit_code, cpu_time, peak_memory = interpreter.DONE.unpack(payload)
             process.cpu_reported += cpu_time
-            self.finish(exit_code=exit_code, cpu_time=cpu_time, peak_memory=peak_memory % 2**63)
+            self.finish(exited(exit_code, cpu_time, peak_memory % 2**63))
         else:
             raise Violation("an unexpected frame from the interpreter")
 
@@ -173,7 +177,7 @@ class Cell(Job):
             return
         if not self.leader:
             if self is not self._cells.current:  # a reset under way ends when the interpreter has gone
-                self.finish(exit_code=128 + signal.SIGINT)
+                self.finish(exited(128 + signal.SIGINT))
         elif self._interrupts == _INTERRUPTS:
             processes.send(self.leader, signal.SIGKILL)
         else:
@@ -186,7 +190,7 @@ class Cell(Job):
             share = _SHARE_BEFORE_KILL_IN_A_COPY if is_last_in_a_copy else _SHARE_PER_INTERRUPT
             self.context.loop.call_later(self.context.setup["reply_timeout"] * share, self.stop)
 
-    def finish(self, **outcome: Any) -> None:
+    def finish(self, outcome: Outcome) -> None:
         self.context.loop.cancel(self.stop)
         if self._tool_router:
             self._tool_router.connect(None)
@@ -209,14 +213,15 @@ class Cells:
         self._waiting.append(Cell(self, channel))
         self._advance()
 
-    def retire(self, cell: Cell, outcome: dict[str, Any]) -> None:
+    def retire(self, cell: Cell, outcome: Outcome) -> None:
         if cell is self.current:
             self.current = None
-            outcome["state_lost"] = self._state_lost
+            if self._state_lost:
+                outcome["state_lost"] = True
             self._state_lost &= cell.channel.closed  # if this cell was abandoned, the next one tells
         else:
             self._waiting.remove(cell)
-        cell.report(**outcome)
+        cell.report(outcome)
         cell.close()
         if self._waiting:
             self.context.loop.call_later(0, self._advance)
@@ -225,11 +230,11 @@ class Cells:
         if self.current or not self._waiting:
             return
         cell = self.current = self._waiting.pop(0)
-        if cell.channel.request["op"] == "reset":
+        if cell.request["op"] == "reset":
             if self._interpreter:
                 self._interpreter.kill()
             else:
-                cell.finish(exit_code=0)
+                cell.finish(exited(0))
             return
         try:
             is_new = self._interpreter is None
@@ -239,7 +244,7 @@ class Cells:
             cell.start(self._interpreter, is_new)
         except OSError as error:
             cell.channel.write(STDERR, f"isolate: cannot start Python: {error.strerror}\n".encode())
-            cell.finish(exit_code=workload.CANNOT_EXECUTE)
+            cell.finish(exited(workload.CANNOT_EXECUTE))
 
     def _on_exit(self, status: int, usage: Any) -> None:
         outcome = outcome_of(status, usage)
@@ -249,4 +254,4 @@ class Cells:
         self._interpreter = None
         self._state_lost = True
         if self.current:
-            self.current.finish(**outcome)
+            self.current.finish(outcome)

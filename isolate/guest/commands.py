@@ -10,7 +10,7 @@ from ..shared import Violation, frames, libc, plain, processes
 from ..shared.c_modules import signal
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import files, mirror, script, workload
-from .job import Context, Job, outcome_of
+from .job import Context, Job, exited, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
 from .tool_router import ToolRouter
@@ -18,6 +18,8 @@ from .tool_router import ToolRouter
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from ..shared.messages import CommandRequest, Control, FileRequest, MirrorRequest, Outcome, ScriptRequest
 
 _TIOCSCTTY, _TIOCSWINSZ = 0x540E, 0x5414
 _REPORTS_FD = workload.PRIVATE_FD + 1
@@ -37,23 +39,22 @@ class Worker(Job):
             context.children[self.leader] = self.on_leader_exit
         except OSError as error:
             self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
-            self.finish(exit_code=workload.CANNOT_EXECUTE)
+            self.finish(exited(workload.CANNOT_EXECUTE))
         finally:
             for fd in self._childs_ends:
                 os.close(fd)
 
     def main(self) -> int:
         # Not in the agent itself: a link planted by the workload could aim a write at /proc/self/mem.
-        workload.enter(self.context.setup, {**self.channel.request, "cwd": "/"})
+        request: FileRequest = self.channel.request
+        workload.enter(self.context.setup, request["user"], "/")
         if self.context.setup.get("supervised"):
             libc.prctl(libc.PR_SET_DUMPABLE, 1)  # the supervisor reads a call's arguments from our memory
-        return files.serve(
-            self.channel.request, {**files.ACTIONS, "save": files.saving_since(self.context.began)}
-        )
+        return files.serve(request, lambda: files.carry_out(request["task"], self.context.began))
 
     def open_stdio(self) -> list[int]:
         stdin = self.context.null
-        if self.channel.request.get("stdin"):
+        if self.request.get("stdin"):
             stdin, ours = os.pipe()
             self._childs_ends.append(stdin)
             self.sink = Sink(self.context.loop, ours, self.channel)
@@ -76,10 +77,10 @@ class Worker(Job):
             processes.send(self.leader, signal.SIGKILL)
 
     def on_leader_exit(self, status: int, usage: Any) -> None:
-        self.finish(**outcome_of(status, usage))
+        self.finish(outcome_of(status, usage))
 
-    def finish(self, **outcome: Any) -> None:
-        self.report(**outcome)
+    def finish(self, outcome: Outcome) -> None:
+        self.report(outcome)
         self.close()
 
 
@@ -87,7 +88,8 @@ class MirrorWorker(Worker):
     """Synchronises mounts. It keeps the agent's user, so that root's files in a mount are no obstacle."""
 
     def main(self) -> int:
-        return files.serve(self.channel.request, mirror.ACTIONS)
+        request: MirrorRequest = self.channel.request
+        return files.serve(request, lambda: mirror.carry_out(request["task"]))
 
     def open_private(self) -> list[int]:
         return [*super().open_private(), self.context.mirror]
@@ -95,6 +97,8 @@ class MirrorWorker(Worker):
 
 class Command(Worker):
     """A program or script under its subreaper, which stays for as long as any descendant does."""
+
+    request: CommandRequest | ScriptRequest
 
     def __init__(self, context: Context, channel: Channel) -> None:
         self._pid = 0
@@ -116,7 +120,7 @@ class Command(Worker):
         except OSError:  # gVisor before 2023
             adopts = False
         # A handle is given out only after the exec, when a signal or a typed Ctrl-C reaches the program.
-        until_exec = os.pipe() if self.channel.request.get("follow") else None
+        until_exec = os.pipe() if self.request.get("follow") else None
         pid = os.fork()
         if pid == 0:
             os.close(_REPORTS_FD)
@@ -135,8 +139,8 @@ class Command(Worker):
                 _tell_agent(outcome_of(status, usage))
 
     def _run(self) -> int:
-        setup, request = self.context.setup, self.channel.request
-        environment = workload.enter(setup, request)
+        setup, request = self.context.setup, self.request
+        environment = workload.enter(setup, request.get("user"), request.get("cwd"), request.get("env"))
         if request.get("terminal"):
             fcntl.ioctl(0, _TIOCSCTTY, 0)
         workload.expose(setup)
@@ -150,7 +154,7 @@ class Command(Worker):
     # In the agent.
 
     def open_stdio(self) -> list[int]:
-        size = self.channel.request.get("terminal")
+        size = self.request.get("terminal")
         if not size:
             return super().open_stdio()
         self._terminal, theirs = os.openpty()
@@ -167,7 +171,7 @@ class Command(Worker):
         os.set_blocking(self._reports, False)
         self.context.loop.watch(self._reports, READ, self._read_reports)
         private = [*super().open_private(), theirs]
-        if "tools" in self.channel.request:
+        if "tools" in self.request:
             self._tool_router = ToolRouter(self.context.loop)
             self._tool_router.connect(self.channel)
             self._childs_ends.append(self._tool_router.their_tool_socket)
@@ -178,7 +182,7 @@ class Command(Worker):
         super().on_change()
         if self._tool_router:
             self._tool_router.deliver_answers()
-        if not self.channel.request.get("follow"):
+        if not self.request.get("follow"):
             return
         for source in self.sources:
             if not source.open:
@@ -186,7 +190,7 @@ class Command(Worker):
         if self.finished and (self.stopping or not any(source.open for source in self.sources)):
             self.close()
 
-    def on_message(self, message: dict[str, Any]) -> None:
+    def on_message(self, message: Control) -> None:
         if "signal" in message:
             self._signals.append(message["signal"])
             self._deliver_signals()
@@ -215,14 +219,14 @@ class Command(Worker):
         if not self.finished:
             self._subreaper_adopts = False
             self.kill_members()
-            self.finish(**outcome_of(status, usage))
+            self.finish(outcome_of(status, usage))
         if self._terminal >= 0:
             self.close()  # not every kernel tells a terminal's reader that its writers have gone
 
-    def finish(self, **outcome: Any) -> None:
-        self.report(**outcome)
+    def finish(self, outcome: Outcome) -> None:
+        self.report(outcome)
         self._stop_reading_reports()
-        if self.channel.request.get("follow"):
+        if self.request.get("follow"):
             self.on_change()
         else:
             self.close()
@@ -240,7 +244,7 @@ class Command(Worker):
             return
         try:
             data = os.read(self._reports, 4096)
-            reports = [plain.decode_record(frame[3]) for frame in self._decoder.feed(data)]
+            reports: list[Any] = [plain.decode_record(frame[3]) for frame in self._decoder.feed(data)]
         except BlockingIOError:
             return
         except Violation:
@@ -251,11 +255,11 @@ class Command(Worker):
             if "pid" in report:
                 self._on_started(report["pid"], report["adopts"])
             else:
-                self.finish(**report)
+                self.finish(report)
 
     def _on_started(self, pid: int, adopts: bool) -> None:
         self._pid, self._subreaper_adopts = pid, adopts
-        if self.channel.request.get("follow"):
+        if self.request.get("follow"):
             self.channel.send({"pid": pid})
         self._deliver_signals()
         if self.stopping:
@@ -283,5 +287,5 @@ class Command(Worker):
                 processes.send(process.pid, signal.SIGWINCH)
 
 
-def _tell_agent(report: dict[str, Any]) -> None:
+def _tell_agent(report: object) -> None:
     os.write(_REPORTS_FD, frames.pack(frames.MESSAGE, payload=plain.encode(report)))

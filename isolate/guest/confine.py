@@ -14,7 +14,7 @@ from . import label, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from ..shared.messages import ConfinementReport, StartRequest
 
 SANDBOX_ID = 1000
 # The first id past the compartment's own. Not even its root has power over that id's files.
@@ -25,7 +25,7 @@ _SECCOMP_MODE_FILTER = 2
 _BPF_INSTRUCTION_SIZE = 8
 
 
-def apply(setup: dict[str, Any]) -> None:
+def apply(setup: StartRequest) -> None:
     """Mounts and id maps need capabilities, and Landlock forbids mounts, hence this order."""
     allow_root = setup["allow_root"]
     if setup.get("proc_options"):
@@ -44,12 +44,12 @@ def apply(setup: dict[str, Any]) -> None:
     # The workload has our uid. This keeps it out of our memory and descriptors.
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if setup.get("landlock"):
-        landlock.restrict(**setup["landlock"])
+    if rules := setup.get("landlock"):
+        landlock.restrict(**rules)
     install_filter(setup["seccomp"])
 
 
-def report(setup: dict[str, Any]) -> dict[str, int]:
+def report(setup: StartRequest) -> ConfinementReport:
     """What this kernel says of us after `apply`, for a host that cannot see into it."""
     sets = ctypes.create_string_buffer(24)
     libc.call("capget", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), ctypes.addressof(sets))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from ..shared.messages import PythonReply
+
 _CUT = "\n[...]\n"
 # Kept for the last expression, however much was displayed before it.
 _RESERVE = 1024
@@ -81,7 +83,7 @@ class OutputCollector:
         except Exception:
             pass
 
-    def take(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def take(self, reply: PythonReply) -> PythonReply:
         """Move the outputs into a call's reply."""
         if self._outputs:
             reply["outputs"] = self._outputs

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from types import CodeType, TracebackType
     from typing import Any
 
+    from ..shared.messages import PythonReply
+
 _OUR_PACKAGE = __name__.partition(".")[0] + "."
 _CO_COROUTINE = 0x80
 
@@ -133,7 +135,7 @@ def exit_code_of(request: SystemExit) -> int:
     return int(request.code is not None)
 
 
-def describe_value(value: object, limit: int) -> dict[str, Any]:
+def describe_value(value: object, limit: int) -> PythonReply:
     """Display the last expression. Return it too, if it is plain data of at most `limit` bytes."""
     if value is None:
         return {}
@@ -146,7 +148,7 @@ def describe_value(value: object, limit: int) -> dict[str, Any]:
         return {}
 
 
-def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
+def describe_error(error: BaseException, limit: int) -> PythonReply:
     try:
         message = str(error)
     except Exception:
@@ -157,9 +159,9 @@ def describe_error(error: BaseException, limit: int) -> dict[str, Any]:
         text = "".join(standard("traceback").format_exception(type(error), error, error.__traceback__))
     except Exception:  # out of memory or descriptors, say
         text = f"{type(error).__name__}: {message}\n"
-    parts = {"name": type(error).__name__, "message": message, "traceback": text}
-    clipped = {name: display.clip(part, limit) for name, part in parts.items()}
-    return {"error": clipped, "truncated": clipped != parts}
+    parts = [type(error).__name__, message, text]
+    name, message, text = clipped = [display.clip(part, limit) for part in parts]
+    return {"error": {"name": name, "message": message, "traceback": text}, "truncated": clipped != parts}
 
 
 def _hide_our_frames(error: BaseException) -> None:

@@ -14,21 +14,53 @@ from .workload import PRIVATE_FD
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
-    from typing import Any
+
+    from ..shared.messages import FileAnswer, FileStatus, FileTask, WorkerOptions
 
 
-def serve(request: dict[str, Any], actions: dict[str, Callable[..., object]]) -> int:
+def serve(request: WorkerOptions, work: Callable[[], object]) -> int:
+    answer: FileAnswer
     try:
-        reply = {"value": actions[request["action"]](request["path"], **request["options"])}
+        answer = {"value": work()}
     except OSError as error:
         name = error.filename if isinstance(error.filename, str) else None  # it may be a descriptor
-        reply = {"errno": error.errno or errno.EIO, "message": error.strerror or str(error), "filename": name}
+        message = error.strerror or str(error)
+        answer = {"error": {"errno": error.errno or errno.EIO, "message": message, "filename": name}}
     try:
-        encoded = plain.encode(reply, *request["room"])
+        encoded = plain.encode(answer, *request["room"])
     except plain.TooLarge:
-        encoded = plain.encode({"errno": errno.EFBIG, "message": "Too many files to report"})
+        answer = {"error": {"errno": errno.EFBIG, "message": "Too many files to report", "filename": None}}
+        encoded = plain.encode(answer)
     write_all(PRIVATE_FD, [encoded])
     return 0
+
+
+def carry_out(task: FileTask, began: int) -> object:
+    """`began` is when the sandbox started, by the clock that stamps files."""
+    path = task["path"]
+    if task["action"] == "read":
+        _read(path, task["max_bytes"])
+    elif task["action"] == "write":
+        _write(path, task.get("mode"))
+    elif task["action"] == "stat":
+        return _stat(path, task["follow_symlinks"])
+    elif task["action"] == "list":
+        return _list(path)
+    elif task["action"] == "mkdir":
+        _mkdir(path, task["parents"], task["exist_ok"])
+    elif task["action"] == "remove":
+        _remove(path, task["recursive"])
+    elif task["action"] == "pack":
+        write_all(1, trees.pack(os.path.realpath(path)))
+    elif task["action"] == "save":
+        write_all(1, Saver(path, task["skipped"], task["given"], began if task["layered"] else None).frames())
+    elif task["action"] == "restore":
+        return Restorer(chunks(0), task["mount_points"]).run()
+    elif task["action"] == "fingerprints":
+        return trees.fingerprints(os.path.realpath(path), set(task["skipped"]))
+    else:
+        return _unpack(path)
+    return None
 
 
 def chunks(fd: int) -> Iterable[bytes]:
@@ -60,16 +92,21 @@ def _write(path: str, mode: int | None = None) -> None:
     os.close(fd)
 
 
-def _describe(name: str, status: os.stat_result) -> dict[str, Any]:
-    facts = {"size": status.st_size, "mode": stat.S_IMODE(status.st_mode), "modified": status.st_mtime}
-    return {"name": name, "kind": trees.kind_of(status), **facts}
+def _describe(name: str, status: os.stat_result) -> FileStatus:
+    return {
+        "name": name,
+        "kind": trees.kind_of(status),
+        "size": status.st_size,
+        "mode": stat.S_IMODE(status.st_mode),
+        "modified": status.st_mtime,
+    }
 
 
-def _stat(path: str, follow_symlinks: bool) -> dict[str, Any]:
+def _stat(path: str, follow_symlinks: bool) -> FileStatus:
     return _describe(os.path.basename(path.rstrip("/")), os.stat(path, follow_symlinks=follow_symlinks))
 
 
-def _list(path: str) -> list[dict[str, Any]]:
+def _list(path: str) -> list[FileStatus]:
     entries = []
     for name in sorted(os.listdir(path)):
         try:
@@ -104,24 +141,3 @@ def _unpack(path: str) -> list[str]:
     finally:
         unpacker.close()
     return unpacker.left_out
-
-
-def saving_since(began: int) -> Callable[..., None]:
-    def save(path: str, skipped: list[str], given: list[dict[str, Any]], layered: bool) -> None:
-        write_all(1, Saver(path, skipped, given, began if layered else None).frames())
-
-    return save
-
-
-ACTIONS: dict[str, Callable[..., object]] = {
-    "read": _read,
-    "write": _write,
-    "stat": _stat,
-    "list": _list,
-    "mkdir": _mkdir,
-    "remove": _remove,
-    "pack": lambda path: write_all(1, trees.pack(os.path.realpath(path))),
-    "unpack": _unpack,
-    "restore": lambda path, mount_points: Restorer(chunks(0), mount_points).run(),
-    "fingerprints": lambda path, skipped: trees.fingerprints(os.path.realpath(path), set(skipped)),
-}

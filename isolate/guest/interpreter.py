@@ -18,6 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..shared.messages import CellRequest, PythonReply
+
 TOOL_SOCKET_FD = PRIVATE_FD + 1
 # A cell's exit code, CPU time and peak memory.
 DONE = struct.Struct("!BdQ")
@@ -57,7 +59,7 @@ class Interpreter:
             done = DONE.pack(exit_code, cpu_time - cpu_before, peak_memory)
             self._send(plain.encode(reply) if reply else b"", done)
 
-    def _receive(self) -> dict[str, Any] | None:
+    def _receive(self) -> CellRequest | None:
         while True:
             data, rights, _, _ = self._control.recvmsg(frames.MAX_DATA, socket.CMSG_SPACE(4))
             if not data:
@@ -65,7 +67,7 @@ class Interpreter:
             for _, _, descriptor in rights:
                 _replace_stdin(*struct.unpack("i", descriptor))
             for _, _, _, payload in self._decoder.feed(data):
-                request: dict[str, Any] = marshal.loads(payload)
+                request: CellRequest = marshal.loads(payload)
                 return request
 
     def _send(self, reply: bytes, done: bytes) -> None:
@@ -80,7 +82,7 @@ class Interpreter:
             self._interrupted = True
             raise KeyboardInterrupt
 
-    def _run(self, request: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    def _run(self, request: CellRequest) -> tuple[int, PythonReply]:
         limit = display.collector.limit = request["max_output"]
         failure = preload.import_all(request.get("preload", ()))
         if request["code"] is None:  # only to have the interpreter started
@@ -112,7 +114,7 @@ class Interpreter:
             if self._interrupted:
                 self._end_threads(set(sys._current_frames()) - threads_before)
 
-    def _evaluate(self, code: str, limit: int) -> dict[str, Any]:
+    def _evaluate(self, code: str, limit: int) -> PythonReply:
         try:
             value = evaluate.evaluate(code, f"<cell {self._count}>", self._namespace, self._wait)
             reply = evaluate.describe_value(value, limit)

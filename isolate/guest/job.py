@@ -12,8 +12,9 @@ from .loop import Loop
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, Literal
 
+    from ..shared.messages import Control, JobOptions, Outcome, StartRequest
     from .pipes import Sink, Source
 
 _SHORTEST_CPU_CHECK = 0.01
@@ -23,14 +24,14 @@ _MOST_LISTINGS = 20
 class Context:
     """What the agent shares with its jobs."""
 
-    def __init__(self, loop: Loop, setup: dict[str, Any]) -> None:
+    def __init__(self, loop: Loop, setup: StartRequest) -> None:
         self.loop = loop
         self.setup = setup
         self.began = saving.now()
         # The agent's own children, and what to do with the wait status and usage of each.
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)
-        self.mirror = os.open(setup["mirror"], os.O_PATH) if setup.get("mirror") else -1
+        self.mirror = os.open(mirror, os.O_PATH) if (mirror := setup.get("mirror")) else -1
         self.pid_list = processes.PidList()
         self._oom_counter = os.open(setup["oom_counter"], os.O_RDONLY) if setup.get("oom_counter") else -1
 
@@ -47,12 +48,13 @@ class Job:
     def __init__(self, context: Context, channel: Channel) -> None:
         self.context = context
         self.channel = channel
+        self.request: JobOptions = channel.request
         self.leader = 0  # the agent's child that this job runs under
         self.sink: Sink | None = None
         self.sources: list[Source] = []
         self.stopping = False
         self.finished = False
-        self.verdict: str | None = None
+        self.verdict: Literal["cpu", "memory"] | None = None
         self._earlier: list[str] = []
         self._cpu_before = 0.0
         self._oom_kills_before = context.oom_kills()
@@ -61,7 +63,7 @@ class Job:
     def begin(self, leader_is_new: bool) -> None:
         """Note what was there before. Call it before any of the job's code can run."""
         self._earlier = self.context.pid_list.names()
-        if self.channel.request.get("cpu_time"):
+        if self.request.get("cpu_time"):
             self._cpu_before = 0.0 if leader_is_new else self._cpu_used()
             self.context.loop.call_later(0, self._check_cpu)
 
@@ -73,7 +75,7 @@ class Job:
         for source in self.sources:
             source.resume()
 
-    def on_message(self, message: dict[str, Any]) -> None:
+    def on_message(self, message: Control) -> None:
         if message.get("stop") and not self.stopping:
             self.stopping = True
             self.stop()
@@ -109,21 +111,13 @@ class Job:
 
         processes.kill_all(select, self.leader)
 
-    def report(
-        self,
-        exit_code: int,
-        signal: int = 0,
-        cpu_time: float = 0.0,
-        peak_memory: int = 0,
-        state_lost: bool = False,
-    ) -> None:
+    def report(self, outcome: Outcome) -> None:
         self.finished = True
         self.context.loop.cancel(self._check_cpu)
-        if exit_code and not self.verdict and self.context.oom_kills() > self._oom_kills_before:
+        if outcome["exit_code"] and not self.verdict and self.context.oom_kills() > self._oom_kills_before:
             self.verdict = "memory"
-        outcome: dict[str, Any] = {"exit_code": exit_code, "cpu_time": cpu_time, "peak_memory": peak_memory}
-        if signal or self.verdict or state_lost:
-            outcome.update(signal=signal, verdict=self.verdict, state_lost=state_lost)
+        if self.verdict:
+            outcome["verdict"] = self.verdict
         self.channel.send(outcome)
 
     def close(self) -> None:
@@ -139,7 +133,7 @@ class Job:
         return sum(process.cpu_time for process in self.members()) - self._cpu_before
 
     def _check_cpu(self) -> None:
-        left = self.channel.request["cpu_time"] - self._cpu_used()
+        left = self.request["cpu_time"] - self._cpu_used()
         if left > 0:
             soonest = left / (os.cpu_count() or 1)
             self.context.loop.call_later(max(soonest, _SHORTEST_CPU_CHECK), self._check_cpu)
@@ -148,12 +142,15 @@ class Job:
             self.on_message({"stop": True})
 
 
-def outcome_of(status: int, usage: Any) -> dict[str, Any]:
-    """The arguments of `Job.report` for a process that `wait4` returned."""
+def exited(exit_code: int, cpu_time: float = 0.0, peak_memory: int = 0) -> Outcome:
+    return {"exit_code": exit_code, "cpu_time": cpu_time, "peak_memory": peak_memory}
+
+
+def outcome_of(status: int, usage: Any) -> Outcome:
+    """Of a process that `wait4` returned."""
     signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
-    return {
-        "exit_code": 128 + signal if signal else os.WEXITSTATUS(status),
-        "signal": signal,
-        "cpu_time": usage.ru_utime + usage.ru_stime,
-        "peak_memory": usage.ru_maxrss * 1024,
-    }
+    exit_code = 128 + signal if signal else os.WEXITSTATUS(status)
+    outcome = exited(exit_code, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    if signal:
+        outcome["signal"] = signal
+    return outcome

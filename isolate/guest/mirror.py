@@ -8,15 +8,28 @@ from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from ..shared.messages import MirrorTask, MountSurvey, Receipt, Stamp
 
 _VIEW_FD = PRIVATE_FD + 1
 
 
-def _survey(_: str, mounts: dict[str, tuple[list[str], int | None]]) -> dict[str, Any]:
+def carry_out(task: MirrorTask) -> object:
+    if task["action"] == "survey":
+        return _survey(task["mounts"])
+    if task["action"] == "receive":
+        return _receive(task["path"], task["wanted"], task["directories"])
+    with Replica(_VIEW_FD, task["path"]) as replica:
+        if task["action"] == "delete":
+            return replica.remove(task["expected"])
+        if task["action"] == "digests":
+            return replica.digests(task["paths"])
+        write_all(1, replica.pack(task["paths"]))
+    return None
+
+
+def _survey(mounts: dict[str, tuple[list[str], int | None]]) -> dict[str, MountSurvey]:
     """Each mount's summary, with its files unless the host has that summary already."""
-    answer = {}
+    answer: dict[str, MountSurvey] = {}
     for top, (skipped, known) in mounts.items():
         with Replica(_VIEW_FD, top) as replica:
             files = replica.survey(set(skipped))
@@ -25,22 +38,7 @@ def _survey(_: str, mounts: dict[str, tuple[list[str], int | None]]) -> dict[str
     return answer
 
 
-def _digests(top: str, paths: list[str]) -> dict[str, bytes]:
-    with Replica(_VIEW_FD, top) as replica:
-        return replica.digests(paths)
-
-
-def _remove(top: str, expected: dict[str, Any]) -> dict[str, str]:
-    with Replica(_VIEW_FD, top) as replica:
-        return replica.remove(expected)
-
-
-def _send(top: str, paths: list[str]) -> None:
-    with Replica(_VIEW_FD, top) as replica:
-        write_all(1, replica.pack(paths))
-
-
-def _receive(top: str, wanted: dict[str, Any], directories: list[str]) -> dict[str, Any]:
+def _receive(top: str, wanted: dict[str, tuple[str, Stamp | None]], directories: list[str]) -> Receipt:
     with Replica(_VIEW_FD, top) as replica:
         receiver = Receiver(replica, wanted, directories, max_bytes=2**63)
         try:
@@ -49,12 +47,3 @@ def _receive(top: str, wanted: dict[str, Any], directories: list[str]) -> dict[s
         finally:
             receiver.close()
     return {"done": receiver.done, "failures": receiver.failures}
-
-
-ACTIONS: dict[str, Callable[..., object]] = {
-    "survey": _survey,
-    "digests": _digests,
-    "remove": _remove,
-    "send": _send,
-    "receive": _receive,
-}

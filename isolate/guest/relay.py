@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..shared.messages import DialRequest
+
 _BACKLOG = 1024
 # To close on a client that is still sending would reset it, before it has read why it was refused.
 _LINGER = 2.0
@@ -178,6 +180,7 @@ class ForwardedConnection:
     def __init__(self, loop: Loop, channel: Channel) -> None:
         self._loop = loop
         self._channel = channel
+        self._request: DialRequest = channel.request
         self._untried = [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
         self._try_next()
 
@@ -189,7 +192,7 @@ class ForwardedConnection:
             except OSError:
                 continue
             self._socket.setblocking(False)
-            if self._socket.connect_ex((address, self._channel.request["port"])) in (0, errno.EINPROGRESS):
+            if self._socket.connect_ex((address, self._request["port"])) in (0, errno.EINPROGRESS):
                 self._loop.watch(self._socket.fileno(), WRITE, self._on_answer)
                 return
             self._socket.close()

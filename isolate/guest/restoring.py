@@ -14,7 +14,8 @@ from ..shared import frames, plain, trees
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
-    from typing import Any
+
+    from ..shared.messages import SavedFile
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
@@ -26,7 +27,7 @@ class Restorer:
         decoder = frames.Decoder(frames.MAX_DATA)
         self._payloads: Iterator[bytes] = (frame[3] for chunk in chunks for frame in decoder.feed(chunk))
         self._mount_points = set(mount_points)
-        self._directories: dict[str, dict[str, Any]] = {}
+        self._directories: dict[str, SavedFile] = {}
         self._held = ("", -1)
         self._lost_set_id: list[str] = []
 
@@ -34,7 +35,7 @@ class Restorer:
         """Return the first files whose set-id bits the sandbox may not set."""
         path = ""
         try:
-            for record in map(plain.decode_record, self._payloads):
+            for record in map(plain.decode, self._payloads):
                 path = os.fsdecode(record["path"])
                 self._put(path, record)
             # Last and deepest first, since a mode may shut a directory, and a new file changes its time.
@@ -53,7 +54,7 @@ class Restorer:
             self._held = directory, fd
         return self._held[1], name
 
-    def _put(self, path: str, record: dict[str, Any]) -> None:
+    def _put(self, path: str, record: SavedFile) -> None:
         (parent, name), kind = self._parent(path), record["kind"]
         if kind == "emptied":
             self._remove(parent, name, path)
@@ -121,9 +122,9 @@ class Restorer:
         finally:
             os.close(fd)
 
-    def _describe(self, path: str, record: dict[str, Any]) -> None:
+    def _describe(self, path: str, record: SavedFile) -> None:
         parent, name = self._parent(path)
-        if record["uid"] is not None:
+        if record["uid"] is not None and record["gid"] is not None:
             os.chown(name, record["uid"], record["gid"], dir_fd=parent, follow_symlinks=False)
         os.utime(name, ns=(record["modified"],) * 2, dir_fd=parent, follow_symlinks=False)
         if record["kind"] == "link":

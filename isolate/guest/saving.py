@@ -16,7 +16,8 @@ from ..shared import frames, plain, trees
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
-    from typing import Any
+
+    from ..shared.messages import GivenEntry, SavedFile
 
 KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link", stat.S_IFIFO: "fifo"}
 
@@ -34,7 +35,7 @@ class Saver:
     That is whatever matches its record in `given`, and an image's files whose inodes are older than `since`.
     """
 
-    def __init__(self, top: str, skipped: list[str], given: list[dict[str, Any]], since: int | None) -> None:
+    def __init__(self, top: str, skipped: list[str], given: list[GivenEntry], since: int | None) -> None:
         self._top = top
         self._skipped = set(skipped)
         self._given = {entry["path"]: entry for entry in given}
@@ -140,7 +141,7 @@ class _Opened:
 
 
 def _record(path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:
-    record = {
+    record: SavedFile = {
         "path": os.fsencode(path),
         "kind": kind,
         "mode": stat.S_IMODE(status.st_mode),

@@ -17,11 +17,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..shared.messages import PythonReply, ScriptRequest
+
 _REQUEST_FD = PRIVATE_FD + 1
 _TOOL_SOCKET_FD = PRIVATE_FD + 2
 
 
-def hand_over(request: dict[str, Any]) -> None:
+def hand_over(request: ScriptRequest) -> None:
     """Leave the request where `main` finds it, even if a new interpreter is started in between."""
     fd = libc.memfd_create("script")
     with open(fd, "wb") as file:
@@ -34,7 +36,7 @@ def hand_over(request: dict[str, Any]) -> None:
 
 def main() -> int:
     with open(_REQUEST_FD, "rb") as file:
-        request = plain.decode_record(file.read())
+        request: ScriptRequest = plain.decode(file.read())
     os.set_inheritable(PRIVATE_FD, False)
     pid = os.getpid()
     namespace = evaluate.become_main(signal.default_int_handler)
@@ -53,7 +55,7 @@ def main() -> int:
     return exit_code
 
 
-def _run(request: dict[str, Any], namespace: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+def _run(request: ScriptRequest, namespace: dict[str, Any]) -> tuple[int, PythonReply]:
     filename = namespace["__file__"] = request["argv"][0]
     try:
         value = evaluate.evaluate(request["code"], filename, namespace, None)

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ..shared.messages import ToolAnswer, ToolOffer, ToolQuestion
 
-def install(namespace: dict[str, Any], tool_socket_fd: int, offer: dict[str, Any]) -> None:
+
+def install(namespace: dict[str, Any], tool_socket_fd: int, offer: ToolOffer) -> None:
     os.set_inheritable(tool_socket_fd, False)
     tool_socket = socket.socket(fileno=tool_socket_fd)
     for name in offer["names"]:
@@ -28,8 +30,9 @@ def install(namespace: dict[str, Any], tool_socket_fd: int, offer: dict[str, Any
 
 def _stand_in(name: str, tool_socket: socket.socket, max_size: int) -> Callable[..., Any]:
     def tool(*arguments: object, **keywords: object) -> Any:
+        asked: ToolQuestion = {"name": name, "arguments": arguments, "keywords": keywords}
         try:
-            question = plain.encode({"name": name, "arguments": arguments, "keywords": keywords}, max_size)
+            question = plain.encode(asked, max_size)
         except plain.NotPlain as problem:
             raise TypeError(f"{name}() runs on the host, and cannot be sent this: {problem}") from None
         answer = _exchange(tool_socket, question, max_size)
@@ -43,7 +46,7 @@ def _stand_in(name: str, tool_socket: socket.socket, max_size: int) -> Callable[
     return tool
 
 
-def _exchange(tool_socket: socket.socket, question: bytes, max_size: int) -> dict[str, Any] | None:
+def _exchange(tool_socket: socket.socket, question: bytes, max_size: int) -> ToolAnswer | None:
     ours, theirs = socket.socketpair()
     try:
         ours.settimeout(None)  # the code may have set a default
@@ -57,7 +60,8 @@ def _exchange(tool_socket: socket.socket, question: bytes, max_size: int) -> dic
         decoder = frames.Decoder(max_size)
         while data := ours.recv(frames.MAX_DATA):
             for _, _, _, payload in decoder.feed(data):
-                return plain.decode_record(payload)
+                answer: ToolAnswer = plain.decode(payload)
+                return answer
     except ConnectionError:
         pass
     finally:

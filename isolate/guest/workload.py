@@ -14,8 +14,10 @@ from . import confine, packages, preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, NoReturn
+    from collections.abc import Callable, Mapping
+    from typing import NoReturn
+
+    from ..shared.messages import StartRequest
 
 # Above the low numbers, which scripts take for their own redirections.
 PRIVATE_FD = 200
@@ -90,23 +92,25 @@ def complain(text: str) -> None:
     os.write(2, os.fsencode(f"isolate: {text}\n"))
 
 
-def enter(setup: dict[str, Any], request: dict[str, Any]) -> dict[str, str]:
-    """Take on the workload's user, directory and limits. Return its environment."""
+def enter(
+    setup: StartRequest, name: str | None = None, cwd: str | None = None, env: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Take on the workload's limits, the user `name` and a directory. Return its environment."""
     environment = dict(setup["env"])
     os.setsid()
     if setup["allow_root"]:
-        user = User(request.get("user") or "sandbox")
+        user = User(name or "sandbox")
         if user.uid != confine.SANDBOX_ID:
             environment.update(HOME=user.home, USER=user.name, LOGNAME=user.name)
         _become(user)
     if setup["processes"] is not None:
         limit_processes(setup["processes"] + _HELPERS)
-    directory = os.path.join(setup["workdir"], request.get("cwd") or "")
+    directory = os.path.join(setup["workdir"], cwd or "")
     try:
         os.chdir(directory)
     except OSError as error:
         raise Refused(f"cannot start in {directory}: {error.strerror}") from None
-    environment.update(request.get("env") or {})
+    environment.update(env or {})
     return environment
 
 
@@ -132,7 +136,7 @@ def lower_limit(kind: int, count: int) -> None:
     resource.setrlimit(kind, (count, count))
 
 
-def expose(setup: dict[str, Any]) -> None:
+def expose(setup: StartRequest) -> None:
     """The last step before the caller's code: an ordinary process, first in line when memory runs out."""
     libc.prctl(libc.PR_SET_DUMPABLE, 1)
     libc.write_setting("/proc/self/oom_score_adj", "1000")
@@ -159,7 +163,7 @@ def execute(programs: list[str], arguments: list[str], environment: dict[str, st
     return CANNOT_EXECUTE if refusal else NOT_FOUND
 
 
-def run_python(setup: dict[str, Any], environment: dict[str, str], main: Callable[[], int]) -> int:
+def run_python(setup: StartRequest, environment: dict[str, str], main: Callable[[], int]) -> int:
     """Call `main` in the workload's Python: this very process, unless the setup asks for a new one."""
     if setup["python"]:
         package = sys.modules[__name__.partition(".")[0]]

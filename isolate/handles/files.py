@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import attrs
 
+from ..plan import Plan
 from ..policy import values
 from ..policy.mount import StrPath
 from ..session.calls.exchange import Feed, Reader
@@ -20,11 +21,11 @@ from ..session.files import transfer
 from ..session.ops.arguments import guest_user
 from ..session.session import Session
 from ..shared import Violation, trees
+from ..shared.messages import FileStatus, FileTask, checked
 from ..shared.plain import field
 
 User = str | int | None
 
-_KINDS = ("file", "directory", "link", "other")
 _WRITING = ("write", "mkdir", "remove")
 
 
@@ -50,10 +51,10 @@ class FileInfo:
 
 
 def _file_info(record: Any) -> FileInfo:
-    types = {"name": str, "kind": str, "size": int, "mode": int, "modified": float}
-    info = FileInfo(**{name: field(record, name, kind) for name, kind in types.items()})
+    told = checked(FileStatus, record)
+    info = FileInfo(told["name"], told["kind"], told["size"], told["mode"], told["modified"])
     in_range = 0 <= info.size < 2**63 and 0 <= info.mode <= 0o7777 and math.isfinite(info.modified)
-    if info.kind not in _KINDS or "/" in info.name or not in_range:
+    if "/" in info.name or not in_range:
         raise Violation("a file's description is malformed")
     return info
 
@@ -71,7 +72,10 @@ class FileOperations:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._plan = session.plan
+
+    @property
+    def _plan(self) -> Plan:
+        return self._session.plan
 
     def read_bytes(self, path: StrPath, *, max_bytes: int | None = None, user: User = None) -> Op[bytes]:
         """A regular file's content. One larger than `max_bytes` (default: `limits.disk`) raises EFBIG."""
@@ -84,7 +88,9 @@ class FileOperations:
             content.write(data)
             yield from ()
 
-        yield from self._request("read", path, {"max_bytes": limit}, user, reader=keep)
+        yield from self._request(
+            {"action": "read", "path": self._absolute(path), "max_bytes": limit}, user, reader=keep
+        )
         return content.getvalue()
 
     def read_text(
@@ -96,7 +102,9 @@ class FileOperations:
     def write_bytes(self, path: StrPath, data: bytes, *, user: User = None) -> Op[None]:
         """Write a regular file, making its directories if need be."""
         yield from self._request(
-            "write", path, {}, user, feed=Feed.of(data if type(data) is bytes else memoryview(data).tobytes())
+            {"action": "write", "path": self._absolute(path)},
+            user,
+            feed=Feed.of(data if type(data) is bytes else memoryview(data).tobytes()),
         )
 
     def write_text(self, path: StrPath, text: str, *, encoding: str = "utf-8", user: User = None) -> Op[None]:
@@ -106,14 +114,16 @@ class FileOperations:
     def list(self, path: StrPath = ".", *, user: User = None) -> Op[builtins.list[FileInfo]]:
         """A directory's entries, by name. Links are described, not followed."""
         running = yield from self._session.running()
-        records = yield from self._request("list", path, {}, user)
+        records = yield from self._request({"action": "list", "path": self._absolute(path)}, user)
         with transfer.checking_reply(running):
             return [_entry_info(record) for record in field({"entries": records}, "entries", list)]
 
     def stat(self, path: StrPath, *, follow_symlinks: bool = True, user: User = None) -> Op[FileInfo]:
         """Describe one file."""
         running = yield from self._session.running()
-        record = yield from self._request("stat", path, {"follow_symlinks": follow_symlinks}, user)
+        record = yield from self._request(
+            {"action": "stat", "path": self._absolute(path), "follow_symlinks": follow_symlinks}, user
+        )
         with transfer.checking_reply(running):
             return _file_info(record)
 
@@ -131,11 +141,15 @@ class FileOperations:
         self, path: StrPath, *, parents: bool = True, exist_ok: bool = True, user: User = None
     ) -> Op[None]:
         """Make a directory, as `mkdir -p` does unless told otherwise."""
-        yield from self._request("mkdir", path, {"parents": parents, "exist_ok": exist_ok}, user)
+        yield from self._request(
+            {"action": "mkdir", "path": self._absolute(path), "parents": parents, "exist_ok": exist_ok}, user
+        )
 
     def remove(self, path: StrPath, *, recursive: bool = False, user: User = None) -> Op[None]:
         """Remove a file, a link or an empty directory; with `recursive`, a whole tree."""
-        yield from self._request("remove", path, {"recursive": recursive}, user)
+        yield from self._request(
+            {"action": "remove", "path": self._absolute(path), "recursive": recursive}, user
+        )
 
     def upload(self, source: StrPath, target: StrPath | None = None, *, user: User = None) -> Op[None]:
         """Copy a host file or tree to `target` (default: its name, in the workdir). Links stay links."""
@@ -143,7 +157,7 @@ class FileOperations:
         os.stat(origin)
         inside = self._absolute(os.path.basename(os.path.abspath(source)) if target is None else target)
         running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.upload(running, self._plan, origin, inside, user=name)
+        left_out = yield from transfer.upload(running, origin, inside, user=name)
         yield from running.after_call()
         transfer.warn_left_out(left_out, origin, "special files")
 
@@ -159,9 +173,7 @@ class FileOperations:
             transfer.resolve_on_host(self._plan, os.path.abspath(target)),
         )
         running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.download(
-            running, self._plan, inside, outside, self._limit(max_bytes), name
-        )
+        left_out = yield from transfer.download(running, inside, outside, self._limit(max_bytes), name)
         transfer.warn_left_out(left_out, inside, "special files or links that lead outside")
 
     def _limit(self, max_bytes: int | None) -> int:
@@ -177,20 +189,16 @@ class FileOperations:
 
     def _request(
         self,
-        action: str,
-        path: StrPath,
-        options: dict[str, Any],
+        task: FileTask,
         user: User,
         *,
         feed: Feed | None = None,
         reader: Reader | None = None,
     ) -> Op[Any]:
-        inside, name = self._absolute(path), guest_user(self._plan.policy, user)
+        name = guest_user(self._plan.policy, user)
         running = yield from self._session.running()
-        answer = yield from transfer.request(
-            running, self._plan, action, inside, options, user=name, feed=feed, reader=reader
-        )
-        if action in _WRITING:
+        answer = yield from transfer.request(running, task, user=name, feed=feed, reader=reader)
+        if task["action"] in _WRITING:
             yield from running.after_call()
         return answer
 

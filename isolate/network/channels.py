@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
+from ..shared.messages import Request
 from ..shared.multiplexer import Channel
 
 
@@ -19,7 +20,7 @@ class Channels(Protocol):
     @property
     def ending(self) -> object: ...
 
-    def open(self, request: dict[str, Any], on_change: Callable[[], None]) -> Channel: ...
+    def open(self, request: Request, on_change: Callable[[], None]) -> Channel: ...
 
     def accept(self, op: str, acceptor: Callable[[Channel], None], most: int) -> None: ...
 

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import ssl
 import time
-from typing import Any
 
 import h11
 
@@ -14,6 +13,7 @@ from ..plan import Plan, proxy_settings
 from ..policy.rules import Rules
 from ..shared import Violation
 from ..shared.constants import MOST_CONNECTIONS
+from ..shared.messages import ProxySettings
 from ..shared.multiplexer import Channel
 from .channels import Channels
 from .client_connection import ClientConnection
@@ -44,7 +44,7 @@ class Proxy:
             authority, self._impostor = issue(plan.id, hosts)
             self._certificates += authority
 
-    def agent_setup(self) -> dict[str, Any]:
+    def agent_setup(self) -> ProxySettings:
         return {"port": proxy_settings.PROXY_PORT, "files": proxy_settings.files(self._certificates)}
 
     def attach(self, connection: Channels) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import posixpath
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
 from ..errors import PolicyError
+from ..shared import messages
 
 Owner = Literal["root", "sandbox"]
 
@@ -24,7 +25,7 @@ class Entry:
     mode: int = 0o755
     owner: Owner = "root"
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> messages.Entry:
         return {
             "path": self.path,
             "kind": self.kind,

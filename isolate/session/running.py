@@ -19,6 +19,7 @@ from ..policy.network import rules_of
 from ..policy.rules import Rules
 from ..result import Denial
 from ..shared import frames
+from ..shared.messages import RenewRequest, Request, StartRequest
 from .calls.connection import Connection, Ending
 from .drivers.reactor import on_reactor
 from .drivers.steps import Notifier, Op, Wait, deadline_in, run_blocking
@@ -68,8 +69,9 @@ class RunningSandbox:
             cleanup.callback(self.connection.detach)
             cleanup.callback(self._close_sockets)
             cleanup.callback(self.connection.end, Ending("The sandbox is closed."))
-            setup = {"reply_timeout": self.guest.reply_timeout, **start_request(self.plan, self.guest.setup)}
-            setup["measured"] = self.start_check.storage
+            setup: StartRequest | RenewRequest = start_request(
+                self.plan, self.guest, self.start_check.storage
+            )
             if self.guest.restored:
                 setup = {"op": "renew", "env": setup["env"]}
             if self.proxy:
@@ -84,7 +86,7 @@ class RunningSandbox:
         if self.connection.ending:
             self.destroy()
 
-    def _start_agent(self, setup: dict[str, object], name: str) -> list[dict[str, Any]]:
+    def _start_agent(self, setup: Request, name: str) -> list[Any]:
         notifier = Notifier()
         channel = self.connection.open(setup, notifier.notify)
         reply_timeout = self.start_timeout

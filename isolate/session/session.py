@@ -134,7 +134,8 @@ class Session:
                     except BaseException:
                         running.destroy()
                         raise
-                self._running = running
+                # The backend has completed the plan, with what only an unpacked image can tell.
+                self._running, self.plan = running, running.plan
                 self._finalizer = weakref.finalize(self, _on_collected, running, self.plan.id)
                 self._finalizer.atexit = False
             return self._running
@@ -153,14 +154,14 @@ class Session:
         if running.proxy and self.narrowed:
             running.proxy.gate.rules = running.rules.narrowed(self.narrowed)
         if running.guest.mirror_size is not None:
-            self.mirror = Mirror(running, running.plan)
+            self.mirror = Mirror(running)
             running.bring_back = self.mirror.after_call
         if source:
             self._inherit_from(running, source)
             return
         if self.mirror:
             self.mirror.fill()
-        run_blocking(copy_in(running, self.plan, restoration.replaced if restoration else ()))
+        run_blocking(copy_in(running, restoration.replaced if restoration else ()))
         # The agent itself may import these, so they must not find a snapshot's files.
         run_blocking(warm_up.preload(running))
         if restoration:

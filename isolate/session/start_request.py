@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
+from ..backends.base import Guest
 from ..plan import Plan
 from ..profiles.seccomp import compile_filter
+from ..shared.messages import BackendSetup, StartRequest
 
 
-def start_request(plan: Plan, own: Mapping[str, Any]) -> dict[str, Any]:
-    """The agent's first request. The backend's `own` settings replace the common ones."""
+def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartRequest:
+    """The agent's first request. The backend's own settings replace the common ones."""
     policy = plan.policy
-    return {
+    request: StartRequest = {
         "op": "start",
         "env": dict(plan.environment),
         "workdir": policy.workdir,
@@ -21,12 +20,17 @@ def start_request(plan: Plan, own: Mapping[str, Any]) -> dict[str, Any]:
         "label": {"apparmor": policy.apparmor, "selinux": policy.selinux},
         "processes": policy.limits.processes,
         "python": plan.pythons if plan.needs_new_python else None,
-        **({} if "seccomp" in own else _filters(plan)),
-        **own,
+        "reply_timeout": guest.reply_timeout,
+        "measured": measured,
     }
+    setup: BackendSetup = request
+    if "seccomp" not in guest.setup:
+        setup.update(_filters(plan))
+    setup.update(guest.setup)
+    return request
 
 
-def _filters(plan: Plan) -> dict[str, bytes | None]:
+def _filters(plan: Plan) -> BackendSetup:
     return {
         # A set-uid file in a host directory would run as the caller for whoever finds it.
         "seccomp": compile_filter("default", forbid_setid=plan.reaches_host),

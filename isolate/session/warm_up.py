@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..errors import preload_error
 from ..result import Result
-from ..shared.plain import field
+from ..shared.messages import CellRequest, PreloadAnswer, checked
 from .calls.exchange import Capture
 from .calls.results import Streams, collect
 from .drivers.steps import Notifier, Op, Wait, deadline_in
@@ -38,16 +38,17 @@ def _import_in_agent(running: RunningSandbox, unexplained: str) -> Op[str | None
     if not channel.closed or not channel.messages:
         return unexplained
     with checking_reply(running):
-        failure: str | None = field(channel.messages[0], "failure", str, type(None))
-    return failure
+        return checked(PreloadAnswer, channel.messages[0])["failure"]
 
 
 def start_interpreter(running: RunningSandbox) -> Op[Result]:
     """The result's value names a module that could not be preloaded."""
-    request = {"op": "cell", "code": None, "preload": running.plan.preload}
+    plan = running.plan
+    request: CellRequest = {
+        "op": "cell",
+        "code": None,
+        "workdir": plan.policy.workdir,
+        "preload": plan.preload,
+    }
     streams = Streams(None, Capture(1024), Capture(1024))
-    return (
-        yield from collect(
-            running, running.plan, request, streams, running.guest.reply_timeout * _IMPORT_ALLOWANCE
-        )
-    )
+    return (yield from collect(running, request, streams, running.guest.reply_timeout * _IMPORT_ALLOWANCE))

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from .messages import Message, Request
+
 # The last two carry the calls of host tools.
 STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS = LANES = range(6)
 _FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, REPLY, QUESTIONS)
@@ -50,11 +52,12 @@ class Lane:
 
 
 class Channel:
-    def __init__(self, multiplexer: Multiplexer, id: int, request: dict[str, Any], ours: bool) -> None:
+    def __init__(self, multiplexer: Multiplexer, id: int, request: Any, ours: bool) -> None:
         self.id = id
+        # Whoever reads these says which of `messages` they are. The host checks that they are.
         self.request = request
         self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
-        self.messages: list[dict[str, Any]] = []
+        self.messages: list[Any] = []
         self.closed = False
         self.on_change: Callable[[], None] | None = None
         self._multiplexer = multiplexer
@@ -85,7 +88,7 @@ class Channel:
             self._multiplexer._sending[self.id] = self
         del buffer[:size]
 
-    def send(self, message: dict[str, Any]) -> None:
+    def send(self, message: Message) -> None:
         self._queue(frames.MESSAGE, 0, plain.encode(message, MAX_MESSAGE))
 
     def close(self) -> None:
@@ -178,7 +181,7 @@ class Multiplexer:
         self._sending: dict[int, Channel] = {}
         self.on_renew: Callable[[list[Channel]], None] | None = None
 
-    def open(self, request: dict[str, Any], encoded: bytes | None = None) -> Channel:
+    def open(self, request: Request, encoded: bytes | None = None) -> Channel:
         """Open a channel. `encoded` is the request's encoding, if the caller already has it."""
         channel = Channel(self, self._next_id, request, ours=True)
         channel._queue(frames.OPEN, 0, encoded or plain.encode(request, frames.MAX_REQUEST))

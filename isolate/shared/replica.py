@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Container, Generator, Iterable, Iterator, Mapping
     from typing import Any
 
-    # Kind, permission bits, size, times of modification and change, inode.
-    Stamp = tuple[str, int, int, int, int, int]
+    from .messages import MirroredFile, Stamp
 
 # The kind of a directory that cannot be listed, so that its files are not taken for deleted.
 CLOSED = "closed"
@@ -42,6 +41,14 @@ def checked_stamp(stamp: Any) -> Stamp:
     if not 0 <= stamp[1] <= 0o777 or stamp[2] < 0:
         raise Violation("a file's stamp is out of range")
     return stamp  # type: ignore[no-any-return]
+
+
+def _checked_file(record: dict[str, Any]) -> MirroredFile:
+    path = plain.field(record, "path", str)
+    if "failure" in record:
+        return {"path": path, "failure": plain.field(record, "failure", str)}
+    stamp, target = checked_stamp(record.get("stamp")), plain.field(record, "target", str)
+    return {"path": path, "stamp": stamp, "target": target, "stranger": bool(record.get("stranger"))}
 
 
 class Replica:
@@ -133,18 +140,17 @@ class Replica:
         owner = self.status("").st_uid
         for path in paths:
             try:
-                entry, content = self._read(path)
+                entry, content = self._read(path, owner)
             except FileNotFoundError:
                 continue  # the next survey will tell
             except OSError as error:
-                entry, content = {"failure": str(error.strerror)}, iter(())
-            entry.update(path=path, stranger=entry.pop("owner", owner) != owner)
+                entry, content = {"path": path, "failure": str(error.strerror)}, iter(())
             yield frames.pack(frames.MESSAGE, payload=plain.encode(entry))
             for chunk in content:
                 yield frames.pack(frames.DATA, payload=chunk)
             yield frames.pack(frames.END)
 
-    def _read(self, path: str) -> tuple[dict[str, Any], Iterator[bytes]]:
+    def _read(self, path: str, owner: int = -1) -> tuple[MirroredFile, Iterator[bytes]]:
         status, (parent, name) = self.status(path), self.locate(path)
         kind, target, content = trees.kind_of(status), "", iter(())  # type: str, str, Iterator[bytes]
         if kind == "link":
@@ -154,7 +160,12 @@ class Replica:
             status = os.fstat(fd)
             content = _content(fd, status.st_size)
             next(content)
-        return {"stamp": stamp_of(status), "target": target, "owner": status.st_uid}, content
+        return {
+            "path": path,
+            "stamp": stamp_of(status),
+            "target": target,
+            "stranger": status.st_uid != owner,
+        }, content
 
 
 def _content(fd: int, size: int) -> Iterator[bytes]:
@@ -221,7 +232,7 @@ class Receiver:
         self._stranger = stranger
         self._decoder = frames.Decoder(frames.MAX_DATA)
         self._draft = f".isolate-{os.urandom(8).hex()}"
-        self._entry: dict[str, Any] | None = None
+        self._entry: MirroredFile | None = None
         self._left = 0
         self._file = -1
         self._has_draft = self._is_unnamed = False
@@ -230,7 +241,7 @@ class Receiver:
     def feed(self, data: bytes) -> None:
         for kind, _, _, payload in self._decoder.feed(data):
             if kind == frames.MESSAGE and self._entry is None:
-                self._announce(plain.decode_record(payload))
+                self._announce(_checked_file(plain.decode_record(payload)))
                 self._attempt(self._begin)
             elif kind == frames.DATA and self._entry and len(payload) <= self._left:
                 self._left -= len(payload)
@@ -245,17 +256,16 @@ class Receiver:
         self._entry = None
         self._drop_draft()
 
-    def _announce(self, entry: dict[str, Any]) -> None:
-        path = plain.field(entry, "path", str)
+    def _announce(self, entry: MirroredFile) -> None:
+        path = entry["path"]
         if path not in self._wanted:
             raise Violation("a mount's file was sent without being asked for")
         self._path, self._expected = self._wanted.pop(path)
         self._entry, self._left = entry, 0
         if "failure" in entry:
-            self.failures[path] = plain.field(entry, "failure", str)[:200]
+            self.failures[path] = entry["failure"][:200]
             return
-        self._stamp = checked_stamp(entry.get("stamp"))
-        target = plain.field(entry, "target", str)
+        self._stamp, target = entry["stamp"], entry["target"]
         if self._stamp[0] == CLOSED or (self._stamp[0] == "link" and not trees.is_path(target)):
             raise Violation("a mount's file is malformed")
         self._left = self._stamp[2] if self._stamp[0] == "file" else 0
@@ -280,7 +290,7 @@ class Receiver:
         before = self._replica.expect(path, self._expected)
         if before and not path and trees.kind_of(before) != kind:
             raise OSError(errno.EBUSY, "A mount cannot change its kind")
-        self._owner = self._owner_for(before, bool(self._entry.get("stranger")))
+        self._owner = self._owner_for(before, self._entry["stranger"])
         parent, name = self._replica.locate(path)
         if kind == "directory":
             if not before:

@@ -16,14 +16,20 @@ from . import Violation, frames, plain
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container, Generator, Iterator
-    from typing import Any
+    from typing import Any, Literal
+
+    from .messages import TreeEntry
 
 MAX_DEPTH = 200
 
-_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+_KINDS: dict[int, Literal["file", "directory", "link"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "link",
+}
 
 
-def kind_of(status: os.stat_result) -> str:
+def kind_of(status: os.stat_result) -> Literal["file", "directory", "link", "other"]:
     return _KINDS.get(stat.S_IFMT(status.st_mode), "other")
 
 
@@ -189,8 +195,24 @@ def _pack_file(fd: int, names: tuple[str, ...], status: os.stat_result) -> Itera
 
 
 def _entry(names: tuple[str, ...], status: os.stat_result, target: str = "") -> bytes:
-    entry = {"names": names, "kind": kind_of(status), "mode": status.st_mode, "modified": status.st_mtime_ns}
-    return frames.pack(frames.MESSAGE, payload=plain.encode({**entry, "target": target}))
+    entry: TreeEntry = {
+        "names": names,
+        "kind": kind_of(status),
+        "mode": status.st_mode,
+        "modified": status.st_mtime_ns,
+        "target": target,
+    }
+    return frames.pack(frames.MESSAGE, payload=plain.encode(entry))
+
+
+def _checked_entry(record: dict[str, Any]) -> TreeEntry:
+    return {
+        "names": plain.field(record, "names", tuple),
+        "kind": plain.field(record, "kind", str),
+        "mode": plain.field(record, "mode", int),
+        "modified": plain.field(record, "modified", int),
+        "target": plain.field(record, "target", str),
+    }
 
 
 def open_unnamed(mode: int, parent: int) -> int:
@@ -258,7 +280,7 @@ class Unpacker:
                 os.close(self._file)
                 self._file = -1
             elif kind == frames.MESSAGE:
-                self._add(plain.decode_record(payload))
+                self._add(_checked_entry(plain.decode_record(payload)))
             elif kind == frames.CLOSE and self._started:
                 self.complete = True
             else:
@@ -273,10 +295,10 @@ class Unpacker:
         while self._directories:
             os.close(self._directories.pop())
 
-    def _add(self, entry: dict[str, Any]) -> None:
-        names, kind = plain.field(entry, "names", tuple), plain.field(entry, "kind", str)
-        mode = plain.field(entry, "mode", int) & 0o777
-        self._modified = max(-(2**63), min(plain.field(entry, "modified", int), 2**63 - 1))
+    def _add(self, entry: TreeEntry) -> None:
+        names, kind = entry["names"], entry["kind"]
+        mode = entry["mode"] & 0o777
+        self._modified = max(-(2**63), min(entry["modified"], 2**63 - 1))
         self._entries_left -= 1
         if self._entries_left < 0:
             raise OSError(errno.EFBIG, "The tree has too many entries", self._top)
@@ -285,7 +307,7 @@ class Unpacker:
             self._add_top(names, kind, mode)
             return
         self._enter_parent(names)
-        name, target = names[-1], plain.field(entry, "target", str)
+        name, target = names[-1], entry["target"]
         if kind == "directory":
             _make_directory(name, mode | 0o700, self._directories[-1])
             self._directories.append(_enter(name, self._directories[-1]))

@@ -16,7 +16,7 @@ from ..result import Result
 from ..session.calls.exchange import Capture
 from ..session.calls.results import Streams, collect
 from ..session.drivers.steps import run_blocking
-from ..session.ops.execute import python_request
+from ..session.ops.execute import script_request
 from ..session.session import Session
 
 _MOST_OUTPUT = 1024 * 1024
@@ -60,10 +60,10 @@ def probe(
     output: int = _MOST_OUTPUT,
 ) -> Answer:
     running = run_blocking(sandbox.running())
-    request = python_request(sandbox, f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
-    request.update(user=user, agents_python=True, preload=())
+    request = script_request(sandbox, f"{_source()}\n{name}(*given)", {"given": list(arguments)}, ["<probe>"])
+    request.update({"user": user, "agents_python": True, "preload": ()})
     streams = Streams(None, Capture(output), Capture(output))
-    result = run_blocking(collect(running, sandbox.plan, request, streams, timeout or running.start_timeout))
+    result = run_blocking(collect(running, request, streams, timeout or running.start_timeout))
     told = collections.defaultdict(list)
     for topic, _, text in (line.partition("\t") for line in result.stdout.splitlines()):
         told[topic].append(text)

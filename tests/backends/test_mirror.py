@@ -180,10 +180,10 @@ def test_a_guest_that_alters_read_only_copies_changes_nothing_outside(make, shar
 def forge(monkeypatch, files, sent=()):
     """Answer for the agent, which a guest with its own kernel can do."""
 
-    def ask(self, action, top, options, size=0, *, feed=None, reader=None):
-        if action == "survey":
+    def ask(self, task, size=0, *, feed=None, reader=None):
+        if task["action"] == "survey":
             return {"/rw": {"summary": 1, "files": {"": DIRECTORY, **files}}}
-        for entry in sent if action == "send" else ():
+        for entry in sent if task["action"] == "send" else ():
             message = frames.pack(frames.MESSAGE, payload=plain.encode({"target": "", **entry}))
             run_blocking(reader(message + frames.pack(frames.DATA, payload=b"x") + frames.pack(frames.END)))
         return {}

@@ -122,12 +122,12 @@ class Impostor:
 def _answer_honestly(request):
     if request.fields["op"] == "start":
         request.send(message(REPORT, request.id) + frames.pack(frames.CLOSE, request.id))
-    elif request.fields["action"] == "survey":
+    elif request.fields["task"]["action"] == "survey":
         request.finish(survey(request, {}))
     else:
         request.finish({"value": {"done": {}, "failures": {}}})
 
 
 def survey(request, files):
-    tops = request.fields["options"]["mounts"]
+    tops = request.fields["task"]["mounts"]
     return {"value": {top: {"summary": len(files), "files": {"": DIRECTORY, **files}} for top in tops}}

@@ -47,6 +47,8 @@ LIES = {
     "a value nested too deep": ("run", replying({"value": struct.pack("!BI", ord("l"), 1) * 5000})),
     "a script as output": ("run", replying({"outputs": [{"application/javascript": "x"}]})),
     "half an error": ("run", replying({"error": {"name": "SystemExit"}})),
+    "an errno as text": ("read", replying({"error": {"errno": "2", "message": "", "filename": None}})),
+    "a verdict": ("run", lambda request: request.tell({**OUTCOME, "verdict": "timeout"})),
     "a process id": ("spawn", lambda request: request.tell({"pid": HUGE})),
     "a listing that climbs": ("list", replying({"value": [{**INFO, "name": ".."}]})),
     "a listing with a path": ("list", replying({"value": [{**INFO, "name": "../canary"}]})),
@@ -69,11 +71,11 @@ LIES = {
     "a snapshot of elsewhere": ("snapshot", replying({}, saved(b"/etc/passwd") + CLOSE)),
     "a snapshot that climbs": (
         "snapshot",
-        lambda r: replying({}, saved(r.fields["path"].encode() + b"/../a"))(r),
+        lambda r: replying({}, saved(r.fields["task"]["path"].encode() + b"/../a"))(r),
     ),
     "a file past its size": (
         "snapshot",
-        lambda r: replying({}, saved(r.fields["path"].encode(), size=1) + CONTENT)(r),
+        lambda r: replying({}, saved(r.fields["task"]["path"].encode(), size=1) + CONTENT)(r),
     ),
     "half a snapshot": ("snapshot", replying({})),
 }
@@ -89,7 +91,7 @@ def test_a_lie_ends_the_sandbox_and_leaves_no_file(against, folder, operation, a
 
 def test_a_mount_takes_no_file_that_was_not_asked_for(against, folder):
     def act(request):
-        if request.fields["action"] == "survey":
+        if request.fields["task"]["action"] == "survey":
             request.finish(survey(request, {"a": FILE}))
         else:
             replying({}, message({"path": "../canary", "stamp": FILE, "target": ""}) + CONTENT + END)(request)
@@ -124,7 +126,7 @@ def test_a_reply_cannot_swell_in_memory(against, folder, operation, reply, room)
 )
 def test_an_endless_file_stops_at_the_disk_limit(against, folder, operation, head, error):
     def act(request):
-        request.write(STDOUT, head(request.fields["path"].encode()))
+        request.write(STDOUT, head(request.fields["task"]["path"].encode()))
         for _ in range(48):
             request.write(STDOUT, frames.pack(frames.DATA, payload=bytes(frames.MAX_DATA)))
         request.finish({})

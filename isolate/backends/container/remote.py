@@ -18,6 +18,7 @@ from ...plan.layout import Bind, Layout, Scratch
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits, Policy
 from ...profiles.seccomp import compile_filter
+from ...shared.messages import BackendSetup
 from ..base import Guest
 from . import images, spec
 
@@ -77,7 +78,7 @@ def _check(policy: Policy) -> None:
             )
 
 
-def _filters(policy: Policy, architecture: str) -> dict[str, bytes | None]:
+def _filters(policy: Policy, architecture: str) -> BackendSetup:
     try:
         strict = compile_filter("strict", arch=architecture) if policy.syscalls == "strict" else None
     except BackendUnavailableError as error:

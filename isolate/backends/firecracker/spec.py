@@ -15,6 +15,7 @@ from ...plan.layout import AnyMount, Bind, Layout, ancestors
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...shared.constants import SPARE_PROCESSES
+from ...shared.messages import BackendSetup
 from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 from . import init
 
@@ -99,7 +100,7 @@ def _mount_points(layout: Layout) -> dict[str, bool]:
     return points
 
 
-def agent_setup(has_mirror: bool) -> dict[str, Any]:
+def agent_setup(has_mirror: bool) -> BackendSetup:
     return {
         "oom_counter": f"/proc/self/fd/{init.OOM_COUNTER_FD}",
         "mirror": f"/proc/self/fd/{init.MIRROR_FD}" if has_mirror else None,

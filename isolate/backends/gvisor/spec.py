@@ -21,6 +21,7 @@ from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancesto
 from ...plan.runtime import portable_runtime
 from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from ...shared.constants import ROOT_CAPABILITIES
+from ...shared.messages import BackendSetup, Storage, StorageMount
 from ..support import bundle
 
 BUNDLE = "/bundle"
@@ -113,7 +114,7 @@ def _kind(mount: AnyMount) -> str:
     return "runtime"
 
 
-def agent_setup(plan: Plan) -> dict[str, Any]:
+def agent_setup(plan: Plan) -> BackendSetup:
     """gVisor shows the caller's files as root's, so the agent has the id 0 take the name `sandbox`."""
     scratch = {mount.path for mount in plan.layout.mounts if isinstance(mount, Scratch)}
     above = {parent for path in scratch for parent in ancestors(path)}
@@ -121,18 +122,17 @@ def agent_setup(plan: Plan) -> dict[str, Any]:
     def on_scratch(path: str) -> bool:
         return plan.has_writable_root or path in scratch or not scratch.isdisjoint(ancestors(path))
 
-    storage = {
+    mounts: list[StorageMount] = [
+        {"path": path, "kind": "runtime"} for path in _GVISORS_OWN if plan.has_writable_root
+    ]
+    mounts += [
+        {"path": mount.path, "kind": _kind(mount)} for mount in plan.layout.mounts if on_scratch(mount.path)
+    ]
+    storage: Storage = {
         "base": _STORAGE,
         "entries": [e.to_plain() for e in plan.layout.entries if on_scratch(e.path) or e.path in above],
         "owners": {"root": SANDBOX_ID, "sandbox": 0} if plan.policy.allow_root else None,
-        "mounts": [
-            *({"path": path, "kind": "runtime"} for path in _GVISORS_OWN if plan.has_writable_root),
-            *(
-                {"path": mount.path, "kind": _kind(mount)}
-                for mount in plan.layout.mounts
-                if on_scratch(mount.path)
-            ),
-        ],
+        "mounts": mounts,
         "layered_root": plan.has_writable_root,
     }
     # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's

@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 
 from ...errors import ProtocolError
-from ...shared import Violation, frames
+from ...shared import Violation, frames, messages
+from ...shared.messages import Control, JobRequest, Started, checked
 from ...shared.multiplexer import QUESTIONS, STDIN
-from ...shared.plain import field
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 from ..running import RunningSandbox
 from .connection import Ending
@@ -33,29 +33,27 @@ class Outcome:
     state_lost: bool = True
 
     @classmethod
-    def parse(cls, message: dict[str, Any]) -> Outcome:
+    def parse(cls, message: object) -> Outcome:
+        told = checked(messages.Outcome, message)
         outcome = cls(
-            field(message, "exit_code", int),
-            field(message, "signal", int, type(None)) or 0,
-            field(message, "cpu_time", float),
-            field(message, "peak_memory", int),
-            field(message, "verdict", str, type(None)),
-            bool(field(message, "state_lost", bool, type(None))),
+            told["exit_code"],
+            told.get("signal", 0),
+            told["cpu_time"],
+            told["peak_memory"],
+            told.get("verdict"),
+            told.get("state_lost", False),
         )
         in_range = (
             0 <= outcome.exit_code < 256 and 0 <= outcome.signal < 128 and 0 <= outcome.peak_memory < 2**63
         )
-        if (
-            not in_range
-            or not math.isfinite(outcome.cpu_time)
-            or outcome.verdict not in (None, "cpu", "memory")
-        ):
+        if not in_range or not math.isfinite(outcome.cpu_time):
             raise Violation("an outcome is out of range")
         return outcome
 
 
 class Call:
-    def __init__(self, running: RunningSandbox, request: dict[str, Any]) -> None:
+    def __init__(self, running: RunningSandbox, request: JobRequest) -> None:
+        self.request = request
         self.running = running
         self.notifier = Notifier()
         self.outcome: Outcome | None = None
@@ -95,7 +93,7 @@ class Call:
         if self.outcome:
             raise Violation("a call was answered twice")
         if "pid" in message and self.pid is None:
-            if not 0 < field(message, "pid", int) < 2**31:
+            if not 0 < checked(Started, message)["pid"] < 2**31:
                 raise Violation("a process id is out of range")
             self.pid = message["pid"]
         else:
@@ -129,7 +127,7 @@ class Call:
                 self.channel.end(STDIN)
         self._connection.send_soon()
 
-    def send(self, message: dict[str, Any]) -> None:
+    def send(self, message: Control) -> None:
         with self._connection.held():
             self.channel.send(message)
         self._connection.send_soon()
@@ -202,7 +200,7 @@ class Call:
 
     def _had_finished(self, ending: Ending) -> bool:
         """The outcome overtakes the output, so it is enough only for a handle, which asks for no more."""
-        is_handle = self.channel.request.get("follow") and ending.reason is not None
+        is_handle = self.request.get("follow") and ending.reason is not None
         return self.outcome is not None and bool(self.channel.closed or is_handle)
 
     def _reason(self, outcome: Outcome) -> str:

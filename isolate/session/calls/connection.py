@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import attrs
 
 from ...backends.base import Stream
 from ...errors import ProtocolError, SandboxClosedError, SandboxError
 from ...shared import Violation, frames, plain
+from ...shared.messages import Request
 from ...shared.multiplexer import Channel, Multiplexer
 from ..drivers.reactor import reactor
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
@@ -53,7 +53,7 @@ class Connection:
         return self._multiplexer.paused
 
     def open(
-        self, request: dict[str, Any], on_change: Callable[[], None], room: int = frames.MAX_REQUEST
+        self, request: Request, on_change: Callable[[], None], room: int = frames.MAX_REQUEST
     ) -> Channel:
         """`on_change` is called under the lock, whenever the channel has news or the connection ends."""
         try:

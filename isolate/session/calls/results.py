@@ -8,12 +8,11 @@ from typing import IO, Any
 
 import attrs
 
-from ...plan import Plan
 from ...result import ErrorInfo, Result, Usage
 from ...shared import Violation, outputs, plain
 from ...shared.constants import REPLY_PARTS
+from ...shared.messages import CodeRequest, PythonReply, checked
 from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
-from ...shared.plain import field
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .call import Call
@@ -24,7 +23,6 @@ from .tools import Toolbox, ToolCalls
 Input = str | bytes | IO[bytes] | IO[str]
 OutputCallback = Callable[[str], object]
 
-_NONE = type(None)
 # A value or a traceback gets at least this much room, however small `limits.output` is.
 _LEAST_PART = 4096
 _ITEMS_AROUND_OUTPUTS = 32
@@ -41,31 +39,30 @@ class Streams:
 
 def collect(
     running: RunningSandbox,
-    plan: Plan,
-    request: dict[str, Any],
+    request: CodeRequest,
     streams: Streams,
     timeout: float | None,
     toolbox: Toolbox | None = None,
 ) -> Op[Result]:
     with running.denials() as denials:
-        result = yield from _collect(running, plan, request, streams, timeout, toolbox)
+        result = yield from _collect(running, request, streams, timeout, toolbox)
     return attrs.evolve(result, denials=tuple(denials)) if denials else result
 
 
 def _collect(
     running: RunningSandbox,
-    plan: Plan,
-    request: dict[str, Any],
+    request: CodeRequest,
     streams: Streams,
     timeout: float | None,
     toolbox: Toolbox | None,
 ) -> Op[Result]:
+    plan = running.plan
     part = max(plan.policy.limits.output, _LEAST_PART)
     reply = Capture((REPLY_PARTS + 1) * part)
     given, stdout, stderr = streams.input, streams.stdout, streams.stderr
     feed = None if given is None else _feed_of(given)
     toolbox = toolbox if toolbox and toolbox.offer(request) else None
-    request = {**request, "max_output": part}
+    request["max_output"] = part
     if given is not None:
         request["stdin"] = True
     call = Call(running, request)
@@ -154,15 +151,13 @@ def _parse_reply(data: bytes, max_output: int) -> dict[str, Any]:
     if not data:
         return {}
     items = max_output // plain.ITEM_SIZE
-    reply = plain.decode_record(data, items + _ITEMS_AROUND_OUTPUTS)
-    value, error = field(reply, "value", bytes, _NONE), field(reply, "error", dict, _NONE)
+    reply = checked(PythonReply, plain.decode(data, items + _ITEMS_AROUND_OUTPUTS))
+    value, error = reply.get("value"), reply.get("error")
     if value and len(value) > max_output:
         raise Violation("a value passes the limit")
     return {
         "value": None if value is None else plain.decode(value, items),
-        "outputs": _parse_outputs(field(reply, "outputs", list, _NONE) or [], max_output),
-        "error": ErrorInfo(*(field(error, part, str) for part in ("name", "message", "traceback")))
-        if error
-        else None,
-        "truncated": bool(field(reply, "truncated", bool, _NONE)),
+        "outputs": _parse_outputs(reply.get("outputs", []), max_output),
+        "error": ErrorInfo(error["name"], error["message"], error["traceback"]) if error else None,
+        "truncated": reply.get("truncated", False),
     }

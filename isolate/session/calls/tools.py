@@ -11,13 +11,12 @@ import inspect
 import keyword
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
 
 from ...errors import PolicyError
 from ...shared import Violation, frames, plain
 from ...shared.constants import MAX_IN_FLIGHT
+from ...shared.messages import CodeRequest, ToolAnswer, ToolQuestion, checked
 from ...shared.multiplexer import ANSWERS
-from ...shared.plain import field
 from ..drivers.steps import Notify, Op
 from .call import Call
 
@@ -55,7 +54,7 @@ class Toolbox:
         self.loop = loop
         self.max_size = max(output_limit, _LEAST_SIZE)
 
-    def offer(self, request: dict[str, Any]) -> bool:
+    def offer(self, request: CodeRequest) -> bool:
         """Add the tools to a request, if it runs Python."""
         if request["op"] in ("cell", "reset") and any(
             tool_calls.holds_cell_of(self) for tool_calls in _awaited_by.get()
@@ -64,7 +63,7 @@ class Toolbox:
                 "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
                 "Use fresh=True, a command, or another sandbox."
             )
-        if request["op"] not in ("cell", "script"):
+        if request["op"] != "cell" and request["op"] != "script":
             return False
         request["tools"] = {"names": list(self.functions), "max_size": self.max_size}
         return True
@@ -77,7 +76,7 @@ class ToolCalls:
         self._toolbox = toolbox
         self._call = call
         self._decoder = frames.Decoder(toolbox.max_size)
-        self._running: set[Future[dict[str, object]]] = set()
+        self._running: set[Future[ToolAnswer]] = set()
 
     def __enter__(self) -> ToolCalls:
         return self
@@ -87,7 +86,7 @@ class ToolCalls:
             future.cancel()
 
     def holds_cell_of(self, toolbox: Toolbox) -> bool:
-        return toolbox is self._toolbox and self._call.channel.request["op"] == "cell" and self._is_open()
+        return toolbox is self._toolbox and self._call.request["op"] == "cell" and self._is_open()
 
     def take(self, data: bytes) -> Op[None]:
         """Read the next bytes of the lane of questions."""
@@ -106,14 +105,13 @@ class ToolCalls:
         return not (self._call.timed_out or self._call.outcome or self._call.over)
 
     def _serve(self, ticket: int, question: bytes) -> None:
-        record = plain.decode_record(question, self._toolbox.max_size // plain.ITEM_SIZE)
-        name = field(record, "name", str)
-        arguments, keywords = field(record, "arguments", tuple), field(record, "keywords", dict)
+        asked = checked(ToolQuestion, plain.decode(question, self._toolbox.max_size // plain.ITEM_SIZE))
+        name = asked["name"]
         if name not in self._toolbox.functions:
             raise Violation("a call of a tool that was not offered")
         token = _awaited_by.set((*_awaited_by.get(), self))
         try:
-            value = self._toolbox.functions[name](*arguments, **keywords)
+            value = self._toolbox.functions[name](*asked["arguments"], **asked["keywords"])
             if inspect.isawaitable(value):
                 self._start(ticket, name, value)
             else:
@@ -124,7 +122,7 @@ class ToolCalls:
             _awaited_by.reset(token)
 
     def _start(self, ticket: int, name: str, work: Awaitable[object]) -> None:
-        def finish(future: Future[dict[str, object]]) -> None:
+        def finish(future: Future[ToolAnswer]) -> None:
             self._running.discard(future)
             try:
                 answer = future.result()
@@ -136,7 +134,7 @@ class ToolCalls:
         self._running.add(future)
         future.add_done_callback(finish)
 
-    def _answer(self, ticket: int, name: str, answer: dict[str, object]) -> None:
+    def _answer(self, ticket: int, name: str, answer: ToolAnswer) -> None:
         if not self._is_open():
             return
         try:
@@ -149,14 +147,14 @@ class ToolCalls:
         connection.send_soon()
 
 
-async def _awaited(work: Awaitable[object]) -> dict[str, object]:
+async def _awaited(work: Awaitable[object]) -> ToolAnswer:
     try:
         return {"value": await work}
     except _FAILURES as error:
         return _failure(error)
 
 
-def _failure(error: BaseException) -> dict[str, object]:
+def _failure(error: BaseException) -> ToolAnswer:
     """All that the guest learns of an exception: no traceback, cause or attribute."""
     bases = (kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
     usable = (kind for kind in bases if issubclass(kind, Exception))

@@ -66,7 +66,9 @@ class ChangeTracker:
                     source = mount.source + top[len(mount.path) :]
                     files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
             elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
-                files = yield from transfer.request(running, plan, "fingerprints", top, {"skipped": skipped})
+                files = yield from transfer.request(
+                    running, {"action": "fingerprints", "path": top, "skipped": skipped}
+                )
             if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
                 with transfer.checking_reply(running):
                     raise Violation("a survey of files is malformed, or names a path outside its directory")

@@ -6,13 +6,14 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 from ...errors import InstallError, SnapshotError, printable
 from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, ancestors, is_within
 from ...plan.skeleton import SANDBOX_ID
 from ...shared import frames, plain, trees
+from ...shared.messages import RestoreTask, SavedFile
 from ...snapshots.archive import Defect, Member, Reader, as_bytes
 from ...snapshots.places import NOT_FILES, Places
 from ..calls.exchange import Feed
@@ -22,6 +23,16 @@ from . import transfer
 
 _PAGE = 4096
 _MORE_ROOM = "Raise limits.disk and limits.memory"
+_EMPTIED: SavedFile = {
+    "path": b"",
+    "kind": "emptied",
+    "mode": 0,
+    "uid": None,
+    "gid": None,
+    "modified": 0,
+    "size": 0,
+    "target": b"",
+}
 
 
 class Restoration:
@@ -55,11 +66,9 @@ class Restoration:
         with self._explained():
             self._check_image(plan)
             feed = Feed(self._frames(plan), blocks=True)
-            options = {"mount_points": list(self._mounts)}
+            task: RestoreTask = {"action": "restore", "path": "/", "mount_points": list(self._mounts)}
             try:
-                stripped = yield from transfer.request(
-                    running, plan, "restore", "/", options, user=user, feed=feed
-                )
+                stripped = yield from transfer.request(running, task, user=user, feed=feed)
             except OSError as error:
                 remedy = f". {_MORE_ROOM}" if error.errno in transfer.OUT_OF_ROOM else ""
                 raise Defect(f"cannot be put in place: {error}{remedy}") from None
@@ -111,12 +120,12 @@ class Restoration:
             is_copy = any(copy.target == mount.path for copy in plan.policy.mounts)
             is_filled = isinstance(mount, Scratch) and not is_copy and not plan.starts_empty(mount)
             if is_filled and mount.path in self.replaced:
-                yield _message({"path": as_bytes(mount.path), "kind": "emptied"})
+                yield _message({**_EMPTIED, "path": as_bytes(mount.path)})
         for record in self._records(reader):
             yield _message(record)
             yield from (frames.pack(frames.DATA, payload=data) for data in reader.content())
 
-    def _records(self, reader: Reader) -> Iterator[dict[str, Any]]:
+    def _records(self, reader: Reader) -> Iterator[SavedFile]:
         # Files in a directory of the host take none of the sandbox's memory.
         room = self._plan.policy.limits.disk if self._plan.own_root else self._plan.storage_size
         used = 0
@@ -131,6 +140,7 @@ class Restoration:
                 continue  # it is there already, and is not the sandbox's to change
             self._check_place(path, member.kind)
             self.has_packages |= member.name.startswith("packages/")
+            uid, gid = self._owner(member, path)
             yield {
                 "path": as_bytes(path),
                 "kind": member.kind,
@@ -138,7 +148,8 @@ class Restoration:
                 "modified": member.modified,
                 "size": member.size,
                 "target": as_bytes(self._target(member)),
-                **self._owner(member, path),
+                "uid": uid,
+                "gid": gid,
             }
 
     def _is_writable(self, path: str) -> bool:
@@ -165,15 +176,15 @@ class Restoration:
         self._check_place(first, "hardlink")
         return first
 
-    def _owner(self, member: Member, path: str) -> dict[str, int | None]:
+    def _owner(self, member: Member, path: str) -> tuple[int | None, int | None]:
         is_package = is_within(path, self._plan.package_directory)
         if self._plan.policy.allow_root:
             # As after an install, `sandbox` must not be able to change what root then runs.
-            return {"uid": 0, "gid": 0} if is_package else {"uid": member.uid, "gid": member.gid}
+            return (0, 0) if is_package else (member.uid, member.gid)
         if not is_package and (member.uid, member.gid) != (SANDBOX_ID, SANDBOX_ID):
             raise Defect(f"has {path[:500]!r}, which belongs to another user or group. Give allow_root=True")
-        return {"uid": None, "gid": None}
+        return None, None
 
 
-def _message(record: dict[str, Any]) -> bytes:
+def _message(record: SavedFile) -> bytes:
     return frames.pack(frames.MESSAGE, payload=plain.encode(record))

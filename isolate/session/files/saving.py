@@ -7,14 +7,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 from ...errors import UnsupportedError
 from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, is_within
 from ...plan.skeleton import SANDBOX_ID
 from ...shared import Violation, frames, plain, trees
-from ...shared.plain import field
+from ...shared.messages import GivenEntry, SavedFile, SaveTask, checked
 from ...snapshots.archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from ...snapshots.places import NOT_FILES, Places
 from ..drivers.steps import Op, offload
@@ -43,9 +43,7 @@ def save(running: RunningSandbox, file: IO[bytes]) -> Op[None]:
     user = "0" if plan.policy.allow_root else None
     for area in areas:
         recorder.begin(area)
-        yield from transfer.request(
-            running, plan, "save", area.path, _orders(plan, area), user=user, reader=write
-        )
+        yield from transfer.request(running, _task(plan, area), user=user, reader=write)
         with transfer.checking_reply(running):
             if not recorder.complete:
                 raise Violation("a snapshot was cut short")
@@ -78,15 +76,16 @@ def _covered(plan: Plan, area: Scratch) -> set[str]:
     return {path for path in paths if path != area.path and is_within(path, area.path)}
 
 
-def _orders(plan: Plan, area: Scratch) -> dict[str, Any]:
+def _task(plan: Plan, area: Scratch) -> SaveTask:
     ids = {"root": 0, "sandbox": SANDBOX_ID} if plan.policy.allow_root else {}
     is_copy = any(mount.target == area.path for mount in plan.policy.mounts)
-    given = [
+    given: list[GivenEntry] = [
         {**entry.to_plain(), "id": ids.get(entry.owner)}
         for entry in plan.layout.entries
         if is_within(entry.path, area.path) and not is_copy
     ]
-    return {"skipped": sorted(_covered(plan, area)), "given": given, "layered": area.layered}
+    skipped = sorted(_covered(plan, area))
+    return {"action": "save", "path": area.path, "skipped": skipped, "given": given, "layered": area.layered}
 
 
 class Recorder:
@@ -118,7 +117,7 @@ class Recorder:
             elif kind == frames.CLOSE:
                 self.complete = True
             else:
-                self._take_record(plain.decode_record(payload))
+                self._take_record(checked(SavedFile, plain.decode(payload)))
             if self._listing and not self._awaited:
                 self._note_deletions(*self._listing)
                 self._listing = None
@@ -132,8 +131,8 @@ class Recorder:
         else:
             self.writer.write(data)
 
-    def _take_record(self, record: dict[str, Any]) -> None:
-        path, kind, size = self._path(record, "path"), field(record, "kind", str), field(record, "size", int)
+    def _take_record(self, record: SavedFile) -> None:
+        path, kind, size = self._path(record["path"]), record["kind"], record["size"]
         if kind == "other":
             self._count()
             self.left_out += [path] * (len(self.left_out) < 100)
@@ -146,21 +145,21 @@ class Recorder:
             self._add(self._member(path, kind, size, record))
             self._awaited = size
 
-    def _path(self, record: dict[str, Any], key: str) -> str:
-        path = as_text(field(record, key, bytes))
+    def _path(self, told: bytes) -> str:
+        path = as_text(told)
         if not is_within(path, self._area.path) or not (path == "/" or is_name(self._places.name_of(path))):
             raise Violation("a snapshot names a file outside the place that was asked for")
         return path
 
-    def _member(self, path: str, kind: str, size: int, record: dict[str, Any]) -> Member:
-        mode, modified = field(record, "mode", int), field(record, "modified", int)
+    def _member(self, path: str, kind: str, size: int, record: SavedFile) -> Member:
+        mode, modified = record["mode"], record["modified"]
         # With one user, its numbers differ between backends.
-        uid, gid = (
-            field(record, id, int) if self._plan.policy.allow_root else SANDBOX_ID for id in ("uid", "gid")
-        )
-        target = as_text(field(record, "target", bytes))
+        uid, gid = (record["uid"], record["gid"]) if self._plan.policy.allow_root else (SANDBOX_ID,) * 2
+        if uid is None or gid is None:
+            raise Violation("a file's description names no owner")
+        target = as_text(record["target"])
         if kind == "hardlink":
-            target = self._places.name_of(self._path(record, "target"))
+            target = self._places.name_of(self._path(record["target"]))
         modified = max(-(2**63), min(modified, 2**63 - 1))
         try:
             return Member(self._places.name_of(path), kind, mode, uid, gid, modified, size, target)

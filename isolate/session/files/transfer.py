@@ -15,8 +15,8 @@ from ...plan import Plan
 from ...plan.host import links_along
 from ...plan.layout import is_within
 from ...shared import Violation, plain, trees
+from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, checked
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
-from ...shared.plain import field
 from ..calls.call import Call
 from ..calls.exchange import Capture, Feed, Reader, exchange
 from ..drivers.steps import Op, offload
@@ -44,30 +44,30 @@ def checking_reply(running: RunningSandbox) -> Iterator[None]:
 
 def request(
     running: RunningSandbox,
-    plan: Plan,
-    action: str,
-    path: str,
-    options: dict[str, Any] | None = None,
+    task: FileTask,
     *,
     user: str | None = None,
     feed: Feed | None = None,
     reader: Reader | None = None,
 ) -> Op[Any]:
-    """Have a file worker do `action`. Return its answer, unchecked, or raise its `OSError`."""
-    wanted = {"op": "file", "action": action, "path": path, "options": options or {}, "user": user}
-    timeout = plan.policy.limits.timeout
+    """Have a file worker do a task. Return its answer, unchecked, or raise its `OSError`."""
+    wanted: FileRequest = {"op": "file", "task": task, "user": user}
+    timeout = running.plan.policy.limits.timeout
     return (yield from ask_worker(running, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
 
 
 def ask_worker(
     running: RunningSandbox,
-    wanted: dict[str, Any],
+    wanted: FileRequest | MirrorRequest,
     timeout: float | None,
     feed: Feed | None,
     reader: Reader | None,
 ) -> Op[Any]:
-    size, items = room = _ROOM_FOR_LISTING if wanted["action"] in _LISTINGS else _ROOM_FOR_ANSWER
-    call, path = Call(running, {**wanted, "stdin": feed is not None, "room": room}), wanted["path"]
+    size, items = wanted["room"] = (
+        _ROOM_FOR_LISTING if wanted["task"]["action"] in _LISTINGS else _ROOM_FOR_ANSWER
+    )
+    wanted["stdin"] = feed is not None
+    call, path = Call(running, wanted), wanted["task"]["path"]
     reply, complaint = Capture(size), Capture(1024)
     readers = {STDOUT: reader or complaint.take, STDERR: complaint.take, REPLY: reply.take}
     with checking_reply(running):
@@ -81,13 +81,10 @@ def ask_worker(
             raise OSError(code, words or f"The operation was cut short ({reason})", path)
         if reply.truncated:
             raise Violation("an answer about files is too long")
-        answer = plain.decode_record(reply.value(), items)
-        if "errno" in answer:
-            code = field(answer, "errno", int) % 4096
-            name = field(answer, "filename", str, type(None)) or path
-            raise OSError(
-                code, printable(field(answer, "message", str)[:200]), posixpath.join(path, name[:4096])
-            )
+        answer = checked(FileAnswer, plain.decode(reply.value(), items))
+        if error := answer.get("error"):
+            code, name = error["errno"] % 4096, error["filename"] or path
+            raise OSError(code, printable(error["message"][:200]), posixpath.join(path, name[:4096]))
     return answer.get("value")
 
 
@@ -102,7 +99,6 @@ def resolve_on_host(plan: Plan, path: str) -> str:
 
 def upload(
     running: RunningSandbox,
-    plan: Plan,
     source: str,
     target: str,
     *,
@@ -112,7 +108,7 @@ def upload(
     """Copy a host file or tree in. Return what was left out for being neither file, directory nor link."""
     with closing(trees.pack(source, skipped)) as chunks:
         left_out = yield from request(
-            running, plan, "unpack", target, user=user, feed=Feed(chunks, blocks=True)
+            running, {"action": "unpack", "path": target}, user=user, feed=Feed(chunks, blocks=True)
         )
     return checked_names(running, left_out)
 
@@ -125,7 +121,7 @@ def checked_names(running: RunningSandbox, answer: object) -> list[str]:
 
 
 def download(
-    running: RunningSandbox, plan: Plan, source: str, target: str, max_bytes: int, user: str | None
+    running: RunningSandbox, source: str, target: str, max_bytes: int, user: str | None
 ) -> Op[list[str]]:
     """Copy a guest file or tree out. Return what was left out as unsafe."""
     with closing(trees.Unpacker(target, _stays_inside, _MAX_ENTRIES, max_bytes, on_host=True)) as unpacker:
@@ -133,7 +129,7 @@ def download(
         def write(data: bytes) -> Op[None]:
             yield from offload(lambda: unpacker.feed(data))
 
-        yield from request(running, plan, "pack", source, user=user, reader=write)
+        yield from request(running, {"action": "pack", "path": source}, user=user, reader=write)
         with checking_reply(running):
             if not unpacker.complete:
                 raise Violation("a tree was cut short")
@@ -155,8 +151,9 @@ def warn_left_out(names: list[str], source: str, what: str) -> None:
         warnings.warn(f"Left out of the copy of {source}, as {what}: {listed}", stacklevel=1)
 
 
-def copy_in(running: RunningSandbox, plan: Plan, replaced: Container[str] = ()) -> Op[None]:
+def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
     """Fill the "copy" mounts, but for those whose targets are in `replaced`."""
+    plan = running.plan
     for grant in plan.grants:
         mount = grant.mount
         if mount.mode != "copy" or mount.target in replaced:
@@ -166,13 +163,15 @@ def copy_in(running: RunningSandbox, plan: Plan, replaced: Container[str] = ()) 
             if os.path.realpath(source) != source:
                 raise OSError(errno.ELOOP, "It has been replaced by a link")
             if mount.source.is_dir():
-                yield from upload(running, plan, source, mount.target, skipped=plan.not_copied(grant))
+                yield from upload(running, source, mount.target, skipped=plan.not_copied(grant))
             else:
                 # The target is a mount point, which can be written but not replaced.
                 with open(trees.open_top(source), "rb") as file:
                     feed = Feed(iter(lambda: file.read(1 << 18), b""), blocks=True)
-                    options = {"mode": os.fstat(file.fileno()).st_mode & 0o777 | 0o200}
-                    yield from request(running, plan, "write", mount.target, options, feed=feed)
+                    mode = os.fstat(file.fileno()).st_mode & 0o777 | 0o200
+                    yield from request(
+                        running, {"action": "write", "path": mount.target, "mode": mode}, feed=feed
+                    )
         except OSError as error:
             is_full = error.errno in OUT_OF_ROOM
             remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"

@@ -21,6 +21,7 @@ from ...errors import InstallError, SandboxClosedError, printable
 from ...host import leftovers
 from ...host.paths import cache_directory
 from ...packages.target import Target
+from ...shared.messages import CommandRequest
 from ..calls.exchange import Capture
 from ..calls.results import Streams, collect
 from ..drivers.steps import Notify, Op, deadline_in, offload, run_blocking
@@ -76,14 +77,15 @@ def _owner(running: RunningSandbox) -> str | None:
 def inside(running: RunningSandbox, *arguments: str, failure: str = "Nothing was installed") -> Op[bytes]:
     """Run inside.py on the guest's Python, and return what it prints."""
     source = packages.INSIDE.read_text()
-    request = {
+    request: CommandRequest = {
         "op": "command",
         "programs": running.plan.pythons,
         "arguments": ["-I", "-c", source, *arguments],
+        "user": _owner(running),
+        "cwd": "/",
     }
-    request |= {"user": _owner(running), "cwd": "/"}  # type: ignore[dict-item]
     streams = Streams(None, Capture(_LONGEST_ANSWER), Capture(2000))
-    result = yield from collect(running, running.plan, request, streams, running.start_timeout)
+    result = yield from collect(running, request, streams, running.start_timeout)
     if not result.ok:
         words = printable(result.stderr.strip()) or result.reason
         raise InstallError(f"{failure}, since the sandbox's Python failed: {words}")
@@ -126,9 +128,7 @@ def _unpack(wheels: Sequence[Path], tree: str, target: Target, room: int) -> Non
 def _deliver(running: RunningSandbox, tree: str) -> Op[None]:
     try:
         yield from _clear_staging(running)
-        yield from transfer.upload(
-            running, running.plan, tree, f"{_staging(running)}/new", user=_owner(running)
-        )
+        yield from transfer.upload(running, tree, f"{_staging(running)}/new", user=_owner(running))
         # In a thread, so that cancelling the task does not stop it halfway.
         yield from offload(
             lambda: run_blocking(inside(running, "merge", running.plan.package_directory, _staging(running)))
@@ -146,5 +146,5 @@ def _deliver(running: RunningSandbox, tree: str) -> Op[None]:
 def _clear_staging(running: RunningSandbox) -> Op[None]:
     with contextlib.suppress(OSError, SandboxClosedError):
         yield from transfer.request(
-            running, running.plan, "remove", _staging(running), {"recursive": True}, user=_owner(running)
+            running, {"action": "remove", "path": _staging(running), "recursive": True}, user=_owner(running)
         )

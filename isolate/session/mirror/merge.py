@@ -11,7 +11,7 @@ from ...plan.layout import ancestors
 from ...shared.replica import CLOSED
 
 if TYPE_CHECKING:
-    from ...shared.replica import Stamp
+    from ...shared.messages import Stamp
 
 
 @attrs.define

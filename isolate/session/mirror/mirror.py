@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 from ...errors import PolicyError, SandboxClosedError, printable
-from ...plan import Plan
 from ..drivers.steps import Op, offload
 from ..files import transfer
 from ..running import RunningSandbox
@@ -20,9 +19,10 @@ _MOST_NAMED = 10
 
 
 class Mirror:
-    def __init__(self, running: RunningSandbox, plan: Plan) -> None:
+    def __init__(self, running: RunningSandbox) -> None:
+        plan = running.plan
         self._running = running
-        self._remote = Remote(running, plan)
+        self._remote = Remote(running)
         self._pairs = [
             Pair(bind, plan.mounts_beneath(bind.path), self._remote) for bind in plan.granted_binds
         ]

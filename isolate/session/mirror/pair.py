@@ -18,7 +18,7 @@ from .merge import Side, decide, is_beneath
 from .remote import Remote
 
 if TYPE_CHECKING:
-    from ...shared.replica import Stamp
+    from ...shared.messages import Stamp
 
 # What is known of the host's side and the guest's.
 SyncState = tuple[Side, Side]

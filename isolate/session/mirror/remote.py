@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ...plan import Plan
 from ...shared import Violation, trees
+from ...shared.messages import MirrorRequest, MirrorTask, MountSurvey, Receipt, ReceiveTask, checked
 from ...shared.plain import field
 from ...shared.replica import Receiver, Replica, checked_stamp
 from ..calls.exchange import Feed, Reader
@@ -18,7 +18,7 @@ from ..files import transfer
 from ..running import RunningSandbox
 
 if TYPE_CHECKING:
-    from ...shared.replica import Stamp
+    from ...shared.messages import Stamp
 
 _PATHS_AT_ONCE = 2000
 _SLOWEST_BYTES_PER_SECOND = 1024 * 1024
@@ -29,27 +29,29 @@ class Remote:
     """Its methods block. A malformed answer is a `Violation`."""
 
     running: RunningSandbox
-    plan: Plan
 
     def survey(
         self, mounts: Mapping[str, tuple[list[str], int | None]]
     ) -> Iterator[tuple[str, int, dict[str, Stamp] | None]]:
         """Each mount's summary, and its files unless that is the summary given with its skipped paths."""
-        answer = self._ask("survey", "/", {"mounts": dict(mounts)})
+        answer = self._ask({"action": "survey", "path": "/", "mounts": dict(mounts)})
         for top, (skipped, _) in mounts.items():
-            record = field(answer, top, dict)
-            files = field(record, "files", dict, type(None))
-            yield top, field(record, "summary", int), None if files is None else _checked(files, set(skipped))
+            record = checked(MountSurvey, field(answer, top, dict))
+            files = record["files"]
+            yield top, record["summary"], None if files is None else _checked(files, set(skipped))
 
     def digests(self, top: str, paths: Sequence[str], size: int) -> dict[str, object]:
-        answers = (self._ask("digests", top, {"paths": batch}, size) for batch in _batches(paths))
+        answers = (
+            self._ask({"action": "digests", "path": top, "paths": batch}, size) for batch in _batches(paths)
+        )
         return {path: digest for answer in answers for path, digest in _mapping(answer).items()}
 
     def remove(self, top: str, expected: Mapping[str, Stamp]) -> dict[str, str]:
         failures: dict[str, str] = {}
         for batch in _batches(sorted(expected, reverse=True)):
             failures |= _failures(
-                self._ask("remove", top, {"expected": {p: expected[p] for p in batch}}), batch
+                self._ask({"action": "delete", "path": top, "expected": {p: expected[p] for p in batch}}),
+                batch,
             )
         return failures
 
@@ -60,7 +62,7 @@ class Remote:
 
         with closing(receiver):
             for batch in _batches(paths):
-                self._ask("send", top, {"paths": batch}, size, reader=take)
+                self._ask({"action": "send", "path": top, "paths": batch}, size, reader=take)
 
     def deliver(
         self, top: str, source: Replica, paths: Sequence[str], size: int, there: Mapping[str, Stamp]
@@ -68,25 +70,25 @@ class Remote:
         """Yield what arrived and what did not, batch by batch. The caller keeps `there` up to date."""
         for batch in _batches(paths):
             parents = {path.rpartition("/")[0] for path in batch}
-            options = {
+            task: ReceiveTask = {
+                "action": "receive",
+                "path": top,
                 "wanted": {path: (path, there.get(path)) for path in batch},
                 "directories": [path for path in parents if path in there and there[path][0] == "directory"],
             }
             with closing(source.pack(batch)) as chunks:
-                answer = self._ask("receive", top, options, size, feed=Feed(chunks, blocks=False))
-            done = field(answer, "done", dict)
+                answer = checked(Receipt, self._ask(task, size, feed=Feed(chunks, blocks=False)))
+            done = answer["done"]
             if not done.keys() <= set(batch) or any(
                 type(s) is not tuple or len(s) != 2 for s in done.values()
             ):
                 raise Violation("a receipt for a mount's files is malformed")
             stamps = {path: (checked_stamp(ours), checked_stamp(its)) for path, (ours, its) in done.items()}
-            yield stamps, _failures(field(answer, "failures", dict), batch)
+            yield stamps, _failures(answer["failures"], batch)
 
     def _ask(
         self,
-        action: str,
-        top: str,
-        options: dict[str, Any],
+        task: MirrorTask,
         size: int = 0,
         *,
         feed: Feed | None = None,
@@ -95,7 +97,7 @@ class Remote:
         # The caller's timeout does not cover this, so the guest must not be able to draw it out for long.
         size = min(size, self.running.guest.mirror_size or 0)
         seconds = self.running.start_timeout + size / _SLOWEST_BYTES_PER_SECOND
-        wanted = {"op": "mirror", "action": action, "path": top, "options": options}
+        wanted: MirrorRequest = {"op": "mirror", "task": task}
         return run_blocking(transfer.ask_worker(self.running, wanted, seconds, feed=feed, reader=reader))
 
 
@@ -116,14 +118,14 @@ def _failures(answer: object, asked: Sequence[str]) -> dict[str, str]:
 
 def _checked(files: dict[str, Any], skipped: set[str]) -> dict[str, Stamp]:
     """Each path has a plain name and lies in a directory that came before it, so none leaves the tree."""
-    checked = {"": checked_stamp(files.get(""))}
+    stamps = {"": checked_stamp(files.get(""))}
     for path, stamp in files.items():
         parent, _, name = path.rpartition("/")
         if not path:
             continue
         is_plain = trees.is_name(name) and not path.startswith("/")
-        is_placed = parent in checked and checked[parent][0] not in ("file", "link")
+        is_placed = parent in stamps and stamps[parent][0] not in ("file", "link")
         if not is_plain or not is_placed or path in skipped or path.count("/") >= trees.MAX_DEPTH:
             raise Violation("a mount's survey names a path outside it")
-        checked[path] = checked_stamp(stamp)
-    return checked
+        stamps[path] = checked_stamp(stamp)
+    return stamps

@@ -6,13 +6,14 @@ import enum
 import keyword
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Final
+from typing import Final
 
 from ...errors import PolicyError
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Policy, values
 from ...policy.mount import StrPath
 from ...shared import frames, plain
+from ...shared.messages import CommandRequest
 
 _MOST_ITEMS = 10_000_000
 
@@ -52,7 +53,7 @@ def command(
     cwd: StrPath | None,
     env: Mapping[str, str] | None,
     user: str | int | None,
-) -> dict[str, Any]:
+) -> CommandRequest:
     if isinstance(argv, str | bytes):
         raise TypeError("argv must be a list, such as ['ls', '-l']. For a command line, use shell().")
     words = [os.fsdecode(word) for word in argv]

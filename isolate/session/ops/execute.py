@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections.abc import Mapping
-from typing import Any
 
 from ...errors import SandboxClosedError
 from ...policy import values
 from ...result import Result
+from ...shared.messages import CellRequest, CodeRequest, CommandRequest, PythonOptions, ScriptRequest
 from ..calls.exchange import Capture, Feed
 from ..calls.results import Input, OutputCallback, Streams, collect
 from ..drivers.steps import Op
@@ -27,29 +27,38 @@ INTERPRETERS = {
 _LONGEST_ARGUMENT = 120_000
 
 
-def python_request(
-    session: Session, code: str, variables: Mapping[str, object] | None, script_argv: list[str] | None
-) -> dict[str, Any]:
-    request: dict[str, Any] = {"code": code}
+def cell_request(session: Session, code: str, variables: Mapping[str, object] | None) -> CellRequest:
+    plan = session.plan
+    request: CellRequest = {"op": "cell", "code": code, "workdir": plan.policy.workdir}
+    _add_options(request, session, variables)
+    if session.installs:
+        request["installs"], request["packages"] = session.installs, plan.package_directory
+    return request
+
+
+def script_request(
+    session: Session, code: str, variables: Mapping[str, object] | None, argv: list[str]
+) -> ScriptRequest:
+    request: ScriptRequest = {"op": "script", "code": code, "argv": argv, "wants_value": False}
+    _add_options(request, session, variables)
+    return request
+
+
+def _add_options(request: PythonOptions, session: Session, variables: Mapping[str, object] | None) -> None:
     if variables is not None:
         request["variables"] = arguments.encoded_variables(variables)
     if session.plan.preload and session.plan.needs_new_python:
         request["preload"] = session.plan.preload
-    if script_argv is None:
-        if session.installs:
-            request.update(installs=session.installs, packages=session.plan.package_directory)
-        return {"op": "cell", "workdir": session.plan.policy.workdir, **request}
-    return {"op": "script", "argv": script_argv, "wants_value": False, **request}
 
 
 def finish(
-    session: Session, request: dict[str, Any], streams: Streams, timeout: Timeout, cpu_time: float | None
+    session: Session, request: CodeRequest, streams: Streams, timeout: Timeout, cpu_time: float | None
 ) -> Op[Result]:
     seconds = arguments.timeout_of(session.plan.policy, timeout)
     if cpu_time is not None:
         request["cpu_time"] = values.seconds("cpu_time", cpu_time)
     running = yield from session.running()
-    result = yield from collect(running, session.plan, request, streams, seconds, session.toolbox)
+    result = yield from collect(running, request, streams, seconds, session.toolbox)
     yield from running.after_call()
     return result
 
@@ -58,11 +67,12 @@ def interpret(
     session: Session,
     language: str,
     code: str,
-    request: dict[str, Any],
+    request: CommandRequest,
     streams: Streams,
     timeout: Timeout,
     cpu_time: float | None,
 ) -> Op[Result]:
+    """Run `code` with the language's program in place of that of `request`, whose arguments follow it."""
     programs, flag, loader = INTERPRETERS[language]
     if language == "bash" and "\0" in code:
         raise ValueError("a shell script cannot hold a NUL. Make one with printf, or send it as `input`")
@@ -72,13 +82,15 @@ def interpret(
     if len(source) > _LONGEST_ARGUMENT or b"\0" in source:
         path = f"{session.plan.tmp}/.isolate-{secrets.token_hex(8)}"
         code = loader.format(path=path)
-    words = [flag, code, *request.get("arguments", ())]
-    request = {**request, "op": "command", "programs": programs, "arguments": words}
+    words = [flag, code, *request["arguments"]]
+    request = {**request, "programs": programs, "arguments": words}
     try:
         if path:
             # As the user who will run it, or `sandbox` could change what root is about to run.
             running = yield from session.running()
-            yield from transfer.request(running, session.plan, "write", path, user=user, feed=Feed.of(source))
+            yield from transfer.request(
+                running, {"action": "write", "path": path}, user=user, feed=Feed.of(source)
+            )
         result = yield from finish(session, request, streams, timeout, cpu_time)
     except GeneratorExit:
         raise
@@ -93,7 +105,9 @@ def _remove_source(session: Session, path: str | None, user: str | None) -> Op[N
     if path and session.alive:
         with contextlib.suppress(OSError, SandboxClosedError):
             yield from transfer.request(
-                (yield from session.running()), session.plan, "remove", path, {"recursive": False}, user=user
+                (yield from session.running()),
+                {"action": "remove", "path": path, "recursive": False},
+                user=user,
             )
 
 

@@ -12,7 +12,7 @@ from ..drivers.steps import Op
 from ..session import Session
 from . import arguments
 from .arguments import FROM_POLICY, Timeout
-from .execute import INTERPRETERS, finish, interpret, python_request, streams_of
+from .execute import INTERPRETERS, cell_request, finish, interpret, script_request, streams_of
 
 Language = Literal["python", "bash", "javascript"]
 
@@ -45,11 +45,16 @@ def run(
     values.choice("language", language, ("python", *INTERPRETERS))
     streams = streams_of(session, input, on_stdout, on_stderr)
     if language == "python":
-        request = python_request(session, code, variables, ["<script>"] if fresh else None)
+        request = (
+            script_request(session, code, variables, ["<script>"])
+            if fresh
+            else cell_request(session, code, variables)
+        )
         return (yield from finish(session, request, streams, timeout, cpu_time))
     if variables:
         raise ValueError(f"variables are for Python only; give {language} its data as `input` or in a file")
-    return (yield from interpret(session, language, code, {}, streams, timeout, cpu_time))
+    command = arguments.command(session.policy, [language], None, None, None)
+    return (yield from interpret(session, language, code, command, streams, timeout, cpu_time))
 
 
 def reset(session: Session) -> Op[None]:

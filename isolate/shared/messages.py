@@ -1,0 +1,493 @@
+"""Every message between the host and the guest agent. Each travels as a dict of `plain` data.
+
+The guest imports this module only for the type checker, and it is not sent into the sandbox: importing
+`typing` would slow every start. The guest trusts what it is sent. The host passes what it is sent through
+`checked`.
+"""
+
+import functools
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, Required, TypedDict, TypeVar
+
+from . import Violation
+
+# Starting.
+
+
+class Entry(TypedDict):
+    """A directory, file or link that the sandbox starts with."""
+
+    path: str
+    kind: Literal["directory", "file", "link"]
+    content: str
+    mode: int
+    owner: str
+
+
+class StorageMount(TypedDict):
+    path: str
+    kind: str
+
+
+class Storage(TypedDict):
+    """The arguments of `guest.storage.mount_scratch`."""
+
+    base: str
+    entries: list[Entry]
+    owners: dict[str, int] | None
+    mounts: list[StorageMount]
+    layered_root: bool
+
+
+class LandlockRules(TypedDict):
+    grants: dict[str, str]
+    version: int
+
+
+class Label(TypedDict):
+    apparmor: str | None
+    selinux: str | None
+
+
+class ProxySettings(TypedDict):
+    port: int
+    files: dict[str, str]
+
+
+class BackendSetup(TypedDict, total=False):
+    """What a backend adds to the start request, or replaces in it."""
+
+    processes: int | None
+    seccomp: bytes
+    workload_seccomp: bytes | None
+    landlock: LandlockRules | None
+    storage: Storage
+    swap_ids: bool
+    disown: list[str]
+    proc_options: str
+    supervised: bool
+    oom_counter: str
+    mirror: str | None
+
+
+class StartRequest(BackendSetup):
+    """`measured` is a path on the file system whose size is to be reported."""
+
+    op: Literal["start"]
+    env: dict[str, str]
+    workdir: str
+    packages: str
+    allow_root: bool
+    label: Label
+    python: list[str] | None
+    reply_timeout: float
+    measured: str | None
+    proxy: NotRequired[ProxySettings]
+
+
+class RenewRequest(TypedDict):
+    """The first request to a copy out of a checkpoint."""
+
+    op: Literal["renew"]
+    env: dict[str, str]
+    proxy: NotRequired[ProxySettings]
+
+
+class ConfinementReport(TypedDict):
+    """The answer to both: what the guest's kernel says of the agent."""
+
+    capabilities: int
+    no_new_privs: int
+    seccomp: int
+    landlock: int
+    label_refusal: int
+    processes: int
+    disk: int
+
+
+class PreloadRequest(TypedDict):
+    op: Literal["preload"]
+    names: Sequence[str]
+
+
+class PreloadAnswer(TypedDict):
+    failure: str | None
+
+
+class ShedRequest(TypedDict):
+    """Kill the largest process, since the sandbox has passed its limit on memory."""
+
+    op: Literal["shed"]
+
+
+# Running code.
+
+
+class JobOptions(TypedDict, total=False):
+    """`follow` is for a handle: the agent names the process, and goes on relaying after its exit."""
+
+    stdin: bool
+    cpu_time: float
+    max_output: int
+    follow: bool
+
+
+class ProcessOptions(JobOptions, total=False):
+    user: str | None
+    cwd: str | None
+    env: Mapping[str, str] | None
+    terminal: tuple[int, int]
+
+
+class ToolOffer(TypedDict):
+    names: list[str]
+    max_size: int
+
+
+class PythonOptions(TypedDict, total=False):
+    variables: dict[str, bytes]
+    preload: Sequence[str]
+    tools: ToolOffer
+
+
+class CellRequest(JobOptions, PythonOptions):
+    """Without `code`, it only starts the interpreter. `installs` counts those made into `packages`."""
+
+    op: Literal["cell"]
+    code: str | None
+    workdir: str
+    installs: NotRequired[int]
+    packages: NotRequired[str]
+
+
+class ResetRequest(JobOptions):
+    op: Literal["reset"]
+
+
+class ScriptRequest(ProcessOptions, PythonOptions):
+    """With `agents_python`, it runs in a fork of the agent even where the code has a Python of its own."""
+
+    op: Literal["script"]
+    code: str
+    argv: list[str]
+    wants_value: bool
+    agents_python: NotRequired[bool]
+
+
+class CommandRequest(ProcessOptions):
+    """The first of `programs` that exists is run."""
+
+    op: Literal["command"]
+    programs: list[str]
+    arguments: list[str]
+
+
+class Control(TypedDict, total=False):
+    """From the host to a job that is under way. It has one of these."""
+
+    stop: bool
+    signal: int
+    resize: tuple[int, int]
+
+
+class Started(TypedDict):
+    pid: int
+
+
+class Outcome(TypedDict, total=False):
+    """How a job ended. `verdict` is the limit for which the guest itself ended it."""
+
+    exit_code: Required[int]
+    cpu_time: Required[float]
+    peak_memory: Required[int]
+    signal: int
+    verdict: Literal["cpu", "memory"]
+    state_lost: bool
+
+
+class PythonError(TypedDict):
+    name: str
+    message: str
+    traceback: str
+
+
+class PythonReply(TypedDict, total=False):
+    """From a cell or a script, on the reply lane. `value` is encoded once more, so that it is bounded."""
+
+    value: bytes
+    outputs: list[dict[str, Any]]
+    error: PythonError
+    truncated: bool
+
+
+class ToolQuestion(TypedDict):
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class ToolError(TypedDict):
+    """`base` is the nearest built-in class of the exception."""
+
+    name: str
+    base: str
+    message: str
+
+
+class ToolAnswer(TypedDict, total=False):
+    value: object
+    error: ToolError
+
+
+# Sockets.
+
+
+class DialRequest(TypedDict):
+    """From the host, for a connection through a forward."""
+
+    op: Literal["dial"]
+    port: int
+
+
+class ConnectRequest(TypedDict):
+    """From the guest, for a connection to the proxy."""
+
+    op: Literal["connect"]
+
+
+class SocketReset(TypedDict):
+    reset: bool
+
+
+# Files. Their content travels on stdin and stdout.
+
+
+class _Task(TypedDict):
+    path: str
+
+
+class PathTask(_Task):
+    action: Literal["list", "pack", "unpack"]
+
+
+class ReadTask(_Task):
+    action: Literal["read"]
+    max_bytes: int
+
+
+class WriteTask(_Task):
+    action: Literal["write"]
+    mode: NotRequired[int]
+
+
+class StatTask(_Task):
+    action: Literal["stat"]
+    follow_symlinks: bool
+
+
+class MkdirTask(_Task):
+    action: Literal["mkdir"]
+    parents: bool
+    exist_ok: bool
+
+
+class RemoveTask(_Task):
+    action: Literal["remove"]
+    recursive: bool
+
+
+class FingerprintsTask(_Task):
+    action: Literal["fingerprints"]
+    skipped: list[str]
+
+
+class GivenEntry(Entry):
+    """`id` is its owner's number, where there are several users."""
+
+    id: int | None
+
+
+class SaveTask(_Task):
+    action: Literal["save"]
+    skipped: list[str]
+    given: list[GivenEntry]
+    layered: bool
+
+
+class RestoreTask(_Task):
+    action: Literal["restore"]
+    mount_points: list[str]
+
+
+FileTask = (
+    PathTask
+    | ReadTask
+    | WriteTask
+    | StatTask
+    | MkdirTask
+    | RemoveTask
+    | FingerprintsTask
+    | SaveTask
+    | RestoreTask
+)
+
+
+class WorkerOptions(JobOptions, total=False):
+    """`room` is the bytes and the items that the answer may take."""
+
+    room: tuple[int, int]
+
+
+class FileRequest(WorkerOptions):
+    op: Literal["file"]
+    task: FileTask
+    user: str | None
+
+
+class FileError(TypedDict):
+    errno: int
+    message: str
+    filename: str | None
+
+
+class FileAnswer(TypedDict, total=False):
+    value: object
+    error: FileError
+
+
+class FileStatus(TypedDict):
+    """The value of "stat", and of each entry of "list"."""
+
+    name: str
+    kind: Literal["file", "directory", "link", "other"]
+    size: int
+    mode: int
+    modified: float
+
+
+class TreeEntry(TypedDict):
+    """Comes before each member of a tree that is packed. `names` lead to it from the top."""
+
+    names: tuple[str, ...]
+    kind: str
+    mode: int
+    modified: int
+    target: str
+
+
+class SavedFile(TypedDict):
+    """Comes before each file of a snapshot, either way. To restore, `None` leaves the owner alone."""
+
+    path: bytes
+    kind: str
+    mode: int
+    uid: int | None
+    gid: int | None
+    modified: int
+    size: int
+    target: bytes
+
+
+# Mounts that are not live. Each task's `path` is the top of one mount.
+
+# Kind, permission bits, size, times of modification and change, inode.
+Stamp = tuple[str, int, int, int, int, int]
+
+
+class SurveyTask(_Task):
+    """For each mount, the paths to skip and the summary that the host has already."""
+
+    action: Literal["survey"]
+    mounts: dict[str, tuple[list[str], int | None]]
+
+
+class PathsTask(_Task):
+    action: Literal["digests", "send"]
+    paths: list[str]
+
+
+class DeleteTask(_Task):
+    action: Literal["delete"]
+    expected: dict[str, Stamp]
+
+
+class ReceiveTask(_Task):
+    """For each path that is sent, where it goes and what must be there now."""
+
+    action: Literal["receive"]
+    wanted: dict[str, tuple[str, Stamp | None]]
+    directories: list[str]
+
+
+MirrorTask = SurveyTask | PathsTask | DeleteTask | ReceiveTask
+
+
+class MirrorRequest(WorkerOptions):
+    op: Literal["mirror"]
+    task: MirrorTask
+
+
+class MountSurvey(TypedDict):
+    """`files` is left out if the host has this `summary` already."""
+
+    summary: int
+    files: dict[str, Stamp] | None
+
+
+class MirroredFile(TypedDict, total=False):
+    """Comes before each file of a mount. `stranger` means that its owner is not the mount's."""
+
+    path: Required[str]
+    failure: str
+    stamp: Stamp
+    target: str
+    stranger: bool
+
+
+class Receipt(TypedDict):
+    """`done` has each file's stamp at its sender, and at its receiver."""
+
+    done: dict[str, tuple[Stamp, Stamp]]
+    failures: dict[str, str]
+
+
+CodeRequest = CellRequest | ResetRequest | ScriptRequest | CommandRequest
+JobRequest = CodeRequest | FileRequest | MirrorRequest
+# What opens a channel, and what is then sent on one.
+Request = (
+    StartRequest | RenewRequest | PreloadRequest | ShedRequest | JobRequest | DialRequest | ConnectRequest
+)
+Message = ConfinementReport | PreloadAnswer | Control | Started | Outcome | SocketReset
+
+_Record = TypeVar("_Record")
+
+
+def checked(kind: type[_Record], record: Any) -> _Record:
+    """`record` as a message of that kind, or a `Violation`. What lies in a list or a dict is not checked."""
+    if type(record) is not dict:
+        raise Violation(f"expected a record, got {type(record).__name__}")
+    for name, is_required, classes, choices, inner in _fields(kind):  # type: ignore[arg-type]
+        if name not in record and not is_required:
+            continue
+        value = record.get(name, NotImplemented)
+        if (classes and type(value) not in classes) or (choices and value not in choices):
+            raise Violation(f"field {name!r} is missing or has the wrong type")
+        if inner:
+            checked(inner, value)
+    return typing.cast(_Record, record)
+
+
+@functools.cache
+def _fields(kind: Any) -> list[tuple[str, bool, set[type], tuple[object, ...], Any]]:
+    """Each field's name, whether it is required, its classes, its choices, and the message that it holds."""
+    fields = []
+    for name, hint in typing.get_type_hints(kind).items():
+        origin, inner = typing.get_origin(hint), hint if typing.is_typeddict(hint) else None
+        choices = typing.get_args(hint) if origin is Literal else ()
+        members = typing.get_args(hint) if origin in (types.UnionType, typing.Union) else (hint,)
+        classes = set(map(type, choices)) or {typing.get_origin(each) or each for each in members}
+        classes = set() if inner or hint is object else classes
+        fields.append((name, name in kind.__required_keys__, classes, choices, inner))
+    return fields
