@@ -8,10 +8,12 @@ from ..shared import libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Literal
+
+    from ..shared.messages import Entry, StorageMount
 
 
-def create(base: str, entries: list[dict[str, Any]], owners: dict[str, int] | None) -> None:
+def create(base: str, entries: list[Entry], owners: dict[str, int] | None) -> None:
     """Make directories, files and links beneath `base`, parents first. `owners` gives each owner's id."""
     previous_mask = os.umask(0)
     for entry in entries:
@@ -32,9 +34,9 @@ def create(base: str, entries: list[dict[str, Any]], owners: dict[str, int] | No
 
 def mount_scratch(
     base: str,
-    entries: list[dict[str, Any]],
+    entries: list[Entry],
     owners: dict[str, int] | None,
-    mounts: list[dict[str, Any]],
+    mounts: list[StorageMount],
     layered_root: bool = False,
 ) -> str | None:
     """Spread the file system at `base` over the writable directories, for a runtime that cannot.
@@ -45,15 +47,15 @@ def mount_scratch(
     the root, whose path is returned.
     """
     own = f"{base}/own"
-    create("", [{"kind": "directory", "path": own, "mode": 0o755, "owner": "root"}], owners)
+    create("", [{"kind": "directory", "path": own, "mode": 0o755, "content": "", "owner": "root"}], owners)
     create(own, entries, owners)
     root = _layer("/", own, f"{base}/root") if layered_root else ""
     sources = []
     for number, mount in enumerate(mounts):
         path, aside = mount["path"], f"{base}/aside-{number}"
         if mount["kind"] == "runtime":
-            kind = "directory" if os.path.isdir(path) else "file"
-            create("", [{"kind": kind, "path": aside, "mode": 0o700, "content": ""}], None)
+            kind: Literal["directory", "file"] = "directory" if os.path.isdir(path) else "file"
+            create("", [{"kind": kind, "path": aside, "mode": 0o700, "content": "", "owner": "root"}], None)
             libc.mount(path, aside, flags=libc.MS_BIND)
             sources.append(aside)
         elif mount["kind"] == "layered":
