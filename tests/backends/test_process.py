@@ -99,4 +99,6 @@ total
     with Sandbox(require("process"), limits=Limits(memory="48MiB")) as sb:
         gaps = sb.describe().not_covered
         declared = "socket_buffers" in gaps or "socket buffers" in gaps.get("memory", "")
-        assert declared or (sb.run(hoard).value or 0) < 64 << 20
+        result = sb.run(hoard)
+    assert result.ok or result.reason == "memory", result
+    assert (result.ok and result.value >= 64 << 20) == declared, result
