@@ -9,7 +9,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 CHART = PAGE.with_suffix(".svg")
-HEADER = "| Work | Median (p99) | Peer | Its median (p99) | Ratio | At most |\n|---|---|---|---|---|---|\n"
+HEADER = "| Work | Median (p99) | Peer | Its median (p99) | Ratio |\n|---|---|---|---|---|\n"
 
 # The title of each panel, and the rows that it shows.
 _PANELS = {
@@ -23,18 +23,14 @@ def cells(line):
     return [cell.strip() for cell in line.split("|")[1:-1]]
 
 
-def merged(table, output):
-    """A row replaces the one with its work and peer. A new one goes after the row printed before it."""
-    rows, at = list(table), len(table)
-    for line in output.splitlines():
-        if line.startswith("| ") and len(cells(line)) == 6 and line not in HEADER:
-            known = [cells(row)[:3:2] for row in rows]
-            if cells(line)[:3:2] in known:
-                at = known.index(cells(line)[:3:2])
-                del rows[at]
-            rows.insert(at, line)
-            at += 1
-    return rows
+def printed(output):
+    return [line for line in output.splitlines() if line.startswith("| ") and len(cells(line)) == 6]
+
+
+def merged(table, rows):
+    """A printed row, less its target, replaces the one with its work and peer. The page chooses its rows."""
+    new = {tuple(cells(row)[:3:2]): f"| {' | '.join(cells(row)[:-1])} |" for row in rows}
+    return [new.get(tuple(cells(row)[:3:2]), row) for row in table]
 
 
 def medians(rows, pattern):
@@ -54,6 +50,9 @@ def draw(rows, path):
     from matplotlib.figure import Figure
 
     panels = {title: medians(rows, pattern) for title, pattern in _PANELS.items()}
+    if not all(panels.values()):
+        print(f"{path} stays as it is: this run lacks some of its rows.", file=sys.stderr)
+        return
     heights = [len(times) + 0.5 for times in panels.values()]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "isolate", "font.size": 9}):
         figure = Figure((7, 0.2 * sum(heights) + 1.4), layout="constrained")
@@ -77,8 +76,8 @@ def main():
     table, gap, after = rest.partition("\n\n")
     if not header:
         sys.exit(f"{PAGE} has no table that starts with:\n{HEADER}")
-    rows = merged(table.splitlines(), sys.stdin.read())
-    PAGE.write_text(before + header + "\n".join(rows) + gap + after)
+    rows = printed(sys.stdin.read())
+    PAGE.write_text(before + header + "\n".join(merged(table.splitlines(), rows)) + gap + after)
     draw(rows, CHART)
 
 
