@@ -1,23 +1,34 @@
 """The project's checks. `tests/run` prepares the machine and then calls these."""
 
 import os
+import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
 sys.path.insert(0, os.path.dirname(__file__))
 
-from tools.runner import account
+from tools.runner import COMPILE, MissingError, account, conda, tally, venvs, windows
 from tools.runner.packages import OLD_RUNSC
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "docs", "tests"]
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = os.geteuid() == 0
+# A distribution's Python is built with optimisations that pyenv's lacks, which tells in the longest sessions.
+_IS_RECENT = venvs.SYSTEM_PYTHON.resolve().name >= "python3.11"
+FAST_PYTHON = str(venvs.SYSTEM_PYTHON) if _IS_RECENT and "PYTHON" not in os.environ else None
+# The account that root hands over to may be unable to read any but the system's.
+ORDINARY_PYTHON = venvs.SYSTEM_PYTHON if ROOT else Path(FAST_PYTHON or sys.executable)
+PYTEST = ["-m", "pytest", "-p", "tools.runner.tally", "--durations=10"]
+MAIN_TESTS = [*PYTEST, "-m", "not lab and not lab_full and not windows"]
 # Two plugins that come with langchain-tests stay out: anyio's runs the async tests, and nothing traces.
-INTEGRATION_TESTS = ["-m", "pytest", "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
+INTEGRATION_TESTS = [*PYTEST, "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
 SUITES = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py"]
 
 
@@ -38,136 +49,182 @@ def backends(default: str) -> dict[str, str]:
     return {"ISOLATE_TEST_BACKENDS": os.environ.get("ISOLATE_TEST_BACKENDS") or default}
 
 
+def install(session: nox.Session, *requirements: str) -> None:
+    session.run_install(*venvs.install_command(f"{session.bin}/python"), *requirements, external=True)
+    session.run_install("python", *COMPILE)
+
+
+def as_ordinary_user(
+    session: nox.Session,
+    needs: str,
+    args: Sequence[str],
+    env: dict[str, str],
+    *,
+    plugins: Sequence[str] = (),
+    version: str = "",
+) -> None:
+    """Run `python ARGS` with the group `needs`, on the system's Python or on conda-forge's `version`."""
+    python = conda.python(version) if version else ORDINARY_PYTHON
+    name = "-".join(filter(None, [needs, version, *(Path(plugin).name for plugin in plugins)]))
+    with venvs.prepared(name, [*group(needs), *plugins], python) as venv:
+        if "--install-only" in sys.argv:
+            return
+        if ROOT:
+            with account.start_python(venv, args, env) as process:
+                status = process.wait()
+        else:
+            env = {**os.environ, "PATH": f"{venv}/bin:{os.environ['PATH']}", **env}
+            subprocess.run([venv / "bin/python", *COMPILE])
+            status = subprocess.run([venv / "bin/python", *args], env=env).returncode
+    if status:
+        session.error(f"It failed with status {status}")
+
+
+def cannot_run(session: nox.Session, error: MissingError) -> None:
+    if os.environ.get("CI"):
+        session.error(str(error))
+    if path := os.environ.get(tally.VARIABLE):
+        tally.record(Path(path), tally.Outcome("skipped", session.name, str(error)))
+    session.skip(str(error))
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on everything, and strict mypy on the source but for the adapters."""
-    session.install("-e", ".", *group("lint"))
+    install(session, "-e", ".", *group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
 
 
-def main_tests(session: nox.Session) -> list[str]:
-    """`tests/run` has two sessions going at once, so each takes half of the cores."""
-    workers = len(os.sched_getaffinity(0)) // 2
-    options = ["-m", "not lab and not lab_full", "-n", str(workers if workers > 1 else 0), "--durations=15"]
-    return ["-m", "pytest", *options, *session.posargs]
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, and fail on any warning."""
+    install(session, *group("docs"))
+    with tempfile.TemporaryDirectory() as site:
+        session.run("mkdocs", "build", "--strict", "--site-dir", site)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest."""
-    session.install("-e", ".", *group("test"))
-    session.run("python", *main_tests(session), env=pytest_env())
+    install(session, "-e", ".", *group("test"))
+    session.run("python", *MAIN_TESTS, *session.posargs, env=pytest_env())
 
 
-@nox.session(name="tests-user", default=ROOT, venv_backend="none")
+@nox.session(name="tests-user", venv_backend="none")
 def tests_user(session: nox.Session) -> None:
-    """Let root run the same tests as an ordinary user, who alone has the rootless engines."""
-    if not ROOT:
-        session.skip("You are an ordinary user, so the session `tests` does this.")
-    as_ordinary_user(session, "test", main_tests(session), pytest_env())
+    """Run pytest as an ordinary user, who alone has the rootless engines."""
+    as_ordinary_user(session, "test", [*MAIN_TESTS, *session.posargs], pytest_env())
 
 
-@nox.session(venv_backend="uv|venv")  # pip takes minutes over these 170 packages
+@nox.session(venv_backend="none")
+@nox.parametrize("version", [nox.param(version, id=version) for version in ("3.12", "3.13", "3.14")])
+def pythons(session: nox.Session, version: str) -> None:
+    """Run the conformance suite on a later Python, from conda-forge."""
+    args = [*MAIN_TESTS, "tests/conformance", *session.posargs]
+    try:
+        as_ordinary_user(session, "test", args, {**pytest_env(), **backends("process")}, version=version)
+    except MissingError as error:
+        cannot_run(session, error)
+
+
+@nox.session(name="windows", venv_backend="none")
+def under_wine(session: nox.Session) -> None:
+    """Check under Wine that the package imports on Windows, and says what it cannot do there."""
+    try:
+        windows.prepare()
+    except MissingError as error:
+        cannot_run(session, error)
+    with venvs.prepared("test", group("test"), ORDINARY_PYTHON) as venv:
+        args = [*PYTEST, "tests/test_windows.py", *session.posargs]
+        session.run(venv / "bin/python", *args, env=pytest_env())
+
+
+@nox.session(python=FAST_PYTHON)
 def integrations(session: nox.Session) -> None:
     """Check the adapters against the real frameworks: strict mypy, then the tests and the outside suites."""
-    extras = ",".join(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"})
-    session.install("-e", f".[{extras}]", *group("integrations"))
-    session.run("mypy", *Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py"))
-    # uv does not compile what it installs, and each process would compile the frameworks anew.
-    env = {**pytest_env(), **backends("process,gvisor"), "PYTHONDONTWRITEBYTECODE": None}
+    extras = ",".join(sorted(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"}))
+    install(session, "-e", f".[{extras}]", *group("integrations"))
+    adapters = [*Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py")]
+    # With a cache of its own, since `lint` sees other packages, and may be running.
+    session.run("mypy", f"--cache-dir={session.cache_dir}/mypy", *adapters)
+    env = {**pytest_env(), **backends("process,gvisor")}
     session.run("python", *INTEGRATION_TESTS, *session.posargs, env=env)
 
 
 def in_the_lab(session: nox.Session, markers: str) -> None:
-    session.install("-e", ".[firecracker]", *group("test"))
-    # The lab sees the checkout read-only, and compiling there is slow.
-    env = {**pytest_env(), "PYTHONDONTWRITEBYTECODE": None}
-    session.run("python", "-m", "compileall", "-q", "isolate", env=env)
-    session.run("python", "-m", "pytest", "-m", markers, *session.posargs, env=env)
-
-
-@nox.session(default=False, venv_backend="uv|venv")
-def jupyterlab(session: nox.Session) -> None:
-    """Check in JupyterLab, under the Chromium on PATH, that sandboxed code runs no script in the page."""
-    session.install("-e", ".[jupyter]", *group("jupyterlab"))
-    check = "tests/integrations/check_jupyterlab.py"
-    session.run("python", "-m", "pytest", "-s", check, *session.posargs, env=pytest_env())
+    install(session, "-e", ".[firecracker]", *group("test"))
+    session.run_install("python", "-m", "tools.lab.prepare")
+    session.run("python", *PYTEST, "-m", markers, *session.posargs, env=pytest_env())
 
 
 @nox.session
+def jupyterlab(session: nox.Session) -> None:
+    """Check in JupyterLab, under the Chromium on PATH, that sandboxed code runs no script in the page."""
+    install(session, "-e", ".[jupyter]", *group("jupyterlab"))
+    check = "tests/integrations/check_jupyterlab.py"
+    session.run("python", *PYTEST, "-s", check, *session.posargs, env=pytest_env())
+
+
+@nox.session(python=FAST_PYTHON)
 def lab(session: nox.Session) -> None:
-    """Run the tests that boot a kernel under QEMU, as far as CI has time for them."""
+    """Run the tests that boot a kernel under QEMU, but for the longest."""
     in_the_lab(session, "lab")
 
 
-@nox.session(name="lab-full", default=False)
+@nox.session(name="lab-full", python=FAST_PYTHON)
 def lab_full(session: nox.Session) -> None:
     """Run all of them, with the whole conformance suite on Firecracker. It takes hours."""
     in_the_lab(session, "lab or lab_full")
 
 
-@nox.session(name="lab-suites", default=False, venv_backend="uv|venv")
+@nox.session(name="lab-suites", python=FAST_PYTHON)
 def lab_suites(session: nox.Session) -> None:
     """Run the frameworks' own suites on Firecracker, in the lab."""
-    # The lab cannot write bytecode, and would compile the frameworks at every import.
-    session.install("-e", ".", *group("integrations"), env={"UV_COMPILE_BYTECODE": "1"})
+    install(session, "-e", ".", *group("integrations"))
     # Its exact pins conflict with the frameworks', and its client needs only this.
-    session.install("--no-deps", "firecracker-python", "requests-unixsocket")
+    install(session, "--no-deps", "firecracker-python", "requests-unixsocket")
     lab = ["tools/lab/run", "--firecracker", "--memory=6144", "--timeout=7200"]
     lab += (f"--env=ISOLATE_TEST_{s}" for s in ("BACKENDS=firecracker", "REQUIRE_ALL=1", "SLOWDOWN=30"))
     session.run("python", *lab, "--", "python", *SUITES, "--timeout=1800", *session.posargs)
 
 
-def as_ordinary_user(
-    session: nox.Session, needs: str, args: list[str], env: dict[str, str], plugin: str = ""
-) -> None:
-    requirements = [*group(needs), *filter(None, [plugin])]
-    if not ROOT:
-        session.install("-e", ".", *requirements)
-        session.run("python", *args, env=env)
-        return
-    with account.start_python(session.name if plugin else needs, requirements, args, env) as process:
-        if process.wait():
-            session.error(f"It failed with status {process.returncode}")
-
-
-@nox.session(default=False)
+@nox.session(venv_backend="none")
 def engines(session: nox.Session) -> None:
     """Run the whole conformance suite on rootless Podman and rootless Docker."""
     env = {**pytest_env(), "ISOLATE_TEST_BACKENDS": "podman,docker"}
-    as_ordinary_user(session, "test", ["-m", "pytest", "tests/conformance", *session.posargs], env)
+    as_ordinary_user(session, "test", [*PYTEST, "tests/conformance", *session.posargs], env)
 
 
-@nox.session(default=False)
+@nox.session(venv_backend="none")
 def bubblewrap(session: nox.Session) -> None:
     """Install the example of a third party's backend, and run the whole conformance suite on it."""
     env = {"ISOLATE_TEST_BACKENDS": "bubblewrap", "ISOLATE_TEST_REQUIRE_ALL": "1"}
-    args = ["-m", "pytest", "tests/conformance", *session.posargs]
-    as_ordinary_user(session, "test", args, env, plugin="./examples/bubblewrap")
+    args = [*PYTEST, "tests/conformance", *session.posargs]
+    as_ordinary_user(session, "test", args, env, plugins=["./examples/bubblewrap"])
 
 
-@nox.session(default=False, venv_backend="none")
+@nox.session(venv_backend="none")
 def fresh(session: nox.Session) -> None:
     """Run ./try and tests/run in a new Debian root with only Python and git. Arguments go to tests/run."""
     session.run(sys.executable, "-m", "tools.runner.fresh", *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session(venv_backend="none")
 def suites(session: nox.Session) -> None:
     """Run the frameworks' own suites on rootless Podman and rootless Docker."""
     args = [*SUITES, *session.posargs]
     as_ordinary_user(session, "integrations", args, {**pytest_env(), **backends("podman,docker")})
 
 
-@nox.session(default=False)
+@nox.session(venv_backend="none")
 def fuzz(session: nox.Session) -> None:
     """Run atheris on each of our parsers, as an ordinary user. Arguments: [SECONDS] [TARGET...]."""
     as_ordinary_user(session, "fuzz", ["-m", "tools.fuzz", *session.posargs], {})
 
 
-@nox.session(default=False)
+@nox.session
 def compat(session: nox.Session) -> None:
     """Run ordinary software inside. A first argument picks one part: software, pythons or cpython."""
     part, *options = session.posargs or [None]
@@ -175,10 +232,10 @@ def compat(session: nox.Session) -> None:
         session.error("Name one of software, pythons and cpython, or nothing for all.")
     env = pytest_env()
     if part in (None, "software"):
-        as_ordinary_user(session, "compat", ["-m", "pytest", "tools/compat/check_software.py", *options], env)
+        as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_software.py", *options], env)
     if part in (None, "pythons"):  # as whoever has pyenv
-        session.install("-e", ".", *group("compat"))
-        session.run("python", "-m", "pytest", "tools/compat/check_pythons.py", *options, env=env)
+        install(session, "-e", ".", *group("compat"))
+        session.run("python", *PYTEST, "tools/compat/check_pythons.py", *options, env=env)
     if part in (None, "cpython"):
         session.run("python", "-m", "tools.compat.suite")
         as_ordinary_user(session, "compat", ["-m", "tools.compat.cpython", *options], env)
@@ -187,25 +244,25 @@ def compat(session: nox.Session) -> None:
 def as_both_users(session: nox.Session, args: list[str], env: dict[str, str]) -> None:
     """Only root has cgroups on every host, and only an ordinary user has rootless engines."""
     if ROOT:
-        session.install("-e", ".", *group("test"))
+        install(session, "-e", ".", *group("test"))
         session.run("python", *args, env=env)
     as_ordinary_user(session, "test", args, env)
 
 
-@nox.session(default=False)
+@nox.session
 def faults(session: nox.Session) -> None:
     """Cause every fault on every backend, at many more points than CI does."""
-    args = ["-m", "pytest", "tests/faults", "--timeout=600", *session.posargs]
+    args = [*PYTEST, "tests/faults", "--timeout=600", *session.posargs]
     as_both_users(session, args, {**pytest_env(), "ISOLATE_TEST_FAULTS": "1"})
 
 
-@nox.session(default=False)
+@nox.session
 def soak(session: nox.Session) -> None:
     """Open thousands of sandboxes and make 100,000 calls, and check that nothing grows."""
     as_both_users(session, ["-m", "tools.soak", *session.posargs], {})
 
 
-@nox.session(default=False)
+@nox.session(venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, always as an ordinary user."""
     as_ordinary_user(session, "bench", ["-m", "tools.benchmarks", *session.posargs], {})

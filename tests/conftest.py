@@ -4,20 +4,15 @@ import gc
 import pytest
 
 from isolate import Sandbox, UnsupportedError
+from tests import selection
 from tests.backends import skip_if_unavailable
 from tests.conformance import targets
 from tests.host import token
 from tests.support import servers
 from tests.support.index import Index
 
-
-def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return targets.is_left_out(parameters.get("backend"), item.path.name)
-
-    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-    items[:] = [item for item in items if not is_left_out(item)]
+pytest_addoption = selection.pytest_addoption
+pytest_collection_modifyitems = selection.pytest_collection_modifyitems
 
 
 def pytest_collection_finish():

@@ -51,18 +51,10 @@ TARGETS = {
     "copying": lambda: contextlib.nullcontext(Copying()),
 }
 DEFAULT = ("landlock", "process", "gvisor", *(engines.KINDS if os.geteuid() else ()))
-# Unless it is picked by name, a target that is listed here runs only these files, to keep the run short.
-PARTIAL = {
-    "docker": ("test_guards.py", "test_images.py", "test_lifetime.py", "test_limits.py", "test_policy.py")
-}
 
 
 def chosen():
     return [name for name in os.environ.get("ISOLATE_TEST_BACKENDS", "").split(",") if name] or list(DEFAULT)
-
-
-def is_left_out(name, file):
-    return name in PARTIAL and file not in PARTIAL[name] and not os.environ.get("ISOLATE_TEST_BACKENDS")
 
 
 def prepare(name):

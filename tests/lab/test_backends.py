@@ -1,7 +1,6 @@
 """The backends on what only the lab has: a KVM that works, cgroup v2, and Landlock ABI 2."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +11,8 @@ from .test_lab import CHECKOUT, RUN
 
 HOURS = 4 * 3600
 MACHINE = "tests/backends/test_firecracker.py"
+# Under emulation these take most of the time, so they are left to `tests/run --all`.
+SLOW = ["test_the_outside", "test_copies", "test_verify"]
 WALLS = ["tests/conformance/test_limits.py", "tests/conformance/test_guards.py"]
 
 pytestmark = pytest.mark.timeout(HOURS)
@@ -22,6 +23,8 @@ def pytest_in_lab(options, backend, *arguments):
         "ISOLATE_TEST_BACKENDS": backend,
         "ISOLATE_TEST_REQUIRE_ALL": 1,
         "ISOLATE_TEST_SLOWDOWN": 30,
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1,
+        "PYTEST_PLUGINS": "pytest_timeout",
     }
     options = [*options, "--firecracker", "--memory=6144", f"--timeout={HOURS}"]
     options += (f"--env={name}={value}" for name, value in settings.items())
@@ -36,14 +39,16 @@ def pytest_in_lab(options, backend, *arguments):
 
 
 @pytest.mark.lab
-def test_every_method_on_firecracker_jailed_and_rootless_and_the_limits_and_guards_of_process():
-    """Two machines side by side, since each uses one core. A first boot fills the cache for both."""
-    subprocess.run([*RUN, "--firecracker", "--", "true"], cwd=CHECKOUT, check=True)
-    with_walls = [MACHINE, *WALLS, "-k", "not [firecracker"]
-    with ThreadPoolExecutor() as threads:
-        jailed = threads.submit(pytest_in_lab, [], "firecracker", MACHINE)
-        rootless = threads.submit(pytest_in_lab, ["--user"], "process,firecracker", *with_walls)
-    assert "skipped" not in jailed.result() + rootless.result()
+@pytest.mark.lab_in_ci
+def test_firecracker_jailed(pytestconfig):
+    left_out = [f"--deselect={MACHINE}::{name}" for name in SLOW if pytestconfig.option.mode == "ci"]
+    assert "skipped" not in pytest_in_lab([], "firecracker", MACHINE, *left_out)
+
+
+@pytest.mark.lab
+def test_firecracker_rootless_and_the_limits_and_guards_of_process():
+    tests = [MACHINE, *WALLS, "-k", "not [firecracker"]
+    assert "skipped" not in pytest_in_lab(["--user"], "process,firecracker", *tests)
 
 
 @pytest.mark.lab_full

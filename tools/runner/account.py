@@ -5,18 +5,18 @@ from the system's Python, and hands over a copy of the checkout.
 """
 
 import contextlib
-import fcntl
+import functools
+import hashlib
 import os
 import pwd
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from . import CACHE, SYSTEM_PATH, say
+from . import COMPILE, SYSTEM_PATH, cached, say
 
 USER = "isolate-test"
 # The prefixes of the variables that the user inherits. The rest of root's environment may hold secrets.
@@ -39,57 +39,52 @@ def account() -> pwd.struct_passwd:
     return entry
 
 
+def working_files() -> list[str]:
+    listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
+    return sorted(
+        name for name in os.fsdecode(listing).split("\0") if os.path.isfile(name) or os.path.islink(name)
+    )
+
+
+def fingerprint(*prefixes: str) -> str:
+    """It changes with any working file whose path starts with one of `prefixes`."""
+    digest = hashlib.sha256()
+    for name in working_files():
+        if name.startswith(prefixes):
+            content = os.readlink(name) if os.path.islink(name) else Path(name).read_bytes()
+            digest.update(repr((name, os.lstat(name).st_mode, content)).encode())
+    return digest.hexdigest()
+
+
 def copy_checkout(target: Path) -> None:
     """Copy the history and the working files, but neither what git ignores nor its configuration."""
     # Hard links would share their new owner with the checkout.
     subprocess.run(["git", "clone", "--quiet", "--no-checkout", "--no-hardlinks", ".", target], check=True)
     subprocess.run(["git", "-C", target, "read-tree", "HEAD"], check=True)
-    listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"])
-    for name in os.fsdecode(listing).split("\0"):
-        if os.path.isfile(name) or os.path.islink(name):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(name, target / name, follow_symlinks=False)
+    for name in working_files():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(name, target / name, follow_symlinks=False)
 
 
-@contextlib.contextmanager
-def locked(venv: Path) -> Iterator[None]:
-    with open(venv.with_suffix(".lock"), "w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(f"Waiting for another run that uses {venv}")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def _hand_over(copy: Path) -> None:
+    copy_checkout(copy)
+    subprocess.run(["chown", "--recursive", "--no-dereference", f"{USER}:", copy], check=True)
 
 
 @contextlib.contextmanager
 def start_python(
-    name: str,
-    requirements: Sequence[str],
-    args: Sequence[str],
-    env: Mapping[str, str],
+    venv: Path, args: Sequence[str], env: Mapping[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Start `python ARGS` as the user, in the venv `name` with the project and `requirements` installed."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.umask, os.umask(0o022))  # The user must be able to read what root makes.
-        user = account()
-        venv = CACHE / f"venv-{name}"
-        CACHE.mkdir(exist_ok=True)
-        stack.enter_context(locked(venv))
-        # Not in TMPDIR, which may be root's alone.
-        copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="checkout-", dir=CACHE)))
-        copy_checkout(copy)
-        say(f"Installing into {venv}, for {USER}")
-        if not (venv / "bin/pip").exists():
-            subprocess.run(["/usr/bin/python3", "-m", "venv", "--clear", venv], check=True)
-        subprocess.run([venv / "bin/pip", "install", "-qq", copy, *requirements], check=True)
-        subprocess.run(["chown", "--recursive", "--no-dereference", f"{USER}:", copy], check=True)
+    """Start `python ARGS` of `venv` as the user. Sessions share a copy of the checkout, and its bytecode."""
+    user = account()
+    recipe = user.pw_uid, subprocess.check_output(["git", "rev-parse", "HEAD"]), fingerprint("")
+    with cached("checkout", recipe, _hand_over) as copy:
         inherited = {
             key: value for key, value in os.environ.items() if key == "CI" or key.startswith(INHERITED)
         }
         identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "PATH": f"{venv}/bin:{SYSTEM_PATH}"}
-        process = subprocess.Popen(
-            [venv / "bin/python", *args],
+        start = functools.partial(
+            subprocess.Popen,
             cwd=copy,
             env={**inherited, **identity, **env},
             user=user.pw_uid,
@@ -98,8 +93,12 @@ def start_python(
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Root's terminal is not the user's to control.
         )
-        stack.callback(stop, process)
-        yield process
+        start([venv / "bin/python", *COMPILE]).wait()
+        process = start([venv / "bin/python", *args])
+        try:
+            yield process
+        finally:
+            stop(process)
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

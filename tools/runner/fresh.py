@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import CACHE, SYSTEM_PATH, account, say
+from . import CACHE, SYSTEM_PATH, account, locked, say
 from .packages import output
 
 KEPT = CACHE / "fresh"
@@ -137,7 +137,7 @@ def main(arguments: list[str]) -> int:
         sys.exit("Making a Debian root takes root. Run this with sudo.")
     os.umask(0o022)
     KEPT.mkdir(parents=True, exist_ok=True)
-    with account.locked(KEPT), tempfile.TemporaryDirectory(prefix="root-", dir=KEPT) as private:
+    with locked(KEPT), tempfile.TemporaryDirectory(prefix="root-", dir=KEPT) as private:
         root = Path(private, "root")
         root.mkdir()
         archive = base(platform.freedesktop_os_release()["VERSION_CODENAME"])

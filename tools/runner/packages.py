@@ -152,7 +152,7 @@ def disable_podman_services() -> None:
 def main() -> None:
     if not shutil.which("apt-get"):
         names = ", ".join([*PACKAGES, *DAEMONS])
-        sys.exit(f"There is no apt here. Install the equivalents of {names}, then run nox.")
+        sys.exit(f"There is no apt here. Install the equivalents of {names}, then run nox, from `nox[uv]`.")
     old_release = platform.freedesktop_os_release().get("VERSION_CODENAME") == OLD_RELEASE
     missing = missing_packages()
     backport = old_release and ("runsc" in missing or installed_version("runsc").startswith(OLD_VERSION))
