@@ -9,9 +9,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import attrs
+
+from ..shared.messages import BackendSetup
 
 if TYPE_CHECKING:
     from ..plan import Plan
@@ -116,7 +118,7 @@ class Guest:
     stream: Stream
     plan: Plan | None = None
     preamble: bytes = b""
-    setup: Mapping[str, Any] = attrs.field(factory=dict)
+    setup: BackendSetup = attrs.field(factory=BackendSetup)
     wall: Wall = attrs.field(factory=Wall)
     mechanisms: Mapping[str, str]
     preloaded: bool = False

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import attrs
 
 from ..errors import PolicyError, UnsupportedError
 from ..policy import Network, Policy
 from ..policy.network import rules_of
+from ..shared import messages
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
 from . import proxy_settings
@@ -183,7 +183,7 @@ class Plan:
     def granted_binds(self) -> list[Bind]:
         return [mount for mount in self.layout.mounts if isinstance(mount, Bind) and mount.granted]
 
-    def mirror_entries(self) -> list[dict[str, Any]]:
+    def mirror_entries(self) -> list[messages.Entry]:
         """For a backend that copies those: its store's first files, which are the mount points in them."""
         tops = {bind.path for bind in self.granted_binds}
         points = [m for m in self.layout.mounts if m.path in tops or not tops.isdisjoint(ancestors(m.path))]
@@ -198,7 +198,7 @@ class Plan:
     def not_copied(self, grant: Grant) -> set[str]:
         return {*grant.hidden, *self.mounts_beneath(grant.mount.target)}
 
-    def landlock_setup(self, abi: int) -> dict[str, Any]:
+    def landlock_setup(self, abi: int) -> messages.BackendSetup:
         """For the agent to restrict itself with, on a kernel that has this ABI. Zero is none."""
         return {"landlock": {"grants": self.landlock_grants(), "version": abi} if abi else None}
 

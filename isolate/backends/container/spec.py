@@ -17,6 +17,7 @@ from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...profiles.seccomp import oci_profile
 from ...shared.constants import SPARE_PROCESSES
+from ...shared.messages import BackendSetup
 from ..support import bundle
 from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 
@@ -52,7 +53,7 @@ class Contents:
     user: tuple[int, int]
     binds: Sequence[Bind] = ()
     orders: Mapping[str, Any]
-    setup: Mapping[str, Any]
+    setup: BackendSetup
 
 
 def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> dict[str, Any]:

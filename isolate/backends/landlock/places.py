@@ -21,6 +21,7 @@ from ...plan.host import host_userland
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
 from ...plan.skeleton import PRIVATE, skeleton
 from ...policy import Policy
+from ...shared import messages
 from .differences import HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
 
 WORKSPACE = Policy().workdir
@@ -155,7 +156,7 @@ def closed_to_others(path: str) -> str | None:
     return None
 
 
-def entries(plan: Plan) -> list[dict[str, object]]:
+def entries(plan: Plan) -> list[messages.Entry]:
     """What the supervisor has to make, relative to the top."""
     top = Places.of(plan).top
     inside = (entry for entry in plan.layout.entries if entry.path.startswith(f"{top}/"))

@@ -71,7 +71,9 @@ def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
 
 def _members(package: str) -> list[str]:
     paths = importlib.import_module(f"{_ROOT}.{package}").__path__
-    return [package, *(f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))]
+    names = (f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))
+    # Inside, only the type checker imports the messages' definitions.
+    return [package, *(name for name in names if name != "shared.messages")]
 
 
 def _load(name: str) -> tuple[bool, str, bytes]:
