@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import codecs
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
 
 from ...shared import frames
-from ..drivers.steps import Notify, Op, deadline_in, offload, run_blocking
+from ..drivers.steps import Notify, Op, deadline_in, offload
 from .call import Call
 
 # Takes the next bytes of a lane.
@@ -95,25 +93,6 @@ def write_all(call: Call, data: bytes, deadline: float | None = None) -> Op[bool
             return False
         call.write(data[at : at + frames.MAX_DATA])
     return True
-
-
-def feed_from_file(call: Call, file: IO[Any]) -> list[Exception]:
-    """Copy a file to stdin in a thread, since a pipe may never end. A failure is put in the returned list."""
-    failures: list[Exception] = []
-    read = getattr(file, "read1", file.read)
-
-    def copy() -> None:
-        try:
-            while data := read(frames.MAX_DATA):
-                if not run_blocking(write_all(call, data.encode() if isinstance(data, str) else data)):
-                    return
-            call.write(b"")
-        except Exception as error:
-            failures.append(error)
-            call.stop()
-
-    threading.Thread(target=copy, name="isolate-stdin", daemon=True).start()
-    return failures
 
 
 def exchange(call: Call, feed: Feed | None, readers: Mapping[int, Reader], timeout: float | None) -> Op[None]:

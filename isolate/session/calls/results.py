@@ -16,8 +16,9 @@ from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .call import Call
-from .exchange import Capture, Feed, exchange, feed_from_file
+from .exchange import Capture, Feed, exchange
 from .hints import hint
+from .stdin import FileFeed
 from .tools import Toolbox, ToolCalls
 
 Input = str | bytes | IO[bytes] | IO[str]
@@ -66,20 +67,24 @@ def _collect(
     if given is not None:
         request["stdin"] = True
     call = Call(running, request)
-    failures = feed_from_file(call, given) if given is not None and not feed else []  # type: ignore[arg-type]
+    file_feed = FileFeed(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or toolbox):
         call.time_out_in(timeout)
     readers = {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}
-    if toolbox:
-        with ToolCalls(toolbox, call) as tool_calls:
-            yield from exchange(call, feed, {**readers, QUESTIONS: tool_calls.take}, timeout)
-    else:
-        yield from exchange(call, feed, readers, timeout)
+    try:
+        if toolbox:
+            with ToolCalls(toolbox, call) as tool_calls:
+                yield from exchange(call, feed, {**readers, QUESTIONS: tool_calls.take}, timeout)
+        else:
+            yield from exchange(call, feed, readers, timeout)
+    finally:
+        if file_feed:
+            file_feed.stop()
     for capture in (stdout, stderr):
         if capture.callback:
             yield from capture.take(b"")
-    if failures:
-        raise failures[0]
+    if file_feed and file_feed.failure:
+        raise file_feed.failure
     outcome, reason = yield from call.conclude()
     try:
         # A process that was killed may have left half a reply.
