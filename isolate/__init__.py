@@ -24,6 +24,8 @@ from .result import Denial, ErrorInfo, ExecutionError, Result, Usage
 from .session.files.changes import Changes
 from .verify.verification import Check, Verification
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncFiles",
     "AsyncForward",

@@ -1,0 +1,1 @@
+"""What the last release promised: its public surface, and the files that it wrote."""
