@@ -21,7 +21,8 @@ from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
 from ..session.calls.exchange import Capture
 from ..session.calls.results import Streams
-from ..session.drivers.steps import Notify, Op, run_blocking
+from ..session.drivers.in_thread import run_blocking
+from ..session.drivers.steps import Notify, Op
 from ..session.ops import arguments
 from ..session.ops.arguments import FROM_POLICY
 from ..session.ops.execute import finish, interpret, script_request

@@ -16,7 +16,8 @@ from ..plan import Plan
 from ..policy import values
 from ..policy.mount import StrPath
 from ..session.calls.exchange import Feed, Reader
-from ..session.drivers.steps import Op, awaitable, blocking
+from ..session.drivers.methods import awaitable, blocking
+from ..session.drivers.steps import Op
 from ..session.files import transfer
 from ..session.ops.arguments import guest_user
 from ..session.session import Session

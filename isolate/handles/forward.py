@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
-from ..session.drivers.steps import awaitable, blocking
+from ..session.drivers.methods import awaitable, blocking
 from ..session.ops.forward import Forwarding
 
 if TYPE_CHECKING:

@@ -15,11 +15,12 @@ from ..errors import PolicyError, explaining_shortage
 from ..policy import Policy, PolicyFields, values
 from ..policy.mount import StrPath
 from ..session import ops
-from ..session.calls.call import Call
 from ..session.calls.tools import Toolbox, Tools
+from ..session.drivers.in_loop import run_async
+from ..session.drivers.in_thread import run_blocking
+from ..session.drivers.methods import awaitable, blocking
 from ..session.drivers.reactor import tool_loop
-from ..session.drivers.steps import Op, awaitable, blocking, run_async, run_blocking
-from ..session.ops.forward import Forwarding
+from ..session.drivers.steps import Op
 from ..session.session import Session
 from ..verify.operation import verify as verify_sandbox
 from .files import AsyncFiles, FileOperations, Files
@@ -27,28 +28,26 @@ from .forward import AsyncForward, Forward
 from .spawned import AsyncSpawned, Spawned
 
 P = ParamSpec("P")
+Core = TypeVar("Core")
 Handle = TypeVar("Handle")
 
 
 def _with_handle(
-    spawn: Callable[Concatenate[Session, P], Op[Call]], handle: Callable[[Call, int, object], Handle]
+    operation: Callable[Concatenate[Session, P], Op[Core]],
+    handle: type[Handle],
+    make: Callable[[Session, Core], Handle],
 ) -> Callable[Concatenate[Session, P], Op[Handle]]:
-    @functools.wraps(spawn)
-    def operation(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        call = yield from spawn(session, *arguments, **keywords)
-        return handle(call, session.plan.policy.limits.output, session)
+    """The same operation, giving a handle of the sync or the async kind."""
 
-    return operation
+    def finish(session: Session, steps: Op[Core]) -> Op[Handle]:
+        return make(session, (yield from steps))
 
+    @functools.wraps(operation)
+    def wrapped(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        return finish(session, operation(session, *arguments, **keywords))
 
-def _wrapped(
-    forward: Callable[Concatenate[Session, P], Op[Forwarding]], handle: Callable[[Forwarding], Handle]
-) -> Callable[Concatenate[Session, P], Op[Handle]]:
-    @functools.wraps(forward)
-    def operation(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        return handle((yield from forward(session, *arguments, **keywords)))
-
-    return operation
+    wrapped.__annotations__ = {**operation.__annotations__, "return": handle.__name__}
+    return wrapped
 
 
 def _image_reference(image: StrPath) -> str:
@@ -156,7 +155,13 @@ class Sandbox(_Base):
     run = blocking(ops.run.run)
     exec = blocking(ops.commands.exec)
     shell = blocking(ops.commands.shell)
-    spawn = blocking(_with_handle(ops.spawn.spawn, Spawned))
+    spawn = blocking(
+        _with_handle(
+            ops.spawn.spawn,
+            Spawned,
+            lambda session, call: Spawned(call, session.policy.limits.output, session),
+        )
+    )
     reset = blocking(ops.run.reset)
     changes = blocking(ops.changes.changes)
     sync = blocking(ops.sync.sync)
@@ -164,7 +169,7 @@ class Sandbox(_Base):
     verify = blocking(verify_sandbox)
     restrict = blocking(ops.restrict.restrict)
     install = blocking(ops.install.install)
-    forward = blocking(_wrapped(ops.forward.forward, Forward))
+    forward = blocking(_with_handle(ops.forward.forward, Forward, lambda _, forwarding: Forward(forwarding)))
     snapshot = blocking(ops.snapshot.snapshot)
     close = blocking(Session.close)
 
@@ -196,7 +201,13 @@ class AsyncSandbox(_Base):
     run = awaitable(ops.run.run)
     exec = awaitable(ops.commands.exec)
     shell = awaitable(ops.commands.shell)
-    spawn = awaitable(_with_handle(ops.spawn.spawn, AsyncSpawned))
+    spawn = awaitable(
+        _with_handle(
+            ops.spawn.spawn,
+            AsyncSpawned,
+            lambda session, call: AsyncSpawned(call, session.policy.limits.output, session),
+        )
+    )
     reset = awaitable(ops.run.reset)
     changes = awaitable(ops.changes.changes)
     sync = awaitable(ops.sync.sync)
@@ -204,7 +215,9 @@ class AsyncSandbox(_Base):
     verify = awaitable(verify_sandbox)
     restrict = awaitable(ops.restrict.restrict)
     install = awaitable(ops.install.install)
-    forward = awaitable(_wrapped(ops.forward.forward, AsyncForward))
+    forward = awaitable(
+        _with_handle(ops.forward.forward, AsyncForward, lambda _, forwarding: AsyncForward(forwarding))
+    )
     snapshot = awaitable(ops.snapshot.snapshot)
     close = awaitable(Session.close)
 

@@ -11,7 +11,8 @@ import attrs
 
 from ..session.calls.call import Call
 from ..session.calls.exchange import write_all
-from ..session.drivers.steps import Op, awaitable, blocking, deadline_in
+from ..session.drivers.methods import awaitable, blocking
+from ..session.drivers.steps import Op, deadline_in
 from ..session.ops import arguments
 from ..shared.multiplexer import STDERR, STDIN, STDOUT
 

@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 
 from ..errors import SandboxClosedError
 from ..handles.sandbox import AsyncSandbox, Sandbox
-from ..session.drivers.steps import Notifier, Op, Wait, deadline_in, offload, run_blocking
+from ..session.drivers.in_thread import run_blocking
+from ..session.drivers.steps import Notifier, Op, Wait, deadline_in, offload
 
 S = TypeVar("S", Sandbox, AsyncSandbox)
 

@@ -9,7 +9,9 @@ from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar
 
 from ..errors import SandboxClosedError
-from ..session.drivers.steps import Notifier, Op, Wait, run_async, run_blocking
+from ..session.drivers.in_loop import run_async
+from ..session.drivers.in_thread import run_blocking
+from ..session.drivers.steps import Notifier, Op, Wait
 
 R = TypeVar("R")
 

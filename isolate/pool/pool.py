@@ -14,7 +14,8 @@ from ..backends import Backend
 from ..errors import SandboxClosedError
 from ..handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from ..policy import PolicyFields, values
-from ..session.drivers.steps import run_async, run_blocking
+from ..session.drivers.in_loop import run_async
+from ..session.drivers.in_thread import run_blocking
 from .inventory import INHERITED, Inventory, S
 from .jobs import AsyncResults, Results
 

@@ -21,8 +21,9 @@ from ..result import Denial
 from ..shared import frames
 from ..shared.messages import RenewRequest, Request, StartRequest
 from .calls.connection import Connection, Ending
+from .drivers.in_thread import run_blocking
 from .drivers.reactor import on_reactor
-from .drivers.steps import Notifier, Op, Wait, deadline_in, run_blocking
+from .drivers.steps import Notifier, Op, Wait, deadline_in
 from .start_request import start_request
 from .watchdog import Watchdog
 

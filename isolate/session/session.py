@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
+from ..host import caller
 from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
@@ -19,7 +20,8 @@ from ..policy.rules import Rules
 from . import templates, warm_up
 from .calls.connection import Ending
 from .calls.tools import Toolbox
-from .drivers.steps import Op, OpLock, offload, run_blocking
+from .drivers.in_thread import run_blocking
+from .drivers.steps import Op, OpLock, offload
 from .files.changes import ChangeTracker
 from .files.transfer import copy_in
 from .mirror import Mirror, SyncState
@@ -201,11 +203,10 @@ class Session:
         remedy = "run under systemd or name a delegated cgroup in ISOLATE_CGROUP"
         if "limits.disk" in limits:
             remedy = "choose a deeper backend" + (f", and {remedy}" if len(limits) > 1 else "")
-        warnings.warn(
+        caller.warn(
             f"No cgroup or file system holds {' and '.join(limits)} here, so a watchdog does, by polling, "
             f"and the code can briefly exceed it. For a hard limit, {remedy}.",
             WeakerIsolationWarning,
-            stacklevel=1,
         )
 
 

@@ -13,7 +13,7 @@ from ..errors import PolicyError
 from ..plan import Plan
 from ..plan.host import package_times
 from . import warm_up
-from .drivers.steps import run_blocking
+from .drivers.in_thread import run_blocking
 from .running import RunningSandbox
 
 # Each takes room in the cache. The one that was used longest ago goes first.

@@ -13,7 +13,7 @@ from typing import Any
 from ..describe.tables import size_text
 from ..errors import SandboxClosedError, UnsupportedError
 from ..policy import Mount
-from ..session.drivers.steps import run_blocking
+from ..session.drivers.in_thread import run_blocking
 from ..session.ops.sync import sync
 from ..session.session import Session
 from ..shared import processes

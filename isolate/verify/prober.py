@@ -15,7 +15,7 @@ from ..policy import Limits, Mount
 from ..result import Result
 from ..session.calls.exchange import Capture
 from ..session.calls.results import Streams, collect
-from ..session.drivers.steps import run_blocking
+from ..session.drivers.in_thread import run_blocking
 from ..session.ops.execute import script_request
 from ..session.session import Session
 

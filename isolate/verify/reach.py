@@ -14,7 +14,7 @@ from ..plan import Plan
 from ..plan.host import python_environment
 from ..plan.proxy_settings import PROXY_PORT
 from ..policy.addresses import Target, parse_address
-from ..session.drivers.steps import run_blocking
+from ..session.drivers.in_thread import run_blocking
 from ..session.session import Session
 from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token

@@ -11,7 +11,7 @@ import attrs
 
 from ..linux.idmap import is_privileged
 from ..plan.skeleton import SANDBOX_ID
-from ..session.drivers.steps import run_blocking
+from ..session.drivers.in_thread import run_blocking
 from ..session.running import RunningSandbox
 from ..session.session import Session
 from .canaries import private_directory

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from isolate import AsyncSandbox, Mount, ProtocolError, Sandbox
-from isolate.session.drivers.steps import run_blocking
+from isolate.session.drivers.in_thread import run_blocking
 from isolate.session.mirror.remote import Remote
 from isolate.shared import frames, plain
 from tests.backends import require

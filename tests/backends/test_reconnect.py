@@ -16,7 +16,7 @@ import pytest
 
 from isolate import Limits, SandboxClosedError
 from isolate.backends.base import DescriptorStream, Guest
-from isolate.session.drivers.steps import run_blocking
+from isolate.session.drivers.in_thread import run_blocking
 from tests.support.servers import echo, serving
 from tests.waiting import eventually, seconds
 

@@ -9,7 +9,7 @@ import pytest
 
 from isolate import AsyncSandbox, InstallError, Limits, PolicyError
 from isolate.packages.target import Target
-from isolate.session.drivers.steps import run_blocking
+from isolate.session.drivers.in_thread import run_blocking
 from isolate.session.installs.resolver import Resolver
 from tests.waiting import seconds
 

@@ -24,8 +24,8 @@ from isolate.backends.base import DescriptorStream
 from isolate.network import client_connection, proxy
 from isolate.plan.plan import Plan
 from isolate.session.calls.connection import Connection
+from isolate.session.drivers.in_thread import run_blocking
 from isolate.session.drivers.reactor import on_reactor
-from isolate.session.drivers.steps import run_blocking
 from isolate.shared.multiplexer import Multiplexer
 from tests import census
 from tests.host import token

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate.session.calls.exchange import Capture
-from isolate.session.drivers.steps import run_blocking
+from isolate.session.drivers.in_thread import run_blocking
 from tests import host
 
 

@@ -1,6 +1,7 @@
 import asyncio
 
-from isolate.session.drivers.steps import Notifier, Wait, deadline_in, run_async
+from isolate.session.drivers.in_loop import run_async
+from isolate.session.drivers.steps import Notifier, Wait, deadline_in
 
 
 def test_a_deadline_holds_while_a_cancelled_operation_cleans_up():

@@ -8,9 +8,9 @@ import os
 import re
 import shutil
 import subprocess
-import warnings
 
 from ...errors import BackendUnavailableError, printable
+from ...host import caller
 from ..support.downloaded import find_installed
 
 KVM = "/dev/kvm"
@@ -78,10 +78,9 @@ def _check(path: str, modified: int) -> None:
         raise BackendUnavailableError(f"{path} needs shared libraries, and its jail has none.", _REMEDY)
     known = [name for name, spans in _ADVISORIES.items() if any(a <= version < b for a, b in spans)]
     if known:
-        warnings.warn(
+        caller.warn(
             f"Firecracker {'.'.join(map(str, version))} has a known security advisory: {'; '.join(known)}. "
-            "Get a later release with `isolate setup firecracker --download`.",
-            stacklevel=1,
+            "Get a later release with `isolate setup firecracker --download`."
         )
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from contextlib import ExitStack
 
 from ...errors import BackendUnavailableError, SandboxError, WeakerIsolationWarning
+from ...host import caller
 from ..base import Backend
 from ..process import Process, try_namespaces
 from ..support.launcher.client import NamespacesForbidden
@@ -30,11 +30,10 @@ def default_backend() -> Backend:
             f"{cause} The landlock backend cannot stand in. {error.cause}",
             f"For process: {remedy} For landlock: {error.remedy}",
         ) from None
-    warnings.warn(
+    caller.warn(
         f"{cause} So the sandbox runs on the landlock backend, which hides less of the host and has no /tmp "
         "or loopback. To accept that, pass backend='landlock' or set ISOLATE_BACKEND=landlock.",
         WeakerIsolationWarning,
-        stacklevel=4,
     )
     return Landlock()
 

@@ -13,14 +13,13 @@ import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import attrs
 
 from ...errors import BackendUnavailableError, WeakerIsolationWarning
-from ...host import leftovers
+from ...host import caller, leftovers
 from ...host.paths import cache_directory
 from . import starts
 from .starts import Start
@@ -62,11 +61,10 @@ def remember(found: Iterable[Start]) -> None:
 
 def _warn_of(passed_over: list[Start], chosen: str) -> None:
     if late := [start.backend for start in passed_over if start.timed_out]:
-        warnings.warn(
+        caller.warn(
             f"backend='strongest' is {chosen}, since {' and '.join(late)} did not start in time. If the host "
             "was only busy, `isolate doctor` tries again.",
             WeakerIsolationWarning,
-            stacklevel=1,
         )
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ...shared.frames import MAX_DATA
-from ..drivers.steps import run_blocking
+from ..drivers.in_thread import run_blocking
 from .call import Call
 from .exchange import write_all
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator
 from typing import IO
 
 from ...errors import InstallError, SnapshotError, printable
+from ...host import caller
 from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, ancestors, is_within
 from ...plan.skeleton import SANDBOX_ID
@@ -78,9 +78,7 @@ class Restoration:
                 yield from adopt(running)
         if stripped := transfer.checked_names(running, stripped):
             names = printable(", ".join(name[:200] for name in stripped[:10]))
-            warnings.warn(
-                f"This sandbox may not set set-id bits, so these lost theirs: {names}", stacklevel=1
-            )
+            caller.warn(f"This sandbox may not set set-id bits, so these lost theirs: {names}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
-import warnings
 from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 from ...errors import PolicyError, printable
+from ...host import caller
 from ...plan import Plan
 from ...plan.host import links_along
 from ...plan.layout import is_within
@@ -148,7 +148,7 @@ def warn_left_out(names: list[str], source: str, what: str) -> None:
         listed = printable(", ".join(name[:200] for name in names[:10])) + (
             ", ..." if len(names) > 10 else ""
         )
-        warnings.warn(f"Left out of the copy of {source}, as {what}: {listed}", stacklevel=1)
+        caller.warn(f"Left out of the copy of {source}, as {what}: {listed}")
 
 
 def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:

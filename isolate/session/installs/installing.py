@@ -24,7 +24,8 @@ from ...packages.target import Target
 from ...shared.messages import CommandRequest
 from ..calls.exchange import Capture
 from ..calls.results import Streams, collect
-from ..drivers.steps import Notify, Op, deadline_in, offload, run_blocking
+from ..drivers.in_thread import run_blocking
+from ..drivers.steps import Notify, Op, deadline_in, offload
 from ..files import transfer
 from ..running import RunningSandbox
 from .resolver import Resolver

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 
 from ...errors import PolicyError, SandboxClosedError, printable
+from ...host import caller
 from ..drivers.steps import Op, offload
 from ..files import transfer
 from ..running import RunningSandbox
@@ -76,7 +76,7 @@ class Mirror:
             with contextlib.suppress(SandboxClosedError):
                 self._round(always=always)
         except OSError as error:
-            warnings.warn(f"The mounts could not be synchronised: {printable(str(error))}", stacklevel=1)
+            caller.warn(f"The mounts could not be synchronised: {printable(str(error))}")
 
     def _round(self, *, always: bool) -> None:
         with self._lock, transfer.checking_reply(self._running):
@@ -132,4 +132,4 @@ def _warn(what: str, reasons: Mapping[str, str]) -> None:
     if reasons:
         named = [f"{path} ({why})" for path, why in sorted(reasons.items())[:_MOST_NAMED]]
         more = f", and {len(reasons) - len(named)} more" if len(reasons) > len(named) else ""
-        warnings.warn(printable(f"{what} {', '.join(named)}{more}."), stacklevel=1)
+        caller.warn(printable(f"{what} {', '.join(named)}{more}."))

@@ -13,7 +13,8 @@ from ...shared.messages import MirrorRequest, MirrorTask, MountSurvey, Receipt, 
 from ...shared.plain import field
 from ...shared.replica import Receiver, Replica, checked_stamp
 from ..calls.exchange import Feed, Reader
-from ..drivers.steps import Op, run_blocking
+from ..drivers.in_thread import run_blocking
+from ..drivers.steps import Op
 from ..files import transfer
 from ..running import RunningSandbox
 
