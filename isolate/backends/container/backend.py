@@ -63,7 +63,7 @@ class Container:
 
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         engine = engines.connect(self.engine, cleanup)
-        gaps = self._check_privilege(engine) | spec.swap_gap(engine, plan.policy.limits)
+        gaps = self._check_privilege(engine)
         is_here = engines.shares_kernel(engine)
         if not is_here if self.remote is None else self.remote:
             contents = remote.contents(plan, engine, cleanup)
@@ -82,7 +82,7 @@ class Container:
             stream=stream,
             plan=contents.plan,
             setup={**contents.setup, **contents.plan.landlock_setup(report["landlock"])},
-            wall=Wall(not_covered=gaps),
+            wall=Wall(not_covered=gaps | spec.swap_gap(plan.policy.limits, report)),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=lambda: stream.last_words() or container.engine_trouble(),
         )
@@ -214,7 +214,7 @@ def _build(stream: AttachStream, contents: spec.Contents) -> dict[str, Any]:
         line = stream.exchange(bundle.pack(*_MODULES) + len(orders).to_bytes(4) + orders, _SECONDS_TO_START)
         report = plain.decode_record(bytes.fromhex(line.decode()))
         if "fault" not in report:
-            return {name: int(report[name]) for name in ("landlock", "memory", "cpu_quota")}
+            return {name: int(report[name]) for name in ("landlock", "memory", "swap_is_held", "cpu_quota")}
     except (EOFError, TimeoutError, Violation, ValueError, KeyError, TypeError, OverflowError) as error:
         what = {EOFError: "exited", TimeoutError: "hung"}.get(type(error), "answered nonsense")
         raise BackendUnavailableError(

@@ -80,8 +80,11 @@ def _cgroup_limits() -> dict[str, int]:
         words = b" ".join(processes.read(f"/sys/fs/cgroup/{name}") for name in names).split()
         return int(words[0]) if words and words[0].isdigit() else 0
 
+    memory = number("memory.max", "memory/memory.limit_in_bytes")
+    is_swap_shut = processes.read("/sys/fs/cgroup/memory.swap.max").strip() == b"0"
     return {
-        "memory": number("memory.max", "memory/memory.limit_in_bytes"),
+        "memory": memory,
+        "swap_is_held": is_swap_shut or 0 < number("memory/memory.memsw.limit_in_bytes") <= memory,
         "cpu_quota": number("cpu.max", "cpu/cpu.cfs_quota_us"),
     }
 

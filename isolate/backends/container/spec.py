@@ -151,9 +151,12 @@ def _resources(engine: Engine, limits: Limits) -> dict[str, int]:
     return {} if engine.info.get("CgroupDriver") == "none" else resources
 
 
-def swap_gap(engine: Engine, limits: Limits) -> dict[str, str]:
-    """An engine that cannot limit swap drops `MemorySwap`, and keeps `Memory`."""
-    if "MemorySwap" not in _resources(engine, limits) or engine.info.get("SwapLimit"):
+def swap_gap(limits: Limits, report: Mapping[str, int]) -> dict[str, str]:
+    """An engine that cannot limit swap drops `MemorySwap`, and keeps `Memory`.
+
+    The container's cgroup tells, since Podman's `SwapLimit` is always false on cgroup v2.
+    """
+    if not limits.memory or not is_as_asked(report["memory"], limits.memory) or report["swap_is_held"]:
         return {}
     return {"swap": "The engine cannot limit swap, so limits.memory does not count what is swapped out."}
 
