@@ -16,11 +16,11 @@ def name(request):
 
 def test_a_dead_fork_server_takes_its_sandboxes_along_and_is_replaced(name):
     script = """
-        from tests import host
+        from tests import census, host
         from tests.waiting import eventually
         with Sandbox(backend) as first:
-            processes = host.descendants()
-            (server,) = (pid for pid in processes if host.status(pid)["PPid"] == [str(os.getpid())])
+            (server,) = (pid for pid in census.helpers() if "launcher" in host.read_process(pid, "cmdline"))
+            processes = {server, *host.descendants(server)}
             os.kill(server, 9)
             assert eventually(lambda: not any(map(host.is_running, processes)) and not first.alive)
             with Sandbox(backend) as second:
@@ -97,3 +97,17 @@ def test_nothing_needs_the_calls_that_condas_python_is_built_without():
     assert [
         path for path in (host.CHECKOUT / "isolate").rglob("*.py") if pattern.search(path.read_text())
     ] == []
+
+
+def test_only_the_last_few_idle_fork_servers_stay():
+    script = """
+        from tests import census, host
+        count = lambda: sum("launcher" in host.read_process(pid, "cmdline") for pid in census.helpers())
+        with Sandbox(backend, preload=["colorsys"]) as oldest:
+            for name in "bisect", "heapq", "keyword", "quopri", "stat", "token":
+                with Sandbox(backend, preload=[name]):
+                    pass
+            print(count(), oldest.run("6 * 7").value)
+        print(count())
+    """
+    assert host.output_of(require("process"), script) == "5 42\n4\n"

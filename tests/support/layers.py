@@ -12,6 +12,8 @@ import pytest
 from isolate.backends import process
 from isolate.backends.support import bundle
 from isolate.backends.support.launcher import client
+from isolate.backends.support.watchdog import client as watchdog
+from isolate.host import lifeline
 from isolate.linux import namespaces
 from isolate.linux.cgroups import Cgroup
 from isolate.plan.layout import Bind, Layout
@@ -35,8 +37,8 @@ class Layers:
 
         self.patch.setattr(bundle, "_load", altered)
         self.patch.setattr(bundle, "pack", functools.cache(bundle.pack.__wrapped__))
-        self.patch.setattr(client, "_servers", {})
-        self._stack.callback(client._stop_servers)
+        self.patch.setattr(client, "_servers", lifeline.Helpers())
+        self._stack.callback(client._servers.stop)
 
     def directory(self):
         """One with a short path, which the guest's id can enter."""

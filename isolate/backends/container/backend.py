@@ -22,7 +22,7 @@ from ...shared import Violation, plain
 from ..base import Guest, Wall
 from ..support import bundle
 from ..support.launcher.orders import unreachable_mount
-from . import engines, reaper, remote, spec
+from . import engines, reaper, reaper_client, remote, spec
 from .stream import AttachStream, as_socket
 
 _MODULES = (
@@ -173,7 +173,9 @@ class _Container:
 
     def _tell_reaper(self, *, created: bool, folder: str = "") -> None:
         client = engines.client_arguments(self._engine)
-        reaper.watch(self._name, client, created=created, podman=self._podman, folder=folder)
+        reaper_client.update(
+            self._name, {"client": client, "created": created, "podman": self._podman, "folder": folder}
+        )
 
     def pid(self) -> int:
         with self._engine.trying_to("inspect the container"):
@@ -191,7 +193,7 @@ class _Container:
         """What is not known to have gone stays on the reaper's list."""
         self._remove()
         if not self._may_yet_appear:
-            reaper.forget(self._name)
+            reaper_client.update(self._name, None)
 
     def _remove(self) -> None:
         from docker.errors import APIError

@@ -1,4 +1,4 @@
-"""The lifeline: a process outside the wall that removes the caller's containers if the caller dies.
+"""The reaper: a process outside the wall that removes the caller's containers if the caller dies.
 
 The agent exits when its stream ends, but the guest may have taken the agent over. This file is also the
 reaper's script. It imports the SDK only if there is something to remove, and uses nothing Linux-only.
@@ -6,7 +6,6 @@ reaper's script. It imports the SDK only if there is something to remove, and us
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -16,12 +15,25 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 _SECONDS_TO_REMOVE = 30
 # The engine may still be carrying out the dead caller's request to create.
 _SECONDS_TO_SETTLE = 2
 _OWNER_POLL_SECONDS = 0.25
+
+
+class Removal(TypedDict):
+    """How to remove one container. `client` has the SDK's arguments, and `folder` goes too, if any."""
+
+    client: Mapping[str, Any]
+    created: bool
+    podman: str | None
+    folder: str
+
+
+# By each container's name. None means that it has gone.
+News = Mapping[str, Removal | None]
 
 
 def remove(api: Any, name: str) -> None:
@@ -54,78 +66,7 @@ def remove_without_service(podman: str, name: str) -> None:
         )
 
 
-class _Reaper:
-    """The caller's end. The process starts on first use, and again if it has died."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._watched: dict[str, Mapping[str, Any]] = {}
-
-    def update(self, name: str, facts: Mapping[str, Any] | None) -> None:
-        with self._lock:
-            _apply(self._watched, {name: facts})
-            if self._process:
-                with contextlib.suppress(OSError):
-                    return self._send({name: facts})
-                self.stop()
-            if self._watched:
-                # Not all of sys.path, which may lead into a directory that the guest can write.
-                packages = os.path.dirname(sys.modules["docker"].__path__[0])
-                self._process = subprocess.Popen(
-                    [sys.executable, "-I", __file__, str(os.getpid()), packages],
-                    bufsize=0,
-                    cwd=os.sep,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    # A signal to the caller's group or console must not take the reaper too.
-                    start_new_session=True,
-                    creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-                )
-                self._send(self._watched)
-            return None
-
-    def _send(self, news: Mapping[str, Any]) -> None:
-        assert self._process
-        assert self._process.stdin
-        self._process.stdin.write(pickle.dumps(news))
-
-    def stop(self, *, wait: bool = True) -> None:
-        process, self._process = self._process, None
-        if process:
-            assert process.stdin
-            process.stdin.close()
-            if wait:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_TO_REMOVE)
-            process.returncode = 0
-
-
-_reaper = _Reaper()
-
-
-def watch(name: str, client: Mapping[str, Any], *, created: bool, podman: str | None, folder: str) -> None:
-    """`client` has the arguments for the SDK, and `folder` is a directory to delete as well, if any."""
-    _reaper.update(name, {"client": client, "created": created, "podman": podman, "folder": folder})
-
-
-def forget(name: str) -> None:
-    _reaper.update(name, None)
-
-
-def _leave_to_parent() -> None:
-    global _reaper
-    _reaper.stop(wait=False)
-    _reaper = _Reaper()
-
-
-atexit.register(lambda: _reaper.stop())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
-
-
-def _apply(watched: dict[str, Mapping[str, Any]], news: Mapping[str, Any]) -> None:
+def apply(watched: dict[str, Removal], news: News) -> None:
     for name, facts in news.items():
         if facts is None:
             watched.pop(name, None)
@@ -136,13 +77,13 @@ def _apply(watched: dict[str, Mapping[str, Any]], news: Mapping[str, Any]) -> No
 # In the reaper.
 
 
-def _listen(pipe: IO[bytes], watched: dict[str, Mapping[str, Any]]) -> None:
+def _listen(pipe: IO[bytes], watched: dict[str, Removal]) -> None:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
-            _apply(watched, pickle.load(pipe))
+            apply(watched, pickle.load(pipe))
 
 
-def _sweep(name: str, facts: Mapping[str, Any]) -> None:
+def _sweep(name: str, facts: Removal) -> None:
     import docker
 
     if not facts["created"]:
@@ -160,7 +101,7 @@ def _sweep(name: str, facts: Mapping[str, Any]) -> None:
 
 def _main(owner: str, packages: str) -> None:
     sys.path.append(packages)
-    watched: dict[str, Mapping[str, Any]] = {}
+    watched: dict[str, Removal] = {}
     listener = threading.Thread(target=_listen, args=(sys.stdin.buffer, watched), daemon=True)
     listener.start()
     # The pipe alone would not do where the owner can fork, since a fork may hold it.

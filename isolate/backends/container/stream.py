@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...errors import printable
+from ...host import sockets
 
 # The engine puts this before each piece of output: which stream it is from, and its length.
 _HEADER = struct.Struct(">BxxxI")
@@ -101,7 +102,7 @@ def as_socket(attached: Any, cleanup: ExitStack) -> socket.socket:
         cleanup.callback(_hang_up, connection)
         return connection
     # Windows cannot poll a named pipe.
-    ours, theirs = socket.socketpair()
+    ours, theirs = sockets.pair()
     connection.settimeout(None)
     cleanup.callback(connection.close)
     cleanup.enter_context(theirs)

@@ -87,7 +87,7 @@ def _check_root() -> None:
 
 
 def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
-    limits, server = plan.policy.limits, fork_server(plan.shared_preload)
+    limits, server = plan.policy.limits, fork_server(plan.shared_preload, None, cleanup)
     ceilings: dict[str, Any] = {
         "memory": limits.memory,
         "processes": limits.processes and limits.processes + SPARE_PROCESSES,

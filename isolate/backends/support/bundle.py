@@ -6,13 +6,14 @@ descriptor. The modules arrive as the package `_isolate`, which leaves the name 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import marshal
 import pkgutil
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 _ROOT = __name__.partition(".")[0]
 
@@ -56,6 +57,17 @@ def pack(*more: str) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
+@contextlib.contextmanager
+def as_file(*more: str) -> Iterator[IO[bytes]]:
+    """The bundle, for a helper's stdin. Unlike with a pipe, the caller need not wait while it is read."""
+    from ...shared import libc  # only Linux has it, and a remote engine takes bundles from any OS
+
+    with open(libc.memfd_create("bundle"), "w+b") as file:
+        file.write(pack(*more))
+        file.seek(0)
+        yield file
+
+
 def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
     """The shared code, the guest, and the modules named in `more`. Their parent packages are left empty."""
     names = [*_members("shared"), *_members("guest"), *more]
@@ -69,6 +81,7 @@ def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
     return found
 
 
+@functools.cache
 def _members(package: str) -> list[str]:
     paths = importlib.import_module(f"{_ROOT}.{package}").__path__
     names = (f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))
@@ -76,6 +89,7 @@ def _members(package: str) -> list[str]:
     return [package, *(name for name in names if name != "shared.messages")]
 
 
+@functools.cache
 def _load(name: str) -> tuple[bool, str, bytes]:
     spec: Any = importlib.util.find_spec(name)
     return (

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
 import socket
 import subprocess
@@ -14,10 +12,10 @@ from contextlib import ExitStack
 import attrs
 
 from ....errors import BackendUnavailableError, preload_error, printable
+from ....host import lifeline, sockets
 from ....linux import pidfds
 from ....linux.cgroups import CgroupParent
 from ....plan.host import python_environment
-from ....shared import libc
 from .. import bundle
 from . import records
 
@@ -34,7 +32,6 @@ MODULES = (
         for name in ("attributes", "lifecycle", "notify", "opening", "peers", "quotas", "syscalls")
     ),
 )
-_SECONDS_TO_DIE = 30
 
 
 @attrs.frozen
@@ -51,43 +48,41 @@ class Child:
         pidfds.end(self.pidfd, self.ending)
 
 
-class ForkServer:
+class ForkServer(lifeline.Helper):
     def __init__(self, preload: tuple[str, ...], launcher: str | None = None) -> None:
         self._lock = threading.Lock()
         self._exchanges = 0
-        self._control, theirs = socket.socketpair()
-        with ExitStack() as on_failure, theirs, open(libc.memfd_create("bundle"), "w+b") as code:
+        self._control, theirs = sockets.pair()
+        with ExitStack() as on_failure, theirs:
             on_failure.callback(self._control.close)
-            code.write(bundle.pack(*MODULES))
-            code.seek(0)
-            self._process = subprocess.Popen(
-                [launcher]
-                if launcher
-                else bundle.command([sys.executable], "backends.support.launcher.server:main"),
-                stdin=code,
-                stdout=theirs.fileno(),
-                stderr=subprocess.PIPE,
-                env=python_environment(),
-                cwd="/",
-                start_new_session=True,  # so that it outlives a signal to the caller's group, and cleans up
-            )
+            with bundle.as_file(*MODULES) as code:
+                super().__init__(
+                    [launcher]
+                    if launcher
+                    else bundle.command([sys.executable], "backends.support.launcher.server:main"),
+                    stdin=code,
+                    stdout=theirs.fileno(),
+                    stderr=subprocess.PIPE,
+                    env=python_environment(),
+                    control=self._control,
+                )
             on_failure.callback(self.stop)
             theirs.close()
             self._greet(preload, launcher or sys.executable)
             on_failure.pop_all()
 
     def _greet(self, preload: tuple[str, ...], program: str) -> None:
-        assert self._process.stderr
+        assert self.process.stderr
         self._control.settimeout(SECONDS_TO_ANSWER)
         try:
             records.receive(self._control)
         except (EOFError, OSError):
-            self._process.kill()
-            words = printable(self._process.stderr.read().decode(errors="replace").strip()[-1000:])
+            self.process.kill()
+            words = printable(self.process.stderr.read().decode(errors="replace").strip()[-1000:])
             raise no_namespaces(f"the fork server ({program}) did not start: {words}") from None
         finally:
-            self._process.stderr.close()
-        self.cgroups = CgroupParent.find(self._process.pid)
+            self.process.stderr.close()
+        self.cgroups = CgroupParent.find(self.process.pid)
         parents, prefix = (self.cgroups.paths, self.cgroups.prefix) if self.cgroups else ((), "")
         records.send(self._control, {"parents": parents, "prefix": prefix, "preload": preload})
         try:
@@ -95,18 +90,14 @@ class ForkServer:
         except (EOFError, OSError):
             if not preload:
                 raise
-            self._process.kill()
+            self.process.kill()
             failure = f"one of {', '.join(preload)} (it crashed, or hung)"
         if failure:
             raise preload_error(failure)
 
-    @property
-    def usable(self) -> bool:
-        return self._control.fileno() >= 0 and self._process.poll() is None
-
     def spawn(self, flags: int, cleanup: ExitStack) -> Child:
         """A child in the new namespaces that `flags` name. With none, it is a supervisor."""
-        setup, theirs = socket.socketpair()
+        setup, theirs = sockets.pair()
         cleanup.enter_context(setup).settimeout(SECONDS_TO_ANSWER)
         with theirs, self._lock:
             # An exchange that is abandoned would leave its answer for the next. Hence the numbering.
@@ -125,52 +116,13 @@ class ForkServer:
         cleanup.callback(child.kill)
         return child
 
-    def stop(self) -> None:
-        """End the server, and with it every sandbox that is still open."""
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._control.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_DIE)
 
-    def disown(self) -> None:
-        """In a fork of the caller: the server is not ours, neither to use nor to wait for."""
-        self._control.close()
-        self._process.returncode = 0
+_servers = lifeline.Helpers[ForkServer]()
 
 
-_servers: dict[tuple[str, ...], ForkServer] = {}
-_servers_lock = threading.Lock()
-
-
-def fork_server(preload: tuple[str, ...] = (), launcher: str | None = None) -> ForkServer:
-    """The caller's server with these modules: started on first use, and again if it has died."""
-    key = (launcher,) if launcher else preload
-    server = _servers.get(key)
-    if server and server.usable:
-        return server
-    with _servers_lock:
-        if key in _servers and not _servers[key].usable:
-            _servers.pop(key).stop()
-        if key not in _servers:
-            _servers[key] = ForkServer(preload, launcher)
-        return _servers[key]
-
-
-@atexit.register
-def _stop_servers() -> None:
-    for server in _servers.values():
-        server.stop()
-
-
-def _forget_servers() -> None:
-    global _servers_lock
-    while _servers:
-        _servers.popitem()[1].disown()
-    _servers_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_servers)
+def fork_server(preload: tuple[str, ...], launcher: str | None, cleanup: ExitStack) -> ForkServer:
+    """The caller's server with these modules. It stays at least until `cleanup` closes."""
+    return _servers.get(lambda: ForkServer(preload, launcher), launcher or preload, cleanup)
 
 
 class NamespacesForbidden(BackendUnavailableError):

@@ -129,7 +129,7 @@ def _launch(
         return len(fds) - 1
 
     installed = installation.find()
-    server = fork_server(launch_spec.preload, installed)
+    server = fork_server(launch_spec.preload, installed, cleanup)
     # The pipe is never drained, which bounds what a runtime can log.
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, stderr)
