@@ -16,7 +16,7 @@ from tests import host
 from tests.waiting import eventually
 
 # These serve all of a caller's sandboxes, and stay until it exits.
-_HELPERS = ("backends.support.launcher.server", "container/reaper.py")
+_HELPERS = ("backends.support.launcher.server", "backends.support.watchdog.server", "container/reaper.py")
 
 
 def adopt_orphans():
@@ -46,7 +46,7 @@ def helpers():
 
 
 def open_files():
-    """What each descriptor leads to. It is read on the reactor, between any watchdog's looks into /proc."""
+    """What each descriptor leads to. It is read on the reactor, which so has nothing open just then."""
 
     async def look():
         found = {}

@@ -16,6 +16,7 @@ import attrs
 from ..shared.messages import BackendSetup
 
 if TYPE_CHECKING:
+    from ..linux.meter import Meter
     from ..plan import Plan
 
 # The mechanism of a limit that nothing holds but the host's polling.
@@ -64,6 +65,17 @@ class Throttle(Protocol):
     def resume(self) -> None: ...
 
 
+@attrs.frozen
+class MemoryGauge:
+    """A `memory_in_use` that the watchdog's process can make for itself, as it cannot any other function."""
+
+    meter: Meter
+    limit: int
+
+    def __call__(self) -> int:
+        return self.meter.memory_in_use(self.limit)
+
+
 @attrs.frozen(kw_only=True)
 class Wall:
     """What a backend claims. `isolate.describe` reads each claim back on the host, before any code runs.
@@ -105,7 +117,9 @@ class Guest:
         last_words: What the runtime has printed, to explain its death.
         oom_kills: How often the kernel has killed a process of the sandbox for memory.
         memory_in_use: Given when the host has to watch memory, since no kernel would kill the workload first.
-        throttle: Given when the host has to hold `limits.cpus`.
+        throttle: Given when the host has to hold `limits.cpus`. This and `memory_in_use` are polled in the
+            caller's own process, and so only while that runs, unless they come from `meter`.
+        meter: The host's view of the sandbox's processes, as `launch_wrapped` gives it.
         checkpoint: Save the running guest, whose stream is at rest, and let it go on.
         restored: Whether it is a copy out of a checkpoint, whose agent has had its setup already.
         reconnect: A new stream, after the old one was paused and cut, as a VM snapshot does.
@@ -126,6 +140,7 @@ class Guest:
     oom_kills: Callable[[], int] | None = None
     memory_in_use: Callable[[], int] | None = None
     throttle: Throttle | None = None
+    meter: Meter | None = None
     checkpoint: Callable[[], Checkpoint] | None = None
     restored: bool = False
     reconnect: Callable[[], Stream] | None = None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import socket
 import stat
 from contextlib import ExitStack
 
 import attrs
 
 from ..errors import UnsupportedError
+from ..host import sockets
 from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import Meter
 from ..plan import Plan
@@ -18,11 +18,12 @@ from ..plan.layout import Bind, Entry, Layout
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
-from .base import WATCHDOG, DescriptorStream, Guest
+from .base import DescriptorStream, Guest
 from .support import bundle
 from .support.launcher import installation
 from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from .support.launcher.orders import DEVPTS, PROC
+from .support.limits import hold_limits
 
 
 @attrs.frozen
@@ -34,11 +35,11 @@ class Process:
 
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        plan, limits = plan.unpacked(cleanup), plan.policy.limits
+        plan = plan.unpacked(cleanup)
         launch_spec = _blueprint(plan)
         if installation.find():
             launch_spec = _with_new_python(launch_spec, plan)
-        ours, theirs = socket.socketpair()
+        ours, theirs = sockets.pair()
         cleanup.enter_context(ours)
         with theirs:
             compartment = launch(launch_spec, theirs.fileno(), theirs.fileno(), cleanup)
@@ -50,21 +51,10 @@ class Process:
             preloaded=bool(launch_spec.preload),
             setup=plan.landlock_setup(abi),
             wall=compartment.wall(launch_spec, root=""),
-            mechanisms={
-                "memory": compartment.mechanism("memory", WATCHDOG),
-                "cpus": compartment.mechanism("cpus", WATCHDOG),
-                "processes": compartment.mechanism("processes", "rlimit"),
-                "disk": "tmpfs",
-            },
+            mechanisms={"processes": compartment.mechanism_for_processes("rlimit"), "disk": "tmpfs"},
             last_words=compartment.last_words,
         )
-        if compartment.cgroup and compartment.holds("memory"):
-            guest.oom_kills = compartment.cgroup.oom_kills
-        elif limits.memory:
-            meter, memory = Meter(compartment.root, cleanup), limits.memory
-            guest.memory_in_use = lambda: meter.memory_in_use(memory)
-        if limits.cpus and not compartment.holds("cpus"):
-            guest.throttle = Meter(compartment.root, cleanup)
+        hold_limits(guest, plan.policy.limits, compartment.cgroups, Meter(compartment.root, cleanup))
         return guest
 
 

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from ..backends.base import WATCHDOG
+from ..backends.support.limits import left_to_caller
 from ..linux.cgroups.group import CgroupV1
 from ..plan.layout import Bind, is_within
 from ..plan.sensitive_paths import LANDLOCK_STOPS_SOCKETS
@@ -50,6 +51,9 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "socket_buffers", "cgroup v1 does not count TCP and UDP buffers towards limits.memory."
     if policy.limits.cpus and mechanisms["cpus"] == WATCHDOG:
         yield "cpus", "A watchdog polls, so it lets a short burst pass."
+    if left := left_to_caller(start_check.guest, policy.limits):
+        away = "While the caller is stopped or holds the GIL"
+        yield "absent_caller", f"{away}, nothing outside the wall holds {', '.join(left)}."
     lifted = [name for name in ("memory", "cpus", "processes") if getattr(policy.limits, name) is None]
     if lifted:
         yield "unlimited", f"No limit is set on {' or '.join(lifted)}."

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _SHORTEST_CPU_CHECK = 0.01
 _MOST_LISTINGS = 20
+# In seconds. A longer timeout is left to the host.
+_LONGEST_POLL = 2**31 // 1000
 
 
 class Context:
@@ -54,11 +56,13 @@ class Job:
         self.sources: list[Source] = []
         self.stopping = False
         self.finished = False
-        self.verdict: Literal["cpu", "memory"] | None = None
+        self.verdict: Literal["timeout", "cpu", "memory"] | None = None
         self._earlier: list[str] = []
         self._cpu_before = 0.0
         self._oom_kills_before = context.oom_kills()
         channel.on_change = self.on_change
+        if 0 < self.request.get("timeout", 0) < _LONGEST_POLL:
+            context.loop.call_later(self.request["timeout"], self._time_out)
 
     def begin(self, leader_is_new: bool) -> None:
         """Note what was there before. Call it before any of the job's code can run."""
@@ -114,7 +118,8 @@ class Job:
     def report(self, outcome: Outcome) -> None:
         self.finished = True
         self.context.loop.cancel(self._check_cpu)
-        if outcome["exit_code"] and not self.verdict and self.context.oom_kills() > self._oom_kills_before:
+        self.context.loop.cancel(self._time_out)
+        if not self.verdict and self.context.oom_kills() > self._oom_kills_before:
             self.verdict = "memory"
         if self.verdict:
             outcome["verdict"] = self.verdict
@@ -128,6 +133,12 @@ class Job:
             self.sink.close()
         self.channel.on_change = None
         self.channel.close()
+
+    def _time_out(self) -> None:
+        # In a running copy the channel is closed, and the deadline was the original's.
+        if not self.stopping and not self.channel.closed:
+            self.verdict = "timeout"
+            self.on_message({"stop": True})
 
     def _cpu_used(self) -> float:
         return sum(process.cpu_time for process in self.members()) - self._cpu_before

@@ -9,10 +9,11 @@ from ..shared.processes import Process
 
 
 class ProcessTree:
-    """A process is born into it or not, and stays so: orphans go to `ancestor`, which is not a member."""
+    """A process is born into it or not, and stays so: orphans go to `ancestor`, a member only if asked."""
 
-    def __init__(self, proc: int, ancestor: int) -> None:
+    def __init__(self, proc: int, ancestor: int, *, with_ancestor: bool = False) -> None:
         self._proc = proc
+        self._with_ancestor = with_ancestor
         self._ancestor = ancestor
         first = self._read(ancestor)
         if first is None:
@@ -47,13 +48,11 @@ class ProcessTree:
         members = (self._read(int(name)) for (name, _), is_member in verdicts.items() if is_member)
         return {process.pid: process for process in members if process}
 
-    def forget(self) -> None:
-        """The verdicts grow with the host's process table, so they should not wait for the collector."""
-        self._verdicts = {}
-
     def _trace(self, pid: int) -> bool | None:
         """Follow the line of parents. None if one of them went away meanwhile."""
         process = self._read(pid)
+        if process and pid == self._ancestor:
+            return self._with_ancestor and process.started == self._founded
         while process and process.started >= self._founded:
             if process.parent == self._ancestor:
                 return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -20,12 +21,12 @@ from ..policy.rules import Rules
 from ..result import Denial
 from ..shared import frames
 from ..shared.messages import RenewRequest, Request, StartRequest
-from .calls.connection import Connection, Ending
+from .calls.connection import DIED, Connection, Ending
 from .drivers.in_thread import run_blocking
 from .drivers.reactor import on_reactor
 from .drivers.steps import Notifier, Op, Wait, deadline_in
 from .start_request import start_request
-from .watchdog import Watchdog
+from .watchdog import Watchdog, start_early
 
 if TYPE_CHECKING:
     from ..network.listener import Listener
@@ -36,6 +37,8 @@ T = TypeVar("T")
 # Times the backend's reply timeout: a start takes longer than any answer, above all on a loaded machine.
 _START_ALLOWANCE = 12
 _LEAST_SHARE = 0.1
+# Seconds for which a count of kills at the end of one call will do for the start of the next.
+_JUST_NOW = 0.005
 
 
 class RunningSandbox:
@@ -51,13 +54,14 @@ class RunningSandbox:
         self._saving = threading.Lock()
         self._destroying = False
         self._last_words = ""
-        self._watchdog: Watchdog | None = None
+        self._kills = (-math.inf, 0)
         labels.check_possible(plan.policy, backend)
         self._backend_name = backend.name
         self.proxy = _proxy_for(plan, original)
         self.listeners: set[Listener] = set()
         # Given when mounts are not live: brings back what the guest has written to them.
         self.bring_back: Callable[[], Op[None]] | None = None
+        start_early()
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
             self.plan = self.guest.plan or plan
@@ -80,8 +84,7 @@ class RunningSandbox:
                 self.proxy.attach(self.connection)
                 setup["proxy"] = self.proxy.agent_setup()
             self.start_check.enforce(self._start_agent(setup, backend.name))
-            self._watchdog = Watchdog(self.connection, self.guest, plan.policy.limits)
-            cleanup.callback(self._watchdog.stop)
+            self.watchdog = Watchdog(self.connection, self.guest, plan.policy.limits, cleanup)
             self._cleanup = cleanup.pop_all()
         self._destroying = False
         if self.connection.ending:
@@ -133,7 +136,8 @@ class RunningSandbox:
         def at_rest() -> Stream:
             assert guest.checkpoint
             try:
-                saved.set_result(guest.checkpoint())
+                with self.watchdog.checkpointing():
+                    saved.set_result(guest.checkpoint())
             except (OSError, SandboxError) as error:
                 saved.set_exception(error)
             return guest.reconnect() if guest.reconnect else guest.stream
@@ -159,23 +163,18 @@ class RunningSandbox:
             if owner:
                 run_blocking(on_reactor(owner.close))
 
-    def note_activity(self) -> None:
-        if self._watchdog:
-            self._watchdog.note_activity()
-
-    def begin_lifetime(self) -> None:
-        if self._watchdog:
-            self.connection.loop.call_soon_threadsafe(self._watchdog.begin_lifetime)
-
     def after_call(self) -> Op[None]:
         """Bring back what the guest has written to mounts that are not live."""
         if self.bring_back and self.is_ours:
             yield from self.bring_back()
 
-    def memory_kills(self) -> int:
+    def memory_kills(self, *, recent_will_do: bool = False) -> int:
         """How often the host's kernel or the watchdog has had a process killed for memory."""
-        by_kernel = self.guest.oom_kills() if self.guest.oom_kills else 0
-        return by_kernel + (self._watchdog.kills if self._watchdog else 0)
+        (then, by_kernel), now = self._kills, time.monotonic()
+        if self.guest.oom_kills and not (recent_will_do and now < then + _JUST_NOW):
+            by_kernel = self.guest.oom_kills()
+            self._kills = (now, by_kernel)
+        return by_kernel + self.watchdog.kills
 
     def error(self) -> SandboxError:
         """Why the sandbox can no longer be used."""
@@ -190,7 +189,7 @@ class RunningSandbox:
                 if self._cleanup:
                     return read()
             except (FileNotFoundError, ProcessLookupError):
-                self.connection.end(Ending("The sandbox died.", reason="signal"))
+                self.connection.end(self.connection.explain_death() or DIED)
         raise self.error()
 
     def destroy(self, ending: Ending | None = None) -> None:

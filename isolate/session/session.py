@@ -103,7 +103,7 @@ class Session:
     def begin_lifetime(self) -> None:
         """Time spent waiting in a pool does not count towards `limits.lifetime`."""
         if self._running and self.plan.policy.limits.lifetime:
-            self._running.begin_lifetime()
+            self._running.watchdog.begin_lifetime()
 
     def close(self) -> Op[None]:
         """Destroy the sandbox and all in it. Calling this again does nothing."""

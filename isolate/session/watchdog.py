@@ -1,143 +1,167 @@
-"""Holds, by polling from the host, the limits that no kernel holds for us. It runs on the reactor."""
+"""One sandbox's dealings with the watchdog, which `backends.support.watchdog` describes.
+
+What the watchdog's process cannot look at is looked at on the reactor instead, by the same checks: a sandbox
+whose processes are out of the host's reach, and a gauge or throttle of a third party's own.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
+import math
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
-from ..backends.base import Guest, Throttle
+from ..backends.base import Guest
+from ..backends.support.limits import left_to_caller
+from ..backends.support.watchdog.checks import LONGEST_INTERVAL, Watched
+from ..backends.support.watchdog.slot import Slot
 from ..policy import Limits
-from ..shared.multiplexer import Channel
-from .calls.connection import Connection, Ending
+from .calls.connection import DIED, Connection, Ending
 
-_MIB = 1024 * 1024
-# The next look comes before even a quick allocator could have used up the room that is left.
-_FASTEST_ALLOCATION = 4096 * _MIB
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 1.0
-_IDLE_INTERVAL = 0.25
-# How long freed memory may take to show, before another process is killed.
-_SETTLING_TIME = 0.1
-_HARD_MARGIN = 512 * _MIB
+if sys.platform == "linux":
+    from ..backends.support.watchdog.client import WatchdogProcess, watchdog_process
 
-_CPU_PERIOD = 0.05
-# Seconds of pause that may be owed. More means that the guest has a way to wake itself.
-_LARGEST_CPU_DEBT = 10.0
+if TYPE_CHECKING:
+    from ..backends.support.messages import WatchedLimits
+    from ..backends.support.watchdog.checks import Check
+
+
+def start_early() -> None:
+    """Call it before a launch, so that a caller's first sandbox does not wait for the watchdog's process."""
+    if sys.platform == "linux":
+        watchdog_process()
 
 
 class Watchdog:
-    def __init__(self, connection: Connection, guest: Guest, limits: Limits) -> None:
-        self.kills = 0
+    """Make it once the wall has been read back, and before any code runs."""
+
+    def __init__(self, connection: Connection, guest: Guest, limits: Limits, cleanup: ExitStack) -> None:
         self._connection = connection
-        self._reply_timeout = guest.reply_timeout
-        self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
-        self._gauge = guest.memory_in_use
-        self._memory = limits.memory or 0
         self._lifetime = limits.lifetime
-        self._last_used = 0
-        self._over_since: float | None = None
-        self._shedding: Channel | None = None
-        self._active_until = 0.0
-        self._throttle = guest.throttle
-        self._cpus = limits.cpus or 0.0
-        self._cpu_debt = 0.0
-        self._cpu_seen = (time.monotonic(), 0.0)
-        if self._gauge:
-            self._gauge()  # a gauge that cannot work fails the start
-        connection.loop.call_soon_threadsafe(self._begin)
+        self._process: WatchdogProcess | None = None
+        self._number = 0
+        self._slot = Slot()
+        # For each call under way, by what catches up with it: when the caller has to act.
+        self._deadlines: dict[Callable[[], None], float] = {}
+        self._woken = math.inf
+        self._timers: dict[Check, asyncio.TimerHandle] = {}
+        if guest.memory_in_use:
+            guest.memory_in_use()  # a gauge that cannot work fails the start
+        left = left_to_caller(guest, limits)
+        if "timeout" not in left:
+            self._process = watchdog_process()
+            self._number, self._slot = self._process.take_slot(connection.loop, self._on_news, cleanup)
+            cleanup.callback(self._leave_slot)
+        self._slot.deadline = math.inf
+        self.begin_lifetime()
+        connection.explain_death = self._ending
+        if self._process:
+            self._look_outside(self._process, guest, limits, left)
+        self._look_here(guest, limits, left, cleanup)
 
-    def note_activity(self) -> None:
-        """A call is starting, so memory has to be watched closely."""
-        if self._gauge:
-            now = time.monotonic()
-            was_idle, self._active_until = self._active_until < now, now + _LONGEST_INTERVAL
-            if was_idle:
-                loop = self._connection.loop
-                loop.call_soon_threadsafe(self._after, _SHORTEST_INTERVAL, self._check_memory)
+    def _look_outside(self, process: WatchdogProcess, guest: Guest, limits: Limits, left: list[str]) -> None:
+        assert guest.wall.pid
+        watched: WatchedLimits = {
+            "reply_timeout": guest.reply_timeout,
+            "lifetime": limits.lifetime,
+            "memory": limits.memory if guest.memory_in_use and "memory" not in left else None,
+            "cpus": limits.cpus if guest.throttle and "cpus" not in left else None,
+        }
+        self._woken = 0.0 if watched["memory"] else math.inf
+        try:
+            process.watch(self._number, guest.wall.pid, guest.meter, watched)
+        except ProcessLookupError:
+            self._connection.end(DIED)
 
-    def stop(self) -> None:
-        def cancel() -> None:
-            while self._timers:
-                self._timers.popitem()[1].cancel()
+    def _look_here(self, guest: Guest, limits: Limits, left: list[str], cleanup: ExitStack) -> None:
+        here = Watched(self._slot, guest.reply_timeout, guest.throttle, self._on_news, self._on_news)
+        checks = []
+        if limits.lifetime and "lifetime" in left:
+            checks.append(here.lifetime(limits.lifetime))
+        if limits.memory and guest.memory_in_use and "memory" in left:
+            checks.append(here.memory(guest.memory_in_use, limits.memory, None))
+        if limits.cpus and "cpus" in left:
+            checks.append(here.cpu(limits.cpus))
+        if checks:
+            cleanup.callback(self._connection.loop.call_soon_threadsafe, self._cancel_timers)
+        for check in checks:
+            self._connection.loop.call_soon_threadsafe(self._advance, here.guarded(check))
 
-        self._connection.loop.call_soon_threadsafe(cancel)
+    def _advance(self, check: Check) -> None:
+        if not self._connection.ending and (seconds := next(check, None)) is not None:
+            self._timers[check] = self._connection.loop.call_later(seconds, self._advance, check)
+
+    @property
+    def kills(self) -> int:
+        """Of processes, for memory."""
+        return self._slot.kills
 
     def begin_lifetime(self) -> None:
-        if self._lifetime:
-            self._after(self._lifetime, self._end_lifetime)
+        self._slot.lifetime_end = time.monotonic() + (self._lifetime or math.inf)
 
-    def _end_lifetime(self) -> None:
-        message = f"The sandbox was destroyed: it reached limits.lifetime ({self._lifetime:g} s)."
-        self._connection.end(Ending(message, "timeout"))
-
-    def _begin(self) -> None:
-        self.begin_lifetime()
-        if self._gauge:
-            self._after(_IDLE_INTERVAL, self._check_memory)
-        if self._throttle:
-            self._cpu_seen = (time.monotonic(), self._throttle.cpu_time())
-            self._after(_CPU_PERIOD, self._check_cpu)
-
-    def _after(self, seconds: float, check: Callable[[], None]) -> None:
-        if check in self._timers:
-            self._timers[check].cancel()
-        if not self._connection.ending:
-            self._timers[check] = self._connection.loop.call_later(seconds, self._run, check)
-
-    def _run(self, check: Callable[[], None]) -> None:
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        self._slot.checkpoints += 1
         try:
-            if not self._connection.ending:
-                check()
-        except Exception as error:
-            ending = Ending(
-                f"The sandbox was destroyed: its use could no longer be measured ({error}).", "signal"
+            yield
+        finally:
+            self._slot.checkpoints += 1
+
+    def expect(self, catch_up: Callable[[], None], deadline: float) -> None:
+        """A call is under way. Should the caller miss `deadline`, the sandbox is paused, and `catch_up` is
+        called on the reactor, to give a later one. Hold the connection for this, and for `forget`.
+        """
+        self._deadlines[catch_up] = deadline
+        self._slot.calls, self._slot.deadline = len(self._deadlines), min(self._deadlines.values())
+        if self._process and (now := time.monotonic()) > self._woken + LONGEST_INTERVAL:
+            self._woken = now
+            self._process.wake(self._number)
+
+    def forget(self, catch_up: Callable[[], None]) -> None:
+        self._deadlines.pop(catch_up, None)
+        self._slot.calls = len(self._deadlines)
+        self._slot.deadline = min(self._deadlines.values()) if self._deadlines else math.inf
+
+    def _ending(self) -> Ending | None:
+        slot = self._slot
+        if slot.is_ended:
+            return Ending(
+                f"The sandbox was destroyed: {slot.message.decode(errors='replace')}.", slot.reason.decode()
             )
-            # Most likely it has just died, and then its stream is about to tell the better story.
-            self._connection.loop.call_later(_SETTLING_TIME, self._connection.end, ending)
-
-    def _check_memory(self) -> None:
-        assert self._gauge
-        now, used = time.monotonic(), self._gauge()
-        interval = min(
-            max((self._memory - used) / _FASTEST_ALLOCATION, _SHORTEST_INTERVAL), _LONGEST_INTERVAL
-        )
-        if used <= self._memory:
-            self._over_since = self._shedding = None
-            if self._active_until < now and not self._connection.busy:
-                interval = max(interval, _IDLE_INTERVAL)
-        else:
-            interval = self._on_too_much(used, now)
-        self._last_used = used
-        self._after(interval, self._check_memory)
-
-    def _on_too_much(self, used: int, now: float) -> float:
-        """Have the agent kill the workload. If that does not help, the whole sandbox goes."""
-        if self._over_since is None:
-            self._over_since = now
-        elif now - self._over_since > self._reply_timeout or used > max(
-            self._last_used, self._memory + _HARD_MARGIN
-        ):
-            self._connection.end(
-                Ending("The sandbox was destroyed: it stayed above limits.memory.", "memory")
+        if self._process and self._process.is_stopped:
+            return Ending(
+                "The sandbox was destroyed: the watchdog, which held its limits, has died.", "signal"
             )
-        if self._shedding is None:
-            self.kills += 1
-            self._shedding = self._connection.open({"op": "shed"}, lambda: None)
-        elif self._shedding.closed and used >= self._last_used:
-            self._shedding = None
-        return _SETTLING_TIME if self._shedding else _SHORTEST_INTERVAL
+        return None
 
-    def _check_cpu(self) -> None:
-        throttle: Throttle | None = self._throttle
-        assert throttle
-        (then, before), now, used = self._cpu_seen, time.monotonic(), throttle.cpu_time()
-        self._cpu_seen = (now, used)
-        self._cpu_debt = max(0.0, self._cpu_debt + max(0.0, used - before) / self._cpus - (now - then))
-        if self._cpu_debt > _LARGEST_CPU_DEBT + _CPU_PERIOD * (os.cpu_count() or 1) / self._cpus:
-            self._connection.end(Ending("The sandbox was destroyed: it stayed above limits.cpus.", "cpu"))
-        elif self._cpu_debt > _CPU_PERIOD / 2:
-            throttle.pause()
-        else:
-            throttle.resume()
-        self._after(_CPU_PERIOD, self._check_cpu)
+    def _on_news(self) -> None:
+        with self._connection.held():
+            slot, now = self._slot, time.monotonic()
+            if ending := self._ending():
+                self._connection.end(ending)
+            if self._connection.ending:
+                return
+            if (wanted := slot.kills_wanted) != slot.kills_passed_on:
+                self._ask_for_kill(wanted)
+            for catch_up in [catch_up for catch_up, deadline in self._deadlines.items() if deadline < now]:
+                catch_up()
+
+    def _ask_for_kill(self, number: int) -> None:
+        def on_change() -> None:
+            if not self._connection.ending and channel.closed:
+                self._slot.kills_answered = number
+
+        channel = self._connection.open({"op": "shed"}, on_change)
+        self._slot.kills_passed_on = number
+
+    def _leave_slot(self) -> None:
+        """Another sandbox may get it, while results of this one are still being made."""
+        with self._connection.held():
+            self._slot = Slot.from_buffer_copy(self._slot)
+
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()

@@ -126,9 +126,13 @@ class ShedRequest(TypedDict):
 
 
 class JobOptions(TypedDict, total=False):
-    """`follow` is for a handle: the agent names the process, and goes on relaying after its exit."""
+    """`follow` is for a handle: the agent names the process, and goes on relaying after its exit.
+
+    The host stops a job after `timeout`. So does the agent, in case the host is not running just then.
+    """
 
     stdin: bool
+    timeout: float
     cpu_time: float
     max_output: int
     follow: bool
@@ -197,13 +201,13 @@ class Started(TypedDict):
 
 
 class Outcome(TypedDict, total=False):
-    """How a job ended. `verdict` is the limit for which the guest itself ended it."""
+    """How a job ended. `verdict` is the limit for which the guest itself ended it, or a part of it."""
 
     exit_code: Required[int]
     cpu_time: Required[float]
     peak_memory: Required[int]
     signal: int
-    verdict: Literal["cpu", "memory"]
+    verdict: Literal["timeout", "cpu", "memory"]
     state_lost: bool
 
 

@@ -94,6 +94,7 @@ def test_the_mounts_and_the_gaps(limited, sb):
     assert "cpus" in sb.describe().not_covered["unlimited"]
     is_polled = description.limits["memory"]["mechanism"] == "watchdog"
     assert ("memory" in description.not_covered) == is_polled
+    assert ("absent_caller" in description.not_covered) == (not description.host_pids)
 
 
 def test_a_socket_that_appears_in_a_mount_is_closed_or_is_listed_as_open(limited):

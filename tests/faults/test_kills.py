@@ -6,10 +6,10 @@ from tests.support import engines
 # Who can be killed besides the owner.
 # The runtime is the agent's parent: the supervisor, runsc, conmon or a shim.
 VICTIMS = {
-    "process": ("fork server", "agent"),
-    "landlock": ("fork server", "agent", "runtime", "deputy"),
-    "gvisor": ("fork server", "agent", "runtime", "gofer"),
-    **dict.fromkeys(engines.KINDS, ("reaper", "agent", "runtime")),
+    "process": ("fork server", "watchdog", "agent"),
+    "landlock": ("fork server", "watchdog", "agent", "runtime", "deputy"),
+    "gvisor": ("fork server", "watchdog", "agent", "runtime", "gofer"),
+    **dict.fromkeys(engines.KINDS, ("reaper", "watchdog", "agent", "runtime")),
 }
 
 pytestmark = pytest.mark.parametrize("moment", MOMENTS)

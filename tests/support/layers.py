@@ -49,6 +49,14 @@ class Layers:
     def agent(self, code):
         self.guest_code("guest.confine", code)
 
+    def watchdog_check(self, name):
+        self.guest_code("backends.support.watchdog.checks", f"Watched.{name} = lambda *arguments: iter(())")
+        self.patch.setattr(watchdog, "_watchdogs", lifeline.Helpers())
+        self._stack.callback(watchdog._watchdogs.stop)
+
+    def agents_timeout(self):
+        self.guest_code("guest.job", "Job._time_out = lambda self: None")
+
     def launch_spec(self, change):
         make = process._blueprint
         self.patch.setattr(process, "_blueprint", lambda *arguments: change(make(*arguments)))

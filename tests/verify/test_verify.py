@@ -17,7 +17,6 @@ from isolate.network.gate import Gate
 from isolate.plan.layout import Bind, Layout, Mask
 from isolate.session.calls import exchange
 from isolate.session.calls.call import Call
-from isolate.session.watchdog import Watchdog
 from isolate.verify import mounts_and_limits, verify
 from isolate.verify.reach import _CALLS
 from tests.backends import require
@@ -137,7 +136,8 @@ def test_without_a_layer_its_checks_fail(layers, layer):
 def test_without_the_pid_namespace_its_checks_fail(layers):
     """The twins keep theirs, and there is no memory limit, so the agent has no cause to end any process.
 
-    Nor may the host, which here sees the whole machine in the sandbox's /proc. Its signals are only recorded.
+    Nor may the host, which here sees the whole machine in the sandbox's /proc. The caller's signals are only
+    recorded, and the watchdog sends none through such a /proc.
     """
     signalled = []
     layers.patch.setattr(Meter, "_signal", lambda self, pids, number: signalled.extend(pids))
@@ -162,22 +162,17 @@ def test_each_of_the_calls_is_answered_otherwise_without_the_filter(layers):
 
 def no_watchdog(layers, check):
     layers.cgroup()
-    layers.patch.setattr(Watchdog, check, lambda self: None)
+    layers.watchdog_check(check)
 
 
 def no_cpu_limit(layers):
-    no_watchdog(layers, "_check_cpu")
+    no_watchdog(layers, "cpu")
     layers.patch.setattr(mounts_and_limits, "_CPUS", 0.01)  # far less than even a busy host gives
 
 
-def no_lifetime(layers):
-    after = Watchdog._after
-
-    def only_checks(self, seconds, check):
-        if seconds != mounts_and_limits._BRIEF:
-            after(self, seconds, check)
-
-    layers.patch.setattr(Watchdog, "_after", only_checks)
+def no_timeout(layers):
+    layers.patch.setattr(Call, "time_out", lambda self: None)
+    layers.agents_timeout()
 
 
 def no_output_limit(layers):
@@ -189,10 +184,10 @@ _LIMITS = {
     "processes": lambda layers: (layers.cgroup(), layers.process_limit()),
     "disk": lambda layers: layers.storage_size(),
     "output": no_output_limit,
-    "timeout": lambda layers: layers.patch.setattr(Call, "time_out", lambda self: None),
-    "memory": lambda layers: no_watchdog(layers, "_check_memory"),
+    "timeout": no_timeout,
+    "memory": lambda layers: no_watchdog(layers, "memory"),
     "cpus": no_cpu_limit,
-    "lifetime": no_lifetime,
+    "lifetime": lambda layers: layers.watchdog_check("lifetime"),
 }
 
 

@@ -16,7 +16,8 @@ from ...linux.meter import Meter
 from ...linux.procfs import NAMESPACES, HostProcess
 from ...plan import Plan
 from ...shared import libc
-from ..base import WATCHDOG, Guest
+from ..base import Guest
+from ..support.limits import hold_limits
 from . import spec
 
 
@@ -37,18 +38,11 @@ def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
         return False
     cleanup.callback(os.close, root)
     cleanup.callback(_kill, pidfd)
-    limits, meter = plan.policy.limits, Meter(root, cleanup)
+    limits = plan.policy.limits
     asked = {name: value for name in ("memory", "cpus") if (value := getattr(limits, name))}
     found = ceilings(listing, asked, inherited=False)
     held = {name: _cgroup(found[name]) for name in found if spec.is_as_asked(found[name].value, asked[name])}
-    if "memory" in held:
-        guest.oom_kills = held["memory"].oom_kills
-    elif memory := limits.memory:
-        guest.memory_in_use = lambda: meter.memory_in_use(memory)
-    if limits.cpus and "cpus" not in held:
-        guest.throttle = meter
-    mechanisms = {name: held[name].mechanism if name in held else WATCHDOG for name in ("memory", "cpus")}
-    guest.mechanisms = {**guest.mechanisms, **mechanisms}
+    hold_limits(guest, limits, held, Meter(root, cleanup))
     claims = {name: asked[name] for name in held}
     guest.wall = attrs.evolve(guest.wall, pid=pid, namespaces=NAMESPACES, cgroup=claims, root="")
     return True

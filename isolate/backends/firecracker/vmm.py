@@ -13,9 +13,10 @@ from ...errors import BackendUnavailableError, SandboxClosedError
 from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
-from ..base import WATCHDOG, Guest, Stream
+from ..base import Guest, Stream
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher.compartment import explaining_failures
+from ..support.limits import hold_limits
 from . import control, jail, mirror, snapshot, spec
 from .machine import Console, Machine, Silence
 
@@ -55,7 +56,6 @@ class Vmm:
 
     def guest(self, stream: Stream, reply_timeout: float, *, restored: bool = False) -> Guest:
         parts, machine, compartment = self._parts, self.machine, self._cell.compartment
-        is_watched = self.share and not compartment.holds("cpus")
 
         def save() -> Saved:
             return Saved(
@@ -64,20 +64,19 @@ class Vmm:
                 reply_timeout,
             )
 
-        return Guest(
+        guest = Guest(
             stream=stream,
             plan=self._plan,
             setup=spec.agent_setup(bool(parts.room)),
             wall=self._cell.wall,
             mechanisms={
                 "memory": "microVM",
-                "cpus": compartment.mechanism("cpus", WATCHDOG) if self.share else "microVM",
+                **({} if self.share else {"cpus": "microVM"}),
                 "processes": "guest cgroup",
                 "disk": "tmpfs",
             },
             last_words=machine.last_words,
             oom_kills=compartment.cgroup.oom_kills if compartment.cgroup else None,
-            throttle=Meter(compartment.root, self._cleanup) if is_watched else None,
             checkpoint=save,
             restored=restored,
             preloaded=restored,
@@ -85,6 +84,10 @@ class Vmm:
             mirror_size=parts.room.size if parts.room else None,
             reply_timeout=reply_timeout,
         )
+        # Only a VMM that is held to a share is sure to have a /proc.
+        meter = Meter(compartment.root, self._cleanup) if self.share else None
+        hold_limits(guest, self._plan.policy.limits, compartment.cgroups, meter)
+        return guest
 
 
 @attrs.frozen

@@ -10,17 +10,17 @@ import attrs
 from ...errors import UnsupportedError
 from ...linux import procfs
 from ...linux.idmap import IdMap
-from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
 from ...shared import libc, processes
-from ..base import WATCHDOG, DescriptorStream, Guest
+from ..base import DescriptorStream, Guest
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
 from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
+from ..support.limits import hold_limits
 from . import checkpoint, spec
-from .memory import GuestMemory
+from .memory import GvisorMeter
 from .runsc import Runsc
 
 _MIB = 1024 * 1024
@@ -67,18 +67,15 @@ class Gvisor:
             stdin, to_agent = _pipe(theirs, cleanup)
             from_agent, stdout = _pipe(cleanup, theirs)
             compartment = launch(launch_spec, stdin, stdout, cleanup)
-        meter = Meter(compartment.root, cleanup)
-        cgroup = compartment.cgroup if compartment.holds("memory") else None
-        memory = GuestMemory(meter)
         pidfd = libc.pidfd_open(compartment.pid)
         cleanup.callback(os.close, pidfd)
 
         def save() -> _Saved:
-            with CheckpointFiles().being_filled() as saved_files, memory.not_counting():
+            with CheckpointFiles().being_filled() as saved_files:
                 checkpoint.save(pidfd, command, plan.id, saved_files)
             return _Saved(self, runsc, saved_files)
 
-        return Guest(
+        guest = Guest(
             stream=DescriptorStream(from_agent, to_agent),
             plan=plan,
             preamble=b"" if saved else bundle.pack(),
@@ -86,21 +83,15 @@ class Gvisor:
             wall=compartment.wall(
                 launch_spec, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
             ),
-            mechanisms={
-                "memory": compartment.mechanism("memory", WATCHDOG),
-                "cpus": compartment.mechanism("cpus", WATCHDOG),
-                "processes": "rlimit",
-                "disk": "tmpfs",
-            },
+            mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=compartment.last_words,
-            oom_kills=cgroup.oom_kills if cgroup else None,
-            memory_in_use=memory if limits.memory else None,
-            throttle=meter if limits.cpus and not compartment.holds("cpus") else None,
             checkpoint=save,
             restored=bool(saved),
             preloaded=bool(saved),
             reply_timeout=10.0,
         )
+        hold_limits(guest, limits, compartment.cgroups, GvisorMeter(compartment.root, cleanup))
+        return guest
 
     def _blueprint(
         self, plan: Plan, runsc: str, command: list[str], saved: CheckpointFiles | None

@@ -6,19 +6,17 @@ import errno
 import functools
 import os
 import posixpath
-import socket
 from contextlib import ExitStack
 from typing import Any
 
 import attrs
 
 from ...errors import BackendUnavailableError, PolicyError, SandboxError, shortage
-from ...host import leftovers
+from ...host import leftovers, sockets
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
 from ...linux.idmap import IdMap, is_guest_id, is_privileged
-from ...linux.meter import Meter
-from ...linux.process_tree import ProcessTree
+from ...linux.meter import TreeMeter
 from ...plan import Plan
 from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter
@@ -28,6 +26,7 @@ from ..base import WATCHDOG, DescriptorStream, Guest, Wall
 from ..support.launcher import records
 from ..support.launcher.client import ForkServer, fork_server
 from ..support.launcher.compartment import Compartment, cause_of, explaining_failures
+from ..support.limits import hold_limits
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
 from .supervisor.quotas import remove_tree
@@ -100,7 +99,7 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
     held = {limit: ceilings[limit] for limit in (cgroup.holds if cgroup else ())}
     counts_processes = bool(limits.processes) and "processes" not in held
     orders = _orders(plan, counts_processes=counts_processes)
-    ours, theirs = socket.socketpair()
+    ours, theirs = sockets.pair()
     cleanup.enter_context(ours)
     with theirs:
         supervisor, agent = _start_supervisor(server, orders, cgroup, theirs.fileno(), cleanup)
@@ -117,17 +116,12 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
             ),
         ),
         preloaded=bool(plan.shared_preload),
-        mechanisms={**{limit: supervisor.mechanism(limit, WATCHDOG) for limit in ceilings}, "disk": WATCHDOG},
+        mechanisms={"processes": supervisor.mechanism_for_processes(WATCHDOG), "disk": WATCHDOG},
         last_words=supervisor.last_words,
         has_loopback=False,
     )
-    if cgroup and "memory" in held:
-        guest.oom_kills = cgroup.oom_kills
-    elif limits.memory:
-        meter, memory = _ProcessTreeMeter(supervisor, cleanup), limits.memory
-        guest.memory_in_use = lambda: meter.process_memory(memory)
-    if limits.cpus and "cpus" not in held:
-        guest.throttle = _ProcessTreeMeter(supervisor, cleanup)
+    meter = TreeMeter(supervisor.root, cleanup, agent=agent, ancestor=supervisor.pid)
+    hold_limits(guest, limits, supervisor.cgroups, meter)
     return guest
 
 
@@ -195,24 +189,6 @@ def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
 
 def _tasks_on_host() -> int:
     return int(processes.read("/proc/loadavg").split()[3].partition(b"/")[2])
-
-
-class _ProcessTreeMeter(Meter):
-    """The host's /proc, cut down to the supervisor's descendants."""
-
-    def __init__(self, compartment: Compartment, cleanup: ExitStack) -> None:
-        super().__init__(compartment.root, cleanup)
-        self._family = ProcessTree(self.proc, compartment.pid)
-        cleanup.callback(self._family.forget)
-
-    def pids(self) -> list[int]:
-        return list(self.table())
-
-    def table(self) -> dict[int, processes.Process]:
-        return self._family.table()
-
-    def open(self, pid: int) -> int:
-        return self._family.open(pid)
 
 
 def _explain(error: OSError) -> SandboxError:

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 from ...errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
+from ...host import sockets
 from ...linux import mounts, pidfds
 from ...linux.meter import Meter
 from ...linux.procfs import NAMESPACES
@@ -19,8 +20,9 @@ from ...plan import Plan
 from ...plan.host import python_environment
 from ...plan.layout import is_within
 from ...shared import landlock, libc
-from ..base import WATCHDOG, DescriptorStream, Guest, Wall
+from ..base import DescriptorStream, Guest, Wall
 from . import bundle
+from .limits import hold_limits
 
 _SECONDS_TO_START = 120
 _CREDENTIALS = struct.Struct("iII")
@@ -65,7 +67,7 @@ def launch_wrapped(
     """
     python, limits = python_in_root(plan, "this backend starts a Python in the root"), plan.policy.limits
     program, flag, loader, *arguments = agent_command(python)
-    ours, theirs = socket.socketpair()
+    ours, theirs = sockets.pair()
     cleanup.enter_context(ours).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
     with theirs:
         argv = [*wrapper, program, flag, _GREETING + loader, *arguments]
@@ -76,17 +78,16 @@ def launch_wrapped(
     cleanup.callback(pidfds.end, pidfd)
     root = os.open(f"/proc/{pid}/root", os.O_PATH)
     cleanup.callback(os.close, root)
-    meter, abi, memory = Meter(root, cleanup), landlock.abi(), limits.memory
-    return Guest(
+    guest = Guest(
         stream=DescriptorStream(ours.fileno(), ours.fileno()),
         preamble=agent_bundle(),
-        setup=plan.landlock_setup(abi),
+        setup=plan.landlock_setup(landlock.abi()),
         wall=Wall(pid=pid, namespaces=NAMESPACES, root="", not_covered=not_covered or {}),
-        mechanisms={"memory": WATCHDOG, "cpus": WATCHDOG, "processes": "rlimit", "disk": "tmpfs"},
+        mechanisms={"processes": "rlimit", "disk": "tmpfs"},
         last_words=last_words,
-        memory_in_use=(lambda: meter.memory_in_use(memory)) if memory else None,
-        throttle=meter if limits.cpus else None,
     )
+    hold_limits(guest, limits, {}, Meter(root, cleanup))
+    return guest
 
 
 def python_in_root(plan: Plan, why: str) -> str:
@@ -113,7 +114,10 @@ def _start(argv: list[str], stream: int, pass_fds: Sequence[int], cleanup: ExitS
     started: Future[subprocess.Popen[bytes]] = Future()
 
     def be_parent() -> None:
-        """To the kernel, a parent is a thread. This one lasts as long as the wrapper, or the caller."""
+        """A wrapper knows of no lifeline, only of its parent, and to the kernel that is a thread.
+
+        This one lasts as long as the wrapper, or the caller.
+        """
         try:
             process = subprocess.Popen(
                 argv,

@@ -19,6 +19,8 @@ from ..running import RunningSandbox
 from .connection import Ending
 
 _SIGKILL = 9
+# A caller that meets a deadline this late was away, and what the agent said meanwhile has yet to be read.
+_LATE, _TIME_TO_CATCH_UP = 0.1, 0.5
 
 
 @attrs.frozen
@@ -59,18 +61,22 @@ class Call:
         self.outcome: Outcome | None = None
         self.pid: int | None = None
         self.timed_out = False
+        # Whether limits.memory cost the sandbox a process meanwhile. It is known after `conclude`.
+        self.out_of_memory = False
         self.wall_time = 0.0
         self._connection = running.connection
         self._stopping = False
         self._timer: asyncio.TimerHandle | None = None
-        self._kills_before = running.memory_kills()
+        self._kills_before = running.memory_kills(recent_will_do=True)
         self._started = time.monotonic()
-        running.note_activity()
+        self._deadline = self._started + request.get("timeout", math.inf)
+        self._caught_up = 0.0
         with self._connection.held():  # so that no news can come before `channel` is set
             # A write that finds the sandbox dead tells of it at once, before there is a `channel`.
             self.channel = self._connection.open(request, self.notifier.notify, running.plan.request_size)
             if not self._connection.ending:
                 self.channel.on_change = self._on_change
+                running.watchdog.expect(self._catch_up, self._deadline)
 
     @property
     def over(self) -> bool:
@@ -85,6 +91,8 @@ class Call:
                 raise Violation("a call was closed without an outcome")
         except Violation as violation:
             self._connection.violate(violation)
+        if self.outcome:
+            self.running.watchdog.forget(self._catch_up)
         if self._timer and self.over:
             self._connection.loop.call_soon_threadsafe(self._timer.cancel)
         self.notifier.notify()
@@ -99,6 +107,7 @@ class Call:
         else:
             self.outcome = Outcome.parse(message)
             self.wall_time = time.monotonic() - self._started
+            self.timed_out |= self.outcome.verdict == "timeout"
 
     def wait(self, ready: Callable[[], object], deadline: float | None = None) -> Wait:
         return Wait(self.notifier, lambda: ready() or self.over, deadline)
@@ -138,22 +147,44 @@ class Call:
 
     def time_out(self) -> None:
         with self._connection.held():
-            if not self.outcome and not self._stopping:
+            if not self.outcome and not self._stopping and not self._is_catching_up(self.time_out):
                 self.timed_out = True
                 self.stop()
+
+    def _catch_up(self) -> None:
+        """The watchdog may have paused the sandbox, since the deadline has passed with no word from us."""
+        self.running.watchdog.expect(self._catch_up, time.monotonic())
+        self.time_out()
+
+    def _is_catching_up(self, then: Callable[[], None]) -> bool:
+        """If so, `then` is called later. A call that ended in time must not pay for its caller's absence."""
+        now = time.monotonic()
+        if now > self._deadline + _LATE and self._caught_up < self._deadline:
+            self._caught_up = now + _TIME_TO_CATCH_UP
+        if now < self._caught_up:
+            self._later(self._caught_up - now, then)
+        return now < self._caught_up
 
     def stop(self) -> None:
         """Have the agent end all that the call started. If it does not, the sandbox is destroyed."""
         if not self._stopping and not self.over:
             self._stopping = True
             self.send({"stop": True})
-            self._later(self.running.guest.reply_timeout, self._give_up)
+            self._await_answer()
+
+    def _await_answer(self) -> None:
+        seconds = self.running.guest.reply_timeout
+        self._deadline = time.monotonic() + seconds
+        self._later(seconds, self._give_up)
+        with self._connection.held():
+            if not self.outcome:
+                self.running.watchdog.expect(self._catch_up, self._deadline)
 
     def _give_up(self) -> None:
-        if self.outcome:
+        if self.outcome or self._is_catching_up(self._give_up):
             return
         if self._connection.paused:  # the agent cannot have heard yet
-            self._later(self.running.guest.reply_timeout, self._give_up)
+            self._await_answer()
         else:
             self._connection.end(
                 Ending("The sandbox was destroyed: its agent did not stop a call.", "timeout")
@@ -189,13 +220,15 @@ class Call:
             yield from offload(self.running.destroy)
             if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
                 raise self.running.error()
+        self.out_of_memory = self.running.memory_kills() > self._kills_before
         if ending and not self._had_finished(ending):
             if ending.reason is None:
                 raise self.running.error()
             self.wall_time = time.monotonic() - self._started
-            ran_out = self._connection.was_cut and self.running.memory_kills() > self._kills_before
+            ran_out = self._connection.was_cut and self.out_of_memory
             return Outcome(), "memory" if ran_out else ending.reason
         assert self.outcome
+        self.out_of_memory |= self.outcome.verdict == "memory"
         return self.outcome, self._reason(self.outcome)
 
     def _had_finished(self, ending: Ending) -> bool:
@@ -206,9 +239,9 @@ class Call:
     def _reason(self, outcome: Outcome) -> str:
         if self.timed_out:
             return "timeout"
-        if outcome.verdict:
-            return outcome.verdict
+        if outcome.verdict == "cpu":
+            return "cpu"
         # The victim may have been a child, whose parent then failed in its own way.
-        if outcome.exit_code and self.running.memory_kills() > self._kills_before:
+        if outcome.exit_code and self.out_of_memory:
             return "memory"
         return "signal" if outcome.signal else "exit"

@@ -26,12 +26,17 @@ class Ending:
     kind: type[SandboxError] = SandboxClosedError
 
 
+DIED = Ending("The sandbox died.", reason="signal")
+
+
 class Connection:
     """`on_end` is called once, from any thread and perhaps under the lock, so it must not block."""
 
     def __init__(self, stream: Stream, preamble: bytes, on_end: Callable[[], None]) -> None:
         self.ending: Ending | None = None
         self.was_cut = False
+        # Why the sandbox was killed from outside, if it was.
+        self.explain_death: Callable[[], Ending | None] = lambda: None
         self.notifier = Notifier()
         self.loop = reactor()
         self._stream: Stream | None = None
@@ -190,8 +195,9 @@ class Connection:
 
     def _on_cut(self) -> None:
         if not self.ending:
-            self.was_cut = True
-            self.end(Ending("The sandbox died.", reason="signal"))
+            explained = self.explain_death()
+            self.was_cut = not explained
+            self.end(explained or DIED)
 
     def _on_room(self) -> None:
         with self._lock:

@@ -66,6 +66,8 @@ def _collect(
     request["max_output"] = part
     if given is not None:
         request["stdin"] = True
+    if timeout:
+        request["timeout"] = timeout
     call = Call(running, request)
     file_feed = FileFeed(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or toolbox):

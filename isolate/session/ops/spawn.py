@@ -33,6 +33,8 @@ def spawn(
         request["terminal"] = arguments.terminal_size(rows, columns)
         request["env"] = {"TERM": session.plan.policy.env.get("TERM", "xterm-256color"), **(env or {})}
     seconds = arguments.timeout_of(session.plan.policy, timeout)
+    if seconds:
+        request["timeout"] = seconds
     call = Call((yield from session.running()), {**request, "follow": True, "stdin": True})
     if seconds:
         call.time_out_in(seconds)

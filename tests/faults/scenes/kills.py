@@ -34,6 +34,10 @@ def _fork_server(sb):
     return [pid for pid in census.helpers() if "launcher.server" in _command(pid)]
 
 
+def _watchdog(sb):
+    return [pid for pid in census.helpers() if "watchdog.server" in _command(pid)]
+
+
 def _reaper(sb):
     return [pid for pid in census.helpers() if "reaper.py" in _command(pid)]
 
@@ -64,6 +68,7 @@ def _deputy(sb):
 
 VICTIMS = {
     "fork server": _fork_server,
+    "watchdog": _watchdog,
     "agent": _agent,
     "runtime": _runtime,
     "gofer": _gofer,

@@ -79,14 +79,16 @@ class Compartment:
     cgroup: Cgroup | None
     _stderr: int
 
-    def holds(self, limit: str) -> bool:
-        return self.cgroup is not None and limit in self.cgroup.holds
+    @property
+    def cgroups(self) -> dict[str, Cgroup]:
+        """The group, by each limit that it holds."""
+        return dict.fromkeys(self.cgroup.holds, self.cgroup) if self.cgroup else {}
 
-    def mechanism(self, limit: str, otherwise: str) -> str:
-        return self.cgroup.mechanism if self.cgroup and self.holds(limit) else otherwise
+    def mechanism_for_processes(self, otherwise: str) -> str:
+        return self.cgroups["processes"].mechanism if "processes" in self.cgroups else otherwise
 
     def wall(self, launch_spec: LaunchSpec, **more: Any) -> Wall:
-        held = {limit: getattr(launch_spec, limit) for limit in (self.cgroup.holds if self.cgroup else ())}
+        held = {limit: getattr(launch_spec, limit) for limit in self.cgroups}
         own = tuple(kind for kind in NAMESPACES if kind != "user" or not launch_spec.keeps_root)
         return Wall(pid=self.pid, namespaces=own, cgroup=held, **more)
 

@@ -1,0 +1,248 @@
+"""Every message between the caller and its helpers, and the first that it sends to a container or a microVM.
+
+Only the type checker loads this module. Those of the guest agent are in `shared.messages`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NotRequired, TypedDict
+
+from ...shared.libc import Step
+from ...shared.messages import Entry
+
+
+class Nothing(TypedDict):
+    """A greeting, or an answer that is all in its descriptors."""
+
+
+class Failure(TypedDict):
+    """An `OSError` of a helper's."""
+
+    errno: int | None
+    message: str
+    step: Step | None
+
+
+# The fork server.
+
+
+class ServerOrders(TypedDict):
+    """When the caller has gone, the server removes the cgroups in `parents` that begin with `prefix`."""
+
+    parents: Sequence[str]
+    prefix: str
+    preload: Sequence[str]
+
+
+class SpawnRequest(TypedDict):
+    """It comes with the child's end of a setup socket. The answer repeats `number`."""
+
+    flags: int
+    number: int
+
+
+class Spawned(TypedDict):
+    """It comes with a pidfd. The signal `ending` ends all of the child's sandbox."""
+
+    number: int
+    pid: int
+    ending: int
+
+
+class NotSpawned(TypedDict):
+    number: int
+    failure: Failure
+
+
+class Marshalled(TypedDict):
+    orders: bytes
+
+
+# Building a root.
+
+
+class HostMount(TypedDict):
+    """`fd` indexes a descriptor of the source. `identity` is the device and inode that it must have."""
+
+    kind: Literal["host"]
+    path: str
+    source: str
+    writable: bool
+    device: bool
+    fd: NotRequired[int]
+    identity: NotRequired[str]
+
+
+class OwnMount(TypedDict):
+    """One of the root's own entries, put back over whatever covers it."""
+
+    kind: Literal["own"]
+    path: str
+    writable: bool
+
+
+class LayeredMount(TypedDict):
+    """A directory that shows the image's files too, and stays writable."""
+
+    kind: Literal["layered"]
+    path: str
+
+
+class ProcMount(TypedDict):
+    kind: Literal["proc"]
+    path: str
+    hidden: list[str]
+    read_only: list[str]
+
+
+class DevptsMount(TypedDict):
+    kind: Literal["devpts"]
+    path: str
+    options: str
+
+
+MountStep = HostMount | OwnMount | LayeredMount | ProcMount | DevptsMount
+
+
+class RootOrders(TypedDict):
+    """With `first_is_image`, the first of `mounts` is laid beneath the entries."""
+
+    hostname: str
+    tmpfs_options: str
+    entries: list[Entry]
+    owners: dict[str, int] | None
+    mounts: list[MountStep]
+    first_is_image: bool
+    writable_root: bool
+
+
+class ChildOrders(RootOrders):
+    """For a child of the fork server. They come with its stdio, and the descriptors that they index.
+
+    With no `argv`, it becomes the agent. With `parent_uid`, it stays under that id as the parent of `argv`.
+    """
+
+    cgroup_entrances: list[int]
+    id: int
+    may_set_groups: bool
+    argv: list[str]
+    environment: dict[str, str]
+    is_runsc: bool
+    parent_uid: int | None
+
+
+# A container's first process.
+
+
+class ImageOrders(TypedDict):
+    """For a remote engine. `placed` may not lie behind a link, and `fresh` start empty."""
+
+    volumes: Sequence[str]
+    workdir: str | None
+    placed: list[str]
+    fresh: list[str]
+
+
+class ContainerOrders(RootOrders):
+    """With `all_ids`, `sandbox_outside` is the container's id that becomes the guest user."""
+
+    all_ids: bool
+    sandbox_outside: int
+    proc: ProcMount
+    image: NotRequired[ImageOrders]
+
+
+class ContainerReport(TypedDict):
+    """The Landlock ABI, and what the engine has really set. No limit is 0, or else very large."""
+
+    landlock: int
+    memory: int
+    swap_is_held: bool
+    cpu_quota: int
+
+
+FaultKind = Literal["mount", "ids", "source", "other"]
+
+
+class ContainerFault(TypedDict):
+    fault: FaultKind
+    message: str
+
+
+# A microVM's first process.
+
+
+class MirrorDisk(TypedDict):
+    device: str
+    entries: list[Entry]
+
+
+class VmOrders(RootOrders):
+    """`mount_points` says of each whether it is a directory, and `cgroup` has the text for each file."""
+
+    id: int
+    image_device: str | None
+    mount_points: dict[str, bool]
+    mirror: MirrorDisk | None
+    cgroup: dict[str, str]
+    seed: bytes
+
+
+# The landlock backend's supervisor.
+
+
+class Quotas(TypedDict):
+    disk: int
+    processes: int | None
+    spare: int
+
+
+class SupervisorOrders(TypedDict):
+    """They come with the agent's stdio, and then the entrances of its cgroup."""
+
+    abi: int
+    ids: tuple[int, int] | None
+    top: str
+    entries: list[Entry]
+    grants: dict[str, str]
+    supervisors_grants: dict[str, str]
+    filter: bytes
+    calls: dict[str, int]
+    writable: list[str]
+    shared_memory: str
+    made_up: dict[str, str]
+    watched: Quotas
+    most_tasks: int | None
+    largest_file: int | None
+
+
+class Supervising(TypedDict):
+    supervisor: int
+    agent: int
+
+
+# The watchdog.
+
+
+class WatchedLimits(TypedDict):
+    """None where the watchdog's process has nothing to hold."""
+
+    reply_timeout: float
+    lifetime: float | None
+    memory: int | None
+    cpus: float | None
+
+
+class Watch(WatchedLimits):
+    """It comes with a pidfd of the first process, and the root from which to make the class `meter`."""
+
+    op: Literal["watch"]
+    slot: int
+    meter: str
+    arguments: Mapping[str, int | None]
+
+
+class Wake(TypedDict):
+    """A call is starting, so memory has to be watched closely."""
+
+    op: Literal["wake"]
+    slot: int
