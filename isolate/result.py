@@ -78,6 +78,8 @@ class Result:
         reason: "exit", "exception", "signal", "timeout", "cpu" or "memory". More may come.
         truncated: Whether any output was left out.
         state_lost: Whether the interpreter had to be replaced, taking its variables with it.
+        out_of_memory: Whether a process was killed at `limits.memory` during the call. The rest may have gone
+            on, as in a pipeline, so `reason` need not be "memory".
         denials: What the proxy refused the sandbox during the call: the first 100, each once.
     """
 
@@ -90,6 +92,7 @@ class Result:
     reason: str
     truncated: bool = False
     state_lost: bool = False
+    out_of_memory: bool = False
     usage: Usage
     denials: tuple[Denial, ...] = ()
     _hint: str = attrs.field(default="", repr=False)
@@ -134,6 +137,7 @@ class Result:
             "error": self.error and _to_json(attrs.asdict(self.error)),
             "truncated": self.truncated,
             "state_lost": self.state_lost,
+            "out_of_memory": self.out_of_memory,
             "usage": attrs.asdict(self.usage),
             "denials": list(map(attrs.asdict, self.denials)),
         }
@@ -190,6 +194,8 @@ class Result:
         lines = list(map(str, self.denials[:_DENIALS_SHOWN]))
         if len(self.denials) > _DENIALS_SHOWN:
             lines.append(f"{len(self.denials) - _DENIALS_SHOWN} more connections were denied.")
+        if self.out_of_memory and self.reason != "memory":
+            lines.append("A process was killed during the call: the sandbox ran out of limits.memory.")
         return [*lines, self._hint] if self._hint else lines
 
 

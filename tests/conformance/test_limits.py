@@ -60,6 +60,30 @@ def test_memory_is_a_total_over_processes(make):
     assert sandbox.alive
 
 
+def test_a_process_that_is_killed_for_memory_is_told_of_though_the_rest_goes_on(make):
+    sandbox = make(limits=Limits(memory="128MiB"))
+    result = sandbox.shell('python -c "$HOG" | cat; echo done', env={"HOG": ALLOCATE})
+    assert (result.ok, result.stdout, result.to_dict()["out_of_memory"]) == (True, "done\n", True)
+    assert "A process was killed" in result.hint
+    assert "limits.memory" in result.to_text()
+    after = sandbox.shell("exit 1")
+    assert (after.out_of_memory, after.reason, after.hint) == (False, "exit", "")
+
+
+def test_shared_memory_counts_once(make):
+    share = """
+import time
+from multiprocessing.shared_memory import SharedMemory
+shared = SharedMemory(create=True, size=140 << 20)
+shared.buf[::4096] = bytes(140 << 8)
+time.sleep(0.3)
+"""
+    sandbox = make(limits=Limits(memory="256MiB"))
+    assert not sandbox.run(share).check().out_of_memory
+    if sandbox.describe().limits["disk"]["mechanism"] == "tmpfs":  # else it is a file on the host's disk
+        assert sandbox.run("held = b'x' * (140 << 20); time.sleep(20)").reason == "memory"
+
+
 @pytest.mark.unless_different("quotas")
 def test_processes(make):
     sandbox = make(limits=Limits(processes=16))

@@ -116,6 +116,7 @@ def _collect(
         reason=reason,
         truncated=stdout.truncated or stderr.truncated or was_cut_short,
         state_lost=outcome.state_lost,
+        out_of_memory=call.out_of_memory or reason == "memory",
         usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
         hint=advice,
         **parts,
