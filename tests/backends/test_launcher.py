@@ -82,7 +82,7 @@ def test_root_without_cap_sys_admin_is_told_so(name):
     if os.geteuid():
         pytest.skip("only root needs it")
     script = """
-        from isolate.guest import libc
+        from isolate.shared import libc
         libc.prctl(24, 21)  # PR_CAPBSET_DROP, CAP_SYS_ADMIN
         code = "from isolate import Sandbox; Sandbox(%r).run('1')" % backend
         os.dup2(1, 2)
