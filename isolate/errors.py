@@ -100,7 +100,7 @@ def preload_error(failure: str) -> PolicyError:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Name the choice nearest to a mistyped word, and list the rest."""
     names = {name.lower(): name for name in sorted(choices)}
-    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.65)
     guess = f"Did you mean {names[nearest[0]]!r}? " if nearest else ""
     return f"{guess}Choose from: {', '.join(names.values())}."
 

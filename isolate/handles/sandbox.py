@@ -74,6 +74,9 @@ class SandboxArguments(PolicyFields, total=False):
     restore: StrPath | None
 
 
+_BESIDES_THE_POLICYS = ("backend", *SandboxArguments.__optional_keys__ - PolicyFields.__optional_keys__)
+
+
 class _Base:
     _loop_for_tools: Callable[[], asyncio.AbstractEventLoop]
 
@@ -90,7 +93,7 @@ class _Base:
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise PolicyError(f"policy: {policy!r} is not a Policy. To read a file, use Policy.from_file().")
-        values.check_keys(type(self).__name__, fields, Policy)
+        values.check_keys(type(self).__name__, fields, Policy, others=_BESIDES_THE_POLICYS)
         reference = None if image is None else _image_reference(image)
         if fields or policy is None:
             policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)

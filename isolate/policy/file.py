@@ -5,7 +5,9 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ def read_fields(path: Path) -> dict[str, Any]:
     version = fields.pop("version", VERSION)
     if values.count("version", version) != VERSION:
         raise PolicyError(f"version: this release reads version {VERSION}, not {version}. Upgrade isolate.")
+    fields |= {key: _keyword(fields[key]) for key in ("syscalls", "require") if key in fields}
     if "limits" in fields:
         values.check_keys("limits", _table("limits", fields["limits"]), Limits)
         fields["limits"] = Limits(**fields["limits"])
@@ -58,7 +61,34 @@ def _parse(text: str, path: Path) -> object:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise PolicyError(f"not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+        cause = _cause(text, error)
+        raise PolicyError(f"not valid {'JSON' if is_json else 'TOML'}: {error}.{cause}") from None
+
+
+def _cause(text: str, error: Exception) -> str:
+    """What the parser stopped at, where its own words leave that out. The line may hold a secret."""
+    # tomllib gives its position in no other way before Python 3.14.
+    place = re.search(r"line (\d+),? column (\d+)", str(error))
+    if not place:
+        return ""
+    rest = text.split("\n", int(place[1]) - 1)[-1][int(place[2]) - 1 :]
+    if rest.startswith("```"):
+        return " Remove the lines of backticks."
+    if not rest[:1].isascii():
+        return f" It has U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')} there. Type it again in ASCII."
+    if isinstance(error, json.JSONDecodeError):
+        if rest.startswith(("//", "/*", "#")):
+            return " JSON has no comments, though TOML does."
+        if rest.startswith(("}", "]")) and text[: error.pos].rstrip().endswith(","):
+            return " Remove the comma after the last entry."
+    return ""
+
+
+def _keyword(value: Any) -> Any:
+    """One of a fixed set of words, or a list of them, in any case."""
+    if isinstance(value, list):
+        return [_keyword(item) if isinstance(item, str) else item for item in value]
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -91,5 +121,7 @@ def _mount(entry: object, directory: Path) -> Mount:
     values.check_keys("mounts", fields, Mount)
     if "source" not in fields:
         raise PolicyError("mounts: each mount needs a source.")
+    if "mode" in fields:
+        fields["mode"] = _keyword(fields["mode"])
     source = os.path.expanduser(values.path("mounts.source", fields["source"]))
     return Mount(**{**fields, "source": directory / source})

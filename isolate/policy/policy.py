@@ -135,7 +135,7 @@ class Policy:
 
         try:
             fields: dict[str, Any] = read_fields(Path(path))
-            values.check_keys("policy", fields, cls)
+            values.check_keys("policy", fields, cls, in_file=True)
             return cls(**fields)
         except PolicyError as error:
             raise PolicyError(f"{os.fspath(path)}: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import os
 import posixpath
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from ..errors import PolicyError, suggest
+from . import misplaced
 
 T = TypeVar("T")
 
@@ -21,8 +23,16 @@ _BYTES_PER_UNIT = {"B": 1} | {
     for power, prefix in enumerate("KMGT", 1)
     for suffix, base in (("iB", 1024), ("i", 1024), ("", 1024), ("B", 1000))
 }
-_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SPELT_OUT = {
+    **{"msec": "ms", "millisecond": "ms", "sec": "s", "second": "s", "min": "m", "minute": "m"},
+    **{"hr": "h", "hour": "h", "day": "d", "week": "w"},
+    **{"byte": "b", "kilobyte": "kb", "megabyte": "mb", "gigabyte": "gb", "terabyte": "tb"},
+}
 _QUANTITY = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*([^\W\d]*)\s*")
+# Between the parts of "1h30m" or "1 hour, 30 minutes".
+_NEXT_PART = re.compile(r"(?<=[^\W\d_])(?:,? and |,? ?)(?=\d)")
+_TIMES = "30, '30s', '5 minutes' or '1h30m'"
 # What the kernel's counters and timers can hold, with room to spare.
 _LARGEST_SIZE = 2**60
 _LARGEST_NUMBER = 10**6 * 2
@@ -57,33 +67,53 @@ def _quantity(name: str, value: object, units: Mapping[str, float], example: str
     if not match:
         raise PolicyError(f"{name}: cannot read {value!r}. Write it like {example}.")
     factors = {unit.lower(): factor for unit, factor in units.items()} | {"": 1}
-    if match[2].lower() not in factors:
+    unit = _SPELT_OUT.get(match[2].lower().removesuffix("s"), match[2].lower())
+    if unit not in factors:
         advice = suggest(match[2], units) if units else f"Write it like {example}."
         raise PolicyError(f"{name}: unknown unit in {value!r}. {advice}")
-    return Decimal(match[1]) * Decimal(str(factors[match[2].lower()]))
+    return Decimal(match[1]) * Decimal(str(factors[unit]))
 
 
 def size(name: str, value: object, *, least: int = 1) -> int:
     """Bytes. `MB` is a million; `MiB` and a bare `M` are 2**20, as in Docker and Kubernetes' `Mi`."""
     amount = _quantity(name, value, _BYTES_PER_UNIT, "'512MiB' or a number of bytes")
-    if not least <= amount <= _LARGEST_SIZE:
+    if amount > _LARGEST_SIZE:
+        raise PolicyError(f"{name}: the value is out of range; the most is {_in_units(_LARGEST_SIZE)}.")
+    if amount < least:
+        bare = " A bare number counts bytes, so give a unit, as in '512MiB'."
         raise PolicyError(
-            f"{name}: {value!r} is out of range; the least is {least} bytes. "
-            "A bare number counts bytes, so give a unit, as in '512MiB'."
+            f"{name}: {value!r} is too small; the least is {_in_units(least)}."
+            + (bare if amount > 0 and not _has_unit(value) else "")
         )
     return int(amount)
 
 
-def _positive(name: str, value: object, amount: Decimal) -> float:
+def _has_unit(value: object) -> bool:
+    return isinstance(value, str) and value.rstrip()[-1:].isalpha()
+
+
+def _in_units(count: int) -> str:
+    unit = next(unit for unit in ("TiB", "GiB", "MiB", "KiB", "B") if not count % _BYTES_PER_UNIT[unit])
+    return f"'{count // _BYTES_PER_UNIT[unit]}{unit}'"
+
+
+def _positive(name: str, value: object, amount: Decimal, unit: str = "") -> float:
     if not 0 < amount <= _LARGEST_NUMBER:
         raise PolicyError(
-            f"{name}: {value!r} must be above 0 and at most {_LARGEST_NUMBER}; None means no limit."
+            f"{name}: {value!r} must be above 0 and at most {_LARGEST_NUMBER}{unit}; None means no limit."
         )
     return float(amount)
 
 
 def seconds(name: str, value: object) -> float:
-    return _positive(name, value, _quantity(name, value, _SECONDS_PER_UNIT, "30, '30s' or '5m'"))
+    parts = [value.total_seconds() if isinstance(value, datetime.timedelta) else value]
+    if isinstance(value, str):
+        pieces = _NEXT_PART.split(value)
+        # The 30 of "1h30" could be minutes or seconds.
+        if all(_QUANTITY.fullmatch(piece) and _has_unit(piece) for piece in pieces):
+            parts = [*pieces]
+    amounts = (_quantity(name, part, _SECONDS_PER_UNIT, _TIMES) for part in parts)
+    return _positive(name, value, sum(amounts, Decimal()), " seconds")
 
 
 def number(name: str, value: object) -> float:
@@ -149,11 +179,17 @@ def environment(name: str, value: object) -> dict[str, str]:
     return dict(value)
 
 
-def check_keys(name: str, given: Iterable[object], kind: type) -> None:
-    known = [field.name for field in attrs.fields(kind)]
+def check_keys(
+    name: str, given: Iterable[object], kind: type, *, others: Iterable[str] = (), in_file: bool = False
+) -> None:
+    """`others` are the keys that are taken in the same place, besides the fields of `kind`."""
+    known = [*attrs.fields_dict(kind), *others]
     for key in given:
         if key not in known:
-            raise PolicyError(f"{name}: unknown setting {key!r}. {suggest(key, known)}")
+            meant = misplaced.meant(str(key))
+            is_misplaced = meant not in known and "limits" in known
+            advice = misplaced.advice(str(key), in_file=in_file) if is_misplaced else ""
+            raise PolicyError(f"{name}: unknown setting {key!r}. {advice or suggest(meant, known)}")
 
 
 def names_unknown_keywords(kind: type[T]) -> type[T]:

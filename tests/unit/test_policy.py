@@ -1,4 +1,5 @@
 import codecs
+import datetime
 import json
 import os
 import pickle
@@ -24,6 +25,15 @@ def _beside_some_data(tmp_path, monkeypatch):
         (lambda: Sandbox("gvsior"), "backend: .*Did you mean 'gvisor'"),
         (lambda: Sandbox(3), "backend: 3 is neither"),
         (lambda: Sandbox(mount=[]), "'mount'. Did you mean 'mounts'"),
+        (lambda: Sandbox(timeout=60), r"'timeout'. Write limits=Limits\(timeout=...\).$"),
+        (lambda: Sandbox(memory="1GiB"), r"limits=Limits\(memory="),
+        (lambda: Sandbox(mem_limit="1g"), r"limits=Limits\(memory="),
+        (lambda: Sandbox(allowed_hosts=[]), r"network=Network\(allow="),
+        (lambda: Sandbox(volumes=[]), "Did you mean 'mounts'"),
+        (lambda: Sandbox(imgae="a"), "Did you mean 'image'"),
+        (lambda: Sandbox(verbose=True), "'verbose'. Choose from"),
+        (lambda: Policy(image="a"), r"Sandbox\(image="),
+        (lambda: Limits(timeout_seconds=1), "Did you mean 'timeout'"),
         (lambda: Sandbox(policy="policy.toml"), "policy: .*from_file"),
         (lambda: Policy(workdri="/a"), "Did you mean 'workdir'"),
         (lambda: Policy(workdir="work"), "workdir: .*absolute"),
@@ -51,6 +61,11 @@ def _beside_some_data(tmp_path, monkeypatch):
         (lambda: Limits(memroy=1), "Did you mean 'memory'"),
         (lambda: Limits(memory="512MiBs"), "limits.memory: .*Did you mean 'MiB'"),
         (lambda: Limits(memory=512), "limits.memory: .*give a unit"),
+        (lambda: Limits(memory="1MiB"), "limits.memory: '1MiB' is too small; the least is '16MiB'.$"),
+        (lambda: Limits(timeout="1h30"), "limits.timeout: cannot read '1h30'"),
+        (lambda: Limits(timeout="1e3s"), "limits.timeout: unknown unit"),
+        (lambda: Limits(timeout="1 month"), "limits.timeout: unknown unit"),
+        (lambda: Limits(lifetime="30d"), "limits.lifetime: .*at most 2000000 seconds"),
         (lambda: Limits(memory="1,5GB"), "limits.memory: cannot read"),
         (lambda: Limits(memory=10**400), "limits.memory: .*out of range"),
         (lambda: Limits(disk=None), "limits.disk: "),
@@ -71,6 +86,18 @@ def test_quantities_as_people_write_them():
     assert {Limits(memory=size).memory for size in sizes} == {2**29}
     assert Limits(disk="1.5GB").disk == 1_500_000_000
     assert [Limits(timeout=t).timeout for t in ("250ms", "5m", "1 h", "None")] == [0.25, 300, 3600, None]
+
+
+def test_times_in_words_and_in_parts():
+    times = {"5 minutes": 300, "1h30m": 5400, "1d": 86400, "1 Hour, 30 mins": 5400, "2m 0.5s": 120.5}
+    times |= {"1 day and 1 second": 86401, "1_000ms": 1, datetime.timedelta(minutes=2): 120}
+    assert {time: Limits(timeout=time).timeout for time in times} == times
+
+
+@pytest.mark.parametrize("limit", attrs.fields_dict(Limits))
+def test_each_limit_given_to_the_sandbox_is_sent_to_limits(limit):
+    with pytest.raises(PolicyError, match=rf"Limits\({limit}="):
+        Sandbox(**{limit: 1})
 
 
 def test_a_policy_is_a_value_that_cannot_change():
@@ -134,6 +161,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, line_end, ma
     [
         (b"mount = []", "Did you mean 'mounts'"),
         (b"[limits]\nmemroy = 1", "limits: .*Did you mean 'memory'"),
+        (b"timeout = 60", r"Put `timeout` in a \[limits\] table"),
         (b"limits = 1", "limits: expected a table"),
         (b"[mounts]\nsource = 'data'", "mounts: expected a list"),
         (b"[[mounts]]\ntarget = '/a'", "needs a source"),
@@ -141,6 +169,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, line_end, ma
         (b"\r\n", "is empty"),
         (b"version = 2", "version: .*Upgrade"),
         (b"\nworkdir = /a", "not valid TOML.*line 2"),
+        (b"```toml\nversion = 1\n```", "Remove the lines of backticks"),
+        ("\nversion =\xa01".encode(), "line 2.*U.00A0 NO-BREAK SPACE"),
+        ("workdir = \u201c/a\u201d".encode(), "LEFT DOUBLE QUOTATION MARK"),
+        (b'{"version": 1,\n}', "comma"),
+        (b"{\n// note\n}", "JSON has no comments"),
         (b'{"allow_root": false, "allow_root": true}', "'allow_root' appears twice"),
         (b"workdir = '/caf\xe9'", "byte 15 is not UTF-8"),
         (None, "cannot read .*No such file"),
@@ -151,6 +184,13 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
         (tmp_path / "policy").write_bytes(content)
     with pytest.raises(PolicyError, match=f"^policy: .*{message}"):
         Policy.from_file("policy")
+
+
+def test_a_files_keywords_may_be_in_any_case(tmp_path):
+    text = "syscalls = 'STRICT '\nrequire = ['Seccomp']\n[[mounts]]\nsource = 'data'\nmode = 'Copy'"
+    (tmp_path / "policy").write_text(text)
+    expected = Policy(syscalls="strict", require=["seccomp"], mounts=[Mount("data", mode="copy")])
+    assert Policy.from_file("policy") == expected
 
 
 def test_another_system_can_import_isolate_and_is_told_what_it_lacks():
