@@ -28,7 +28,7 @@ from isolate import (
 )
 from isolate.backends import Container
 from isolate.backends.container import engines as connections
-from isolate.backends.container import local, spec
+from isolate.backends.container import inside, local, spec
 from isolate.backends.container.stream import AttachStream, as_socket
 from isolate.shared import landlock
 from tests import host
@@ -349,10 +349,26 @@ def test_the_attach_stream_in_any_pieces(step, pollable):
 
 @pytest.mark.parametrize(("version", "mode"), [("1", None), ("2", "private")])
 def test_what_an_engines_defaults_or_host_would_change_is_set_or_declared(version, mode):
-    engine = types.SimpleNamespace(kind="docker", info={"CgroupVersion": version, "SwapLimit": False})
+    engine = types.SimpleNamespace(kind="docker", info={"CgroupVersion": version})
     facts = {"image": "", "python": "", "environment": {}, "user": (0, 0), "setup": {}}
     contents = spec.Contents(plan=types.SimpleNamespace(id=""), orders={"all_ids": False}, **facts)
     assert spec.request(engine, contents, Limits(), "")["HostConfig"].get("CgroupnsMode") == mode
-    assert [list(spec.swap_gap(engine, Limits(memory=size))) for size in ("1GiB", None)] == [["swap"], []]
-    engine.info["SwapLimit"] = True
-    assert not spec.swap_gap(engine, Limits())
+
+
+@pytest.mark.parametrize(
+    ("files", "gaps"),
+    [
+        ({"memory.max": 1 << 30, "memory.swap.max": 0}, []),
+        ({"memory.max": 1 << 30, "memory.swap.max": "max"}, ["swap"]),
+        ({"memory.max": 1 << 30}, ["swap"]),
+        ({"memory/memory.limit_in_bytes": 1 << 30, "memory/memory.memsw.limit_in_bytes": 1 << 30}, []),
+        ({"memory/memory.limit_in_bytes": 1 << 30, "memory/memory.memsw.limit_in_bytes": 1 << 62}, ["swap"]),
+        ({"memory/memory.limit_in_bytes": 1 << 30}, ["swap"]),
+        ({"memory.max": "max"}, []),  # the watchdog counts swap
+    ],
+)
+def test_whether_swap_is_limited_is_read_from_the_cgroup(monkeypatch, files, gaps):
+    texts = {f"/sys/fs/cgroup/{name}": f"{value}\n".encode() for name, value in files.items()}
+    monkeypatch.setattr(inside, "processes", types.SimpleNamespace(read=lambda path: texts.get(path, b"")))
+    assert list(spec.swap_gap(Limits(memory="1GiB"), inside._cgroup_limits())) == gaps
+    assert not spec.swap_gap(Limits(memory=None), inside._cgroup_limits())
