@@ -77,12 +77,7 @@ def _each_step(sb):
     """`life.call`, without opening a file itself."""
     assert sb.run("len(big)", variables={"big": life.NEW}).check().value == len(life.NEW)
     result = sb.shell("tee file; exit 3", input=life.NEW)
-    if result.state_lost:  # A watchdog that can no longer measure destroys the sandbox, and says why.
-        assert (result.reason, sb.alive) == ("signal", False), result
-        assert "Too many open files" in str(result), result
-        assert life.NEW.startswith(result.stdout_bytes)
-    else:
-        assert (result.reason, result.exit_code, result.stdout_bytes) == ("exit", 3, life.NEW), result
+    assert (result.reason, result.exit_code, result.stdout_bytes) == ("exit", 3, life.NEW), result
     try:
         sb.files.download("file", life.TARGET)
     except OSError as error:
