@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -17,7 +18,7 @@ say = functools.partial(click.echo, err=True)
 
 def _release_options(command: Callable[..., None]) -> Any:
     command = click.option("--url", metavar="URL", help="A mirror of the makers' releases.")(command)
-    command = click.option("--release", metavar="VERSION", help="The release to download.")(command)
+    command = click.option("--release", metavar="VERSION", help="Instead of the pinned release.")(command)
     return click.option("--download", is_flag=True, help="Download it even if one is installed.")(command)
 
 
@@ -37,8 +38,7 @@ def gvisor(download: bool, release: str | None, url: str | None) -> None:
     from ..backends.gvisor import runsc, setup
 
     if download or release or not runsc.locate():
-        say("Downloading gVisor.")
-        setup.install(url or setup.RELEASES, release or setup.VERSION)
+        _download("gVisor", setup, url, release)
     say(f"gVisor is {runsc.locate()}.")
     _try("gvisor")
 
@@ -64,11 +64,16 @@ def firecracker(
     if modules and not kernel:
         raise click.UsageError("--modules belongs with --kernel.")
     if download or release or not programs.locate("firecracker"):
-        say("Downloading Firecracker.")
-        setup.install(url or setup.RELEASES, release or setup.VERSION)
+        _download("Firecracker", setup, url, release)
     say(f"Firecracker is {programs.locate('firecracker')}.")
     setup.prepare_guest(kernel, modules, (), say)
     _try("firecracker")
+
+
+def _download(name: str, program: ModuleType, url: str | None, release: str | None) -> None:
+    say(f"Downloading {name} {release or program.VERSION}.")
+    checksum = program.install(url or program.RELEASES, release or program.VERSION)
+    say(f"It matches the checksum in {checksum.origin}.")
 
 
 def _try(backend: str) -> None:

@@ -85,15 +85,21 @@ def save(
             digests[role] = _digest(draft)
             target = home / digests[role]
             if not target.exists() or _digest(target) != digests[role]:
-                draft.replace(target)
+                _publish(draft, target)
             stamps[role] = _stamp(target)
         record = Record(name, sources, digests, stamps, facts)
         draft.unlink(missing_ok=True)
         draft.write_text(json.dumps(attrs.asdict(record)))
-        draft.replace(home / f"{name}.json")
+        _publish(draft, home / f"{name}.json")
     finally:
         _sweep(home)
     return record
+
+
+def _publish(draft: Path, target: Path) -> None:
+    with open(draft, "rb") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the name without the content
+    draft.replace(target)
 
 
 @contextlib.contextmanager

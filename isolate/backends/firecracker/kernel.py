@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import lzma
+import mmap
 import os
 import re
 import sys
@@ -19,6 +21,8 @@ REMEDY = (
     "Run `isolate setup firecracker`, or name a kernel and its modules: "
     "Firecracker(kernel='/boot/vmlinuz-VERSION', modules='/lib/modules/VERSION')."
 )
+# Where distributions put the kernel of a version.
+PLACES = ("boot/vmlinuz-{}", "usr/lib/modules/{}/vmlinuz", "lib/modules/{}/vmlinuz")
 
 # Each list is loaded in order. ext4 asks for its checksum by name, so that is not among its dependencies.
 _DRIVERS = {
@@ -32,7 +36,7 @@ def find(image: str | None, modules: str | None) -> cache.Record:
     """The named kernel, else the one that `isolate setup` prepared, else the host's own."""
     if image is None and modules is None and (prepared := cache.load(PREPARED)):
         return prepared
-    path = Path(os.path.abspath(image or f"/boot/vmlinuz-{os.uname().release}"))
+    path = Path(os.path.abspath(image)) if image else of_host()
     try:
         status = path.stat()
         path.open("rb").close()
@@ -49,8 +53,23 @@ def find(image: str | None, modules: str | None) -> cache.Record:
     return prepare(name, path, tree, [str(path)], state)
 
 
+def of_host() -> Path:
+    places = [Path("/", place.format(os.uname().release)) for place in PLACES]
+    return next((place for place in places if os.access(place, os.R_OK)), places[0])
+
+
+@functools.cache
+def version_of(image: Path) -> tuple[int, ...]:
+    """From the banner in a prepared image, whose name is its digest. Empty if it has none."""
+    with open(image, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        banner = re.search(rb"Linux version (\d+)\.(\d+)", data)
+        return (int(banner[1]), int(banner[2])) if banner else ()
+
+
 def modules_of(image: Path) -> Path | None:
-    """Where a distribution keeps the modules of ROOT/boot/vmlinuz-VERSION."""
+    """Where a distribution keeps the modules of a kernel that is in one of `PLACES`."""
+    if (beside := image.resolve().parent).parent.name == "modules":
+        return beside
     version = image.resolve().name.partition("-")[2]
     places = (image.resolve().parent.parent / lib / version for lib in ("lib/modules", "usr/lib/modules"))
     return next((place for place in places if version and place.is_dir()), None)

@@ -8,10 +8,12 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 from ...errors import BackendUnavailableError, printable
 from ...host import caller
 from ..support.downloaded import find_installed
+from . import kernel
 
 KVM = "/dev/kvm"
 
@@ -19,6 +21,9 @@ _REMEDY = "Run `isolate setup firecracker`, or name the makers' release: Firecra
 _KVM_GET_API_VERSION, _KVM_API_VERSION = 0xAE00, 12
 # The first release that describes its devices by ACPI, which is how a stock kernel finds them.
 _OLDEST = (1, 8, 0)
+# Before this release, a write that failed part of the way through a vsock packet was repeated whole. That
+# takes a packet in several buffers, which this Linux is the first to send (Firecracker's change 5485).
+_VSOCK_MENDED, _LINUX_SPLITS_PACKETS = (1, 14, 0), (6, 17)
 
 Version = tuple[int, ...]
 
@@ -46,6 +51,21 @@ def find(named: str | None) -> str:
     return path
 
 
+def check_kernel(firecracker: str, image: Path) -> None:
+    version = _check(firecracker, os.stat(firecracker).st_mtime_ns)
+    if version < _VSOCK_MENDED and (linux := kernel.version_of(image)) >= _LINUX_SPLITS_PACKETS:
+        raise BackendUnavailableError(
+            f"Firecracker {_dotted(version)} can corrupt the data that a guest with Linux {_dotted(linux)} "
+            "sends to the host.",
+            "Get Firecracker 1.14 or later with `isolate setup firecracker --download`, or name a guest "
+            "kernel older than 6.17.",
+        )
+
+
+def _dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
 def find_jailer(named: str | None, firecracker: str) -> str:
     """The two must be of one release, so the one beside Firecracker comes first."""
     directory, name = os.path.split(firecracker)
@@ -60,7 +80,7 @@ def find_jailer(named: str | None, firecracker: str) -> str:
 
 
 @functools.cache
-def _check(path: str, modified: int) -> None:
+def _check(path: str, modified: int) -> Version:
     try:
         done = subprocess.run([path, "--version"], capture_output=True, timeout=60, env={}, check=False)
         with open(path, "rb") as file:
@@ -79,9 +99,10 @@ def _check(path: str, modified: int) -> None:
     known = [name for name, spans in _ADVISORIES.items() if any(a <= version < b for a, b in spans)]
     if known:
         caller.warn(
-            f"Firecracker {'.'.join(map(str, version))} has a known security advisory: {'; '.join(known)}. "
+            f"Firecracker {_dotted(version)} has a known security advisory: {'; '.join(known)}. "
             "Get a later release with `isolate setup firecracker --download`."
         )
+    return version
 
 
 def check_kvm() -> None:

@@ -13,25 +13,37 @@ from pathlib import Path
 from ...errors import BackendUnavailableError, printable
 from ...host import leftovers
 from ..support import download
-from . import cache, disks, initramfs, kernel
+from . import cache, disks, initramfs, kernel, programs
 
 RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
-# 1.16.0 and 1.16.1 can stall a vsock after a pause.
-VERSION = "1.15.1"
+# Its makers patch the last two minor releases. 1.16.0 and 1.16.1 can stall a vsock after a pause.
+VERSION = "1.18.0"
+# The SHA-256 of that release's archive. Change the three together.
+DIGESTS = {
+    "x86_64": "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd",
+    "aarch64": "2a6130ff0338901ff9d7fbd73ce046c6b1c6123889dc84a34d678aa53bd0c0c2",
+}
 
 # Debian's, then Ubuntu's. Each depends on the current image.
 _KERNEL_PACKAGES = ("linux-image-cloud-amd64", "linux-image-cloud-arm64", "linux-image-virtual")
 _SECONDS_FOR_APT = 1200
+_BY_HAND = "Without apt, install busybox yourself, and name a kernel with --kernel."
 
 
-def install(url: str, version: str) -> None:
+def install(url: str, version: str) -> download.Checksum:
+    """Returns what the download was checked against."""
     tag = f"v{version.removeprefix('v')}"
     build = f"{tag}-{os.uname().machine}"
     names = {f"release-{build}/{name}-{build}": name for name in ("firecracker", "jailer")}
+    archive = f"{url.rstrip('/')}/{tag}/firecracker-{build}.tgz"
+    if tag == f"v{VERSION}":
+        checksum = download.pinned("sha256", DIGESTS)
+    else:
+        checksum = download.published("sha256", f"{archive}.sha256.txt")
     with download.installing("firecracker") as target:
-        download.unpack_release(
-            f"{url}/{tag}/firecracker-{build}.tgz", ".sha256.txt", "sha256", target, names.get
-        )
+        download.unpack_release(archive, checksum, target, names.get)
+        programs.find(str(target / "firecracker"))  # one that is too old must not replace one that works
+    return checksum
 
 
 def prepare_guest(
@@ -44,18 +56,28 @@ def prepare_guest(
                 record.check(thoroughly=True)
         except BackendUnavailableError as error:
             say(error.cause)
+    prepare_kernel(image, modules, say)
+    if not initramfs.find_busybox():
+        with (
+            _unpacked(["busybox-static"], say) as tree,
+            download.installing("busybox") as target,
+            open(_file_in(tree, "busybox", "**/bin/busybox"), "rb") as busybox,
+        ):
+            download.write_program(busybox, target / "busybox")
+    initramfs.shell()
+    size = sum(record.path("disk").stat().st_size for record in disks.root_disks(tuple(include)))
+    say(f"The root disk takes {size >> 20} MiB in {cache.directory()}.")
+
+
+def prepare_kernel(image: Path | None, modules: Path | None, say: Callable[[str], object]) -> None:
     if image:
         kernel.prepare(kernel.PREPARED, image, modules or kernel.modules_of(image), [], [str(image)])
     elif not cache.load(kernel.PREPARED):
         with _stock_kernel(say) as stock:
-            kernel.prepare(kernel.PREPARED, stock, kernel.modules_of(stock), [], [stock.name])
+            modules = kernel.modules_of(stock)
+            name = f"vmlinuz-{modules.name}" if modules else stock.name
+            kernel.prepare(kernel.PREPARED, stock, modules, [], [name])
     say(f"The guest's kernel is {kernel.find(None, None).facts['state'][0]}.")
-    if not initramfs.find_busybox():
-        with _unpacked(["busybox-static"], say) as tree, download.installing("busybox") as target:
-            shutil.copy(next(tree.rglob("bin/busybox")), target)
-    initramfs.shell()
-    size = sum(record.path("disk").stat().st_size for record in disks.root_disks(tuple(include)))
-    say(f"The root disk takes {size >> 20} MiB in {cache.directory()}.")
 
 
 @contextlib.contextmanager
@@ -64,8 +86,8 @@ def _stock_kernel(say: Callable[[str], object]) -> Iterator[Path]:
     packages = _kernel_packages() if shutil.which("apt-get") else []
     if packages:
         with _unpacked(packages, say) as tree:
-            yield next(tree.glob("boot/vmlinuz-*"))
-    elif os.access(own := Path(f"/boot/vmlinuz-{os.uname().release}"), os.R_OK):
+            yield _file_in(tree, "kernel", *(place.format("*") for place in kernel.PLACES))
+    elif os.access(own := kernel.of_host(), os.R_OK):
         yield own
     else:
         raise BackendUnavailableError(
@@ -80,7 +102,16 @@ def _kernel_packages() -> list[str]:
         return re.findall(rf"Depends: ({prefix}-\d\S+)", listing)[:1]
 
     images = [image for package in _KERNEL_PACKAGES for image in depended_on(package, "linux-image")][:1]
-    return images + [modules for image in images for modules in depended_on(image, "linux-modules")]
+    # Ubuntu keeps the modules in a package of their own. Debian 14 does so with the kernel too.
+    parts = ("linux-binary", "linux-modules")
+    return images + [package for image in images for part in parts for package in depended_on(image, part)]
+
+
+def _file_in(tree: Path, what: str, *patterns: str) -> Path:
+    for path in (path for pattern in patterns for path in tree.glob(pattern)):
+        if path.is_file() and not path.is_symlink():  # an absolute link would lead to the host's own
+            return path
+    raise BackendUnavailableError(f"The packages that apt offers hold no {what}.", _BY_HAND)
 
 
 @contextlib.contextmanager
@@ -110,5 +141,5 @@ def _run(argv: list[str], *, cwd: str | None = None, check: bool = True) -> str:
         words = printable(str(getattr(error, "stderr", None) or error).strip()[-500:])
         raise BackendUnavailableError(
             f"`{' '.join(argv)}` failed: {words}",
-            "Run `apt-get update` first. Or install busybox yourself, and name a kernel with --kernel.",
+            f"Run `apt-get update` first. {_BY_HAND}",
         ) from None
