@@ -8,13 +8,13 @@ import json
 import os
 import signal
 import sys
-import tempfile
 from importlib import resources
 from typing import Any, NamedTuple
 
 from ..errors import ProtocolError, UnsupportedError, needs_extra
 from ..handles.sandbox import AsyncSandbox, Sandbox
 from ..handles.spawned import AsyncSpawned
+from ..host.atomic_file import AtomicFile
 from ..host.rendering import safe_text
 from . import messages
 
@@ -49,11 +49,15 @@ def install(arguments: list[str], name: str, display_name: str, prefix: str | No
     # -P, since Jupyter starts a kernel in the notebook's directory, where the guest may be able to write.
     argv = [sys.executable, "-P", "-m", "isolate", "kernel", "start", *arguments, "{connection_file}"]
     spec = {"argv": argv, "display_name": display_name, "language": "python", "interrupt_mode": "message"}
-    with tempfile.TemporaryDirectory() as directory:
-        os.chmod(directory, 0o755)
-        with open(os.path.join(directory, "kernel.json"), "w") as file:
-            json.dump(spec, file, indent=1)
-        return KernelSpecManager().install_kernel_spec(directory, name, user=prefix is None, prefix=prefix)
+    # Jupyter's own installer deletes the earlier spec before it writes the new one.
+    kernels = f"{prefix}/share/jupyter/kernels" if prefix else KernelSpecManager().user_kernel_dir
+    directory = os.path.abspath(os.path.join(kernels, name.lower()))
+    os.makedirs(directory, 0o755, exist_ok=True)
+    with contextlib.closing(AtomicFile(os.path.realpath(f"{directory}/kernel.json"))) as draft:
+        draft.file.write(json.dumps(spec, indent=1).encode())
+        os.fchmod(draft.file.fileno(), 0o644)
+        draft.publish()
+    return directory
 
 
 async def serve(sandbox: AsyncSandbox, connection: dict[str, Any]) -> None:

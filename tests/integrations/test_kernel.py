@@ -1,12 +1,16 @@
 import contextlib
+import errno
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from isolate.notebook import messages
+from isolate.notebook.kernel import install
 
 from .jupyter import PATIENCE, Kernel, install_kernel, own_directories
 
@@ -122,3 +126,13 @@ def test_a_kernel_that_could_not_work_is_not_installed(flags, complaint, tmp_pat
     assert done.returncode in (2, 125)
     assert complaint in done.stderr
     assert not os.listdir(tmp_path)
+
+
+def test_a_spec_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monkeypatch):
+    directory = Path(install(["--first"], "Mine", "Mine", str(tmp_path)))
+    assert directory == tmp_path / "share/jupyter/kernels/mine"
+    assert (directory / "kernel.json").stat().st_mode == 0o100644
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    with pytest.raises(OSError, match="No space"):
+        install(["--second"], "mine", "Mine", str(tmp_path))
+    assert ["--first" in path.read_text() for path in directory.iterdir()] == [True]

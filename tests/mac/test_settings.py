@@ -1,8 +1,10 @@
 """What needs no security module. Nothing here loads a profile."""
 
+import errno
 import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -123,3 +125,37 @@ def test_somebody_elses_profile_is_not_replaced(tmp_path, monkeypatch):
     assert (loaded, (tmp_path / "theirs").read_text()) == ([], "profile theirs {}")
     for text in installer.profile(None), mac.apparmor(), mac.apparmor(read=["/srv"]):
         assert install.apparmor("ours", text).read_text() == loaded.pop() == text
+
+
+def test_a_profile_that_does_not_load_leaves_the_earlier_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(install, "APPARMOR_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(install, "check_apparmor", lambda: None)
+    monkeypatch.setattr(install, "_find", lambda program: "true")
+    path = install.apparmor("ours", mac.apparmor())
+    monkeypatch.setattr(install, "_find", lambda program: "false")
+    with pytest.raises(UnsupportedError, match="refused"):
+        install.apparmor("ours", mac.apparmor(read=["/srv"]))
+    assert (list(tmp_path.iterdir()), path.stat().st_mode) == ([path], 0o100644)
+    assert path.read_text() == mac.apparmor()
+
+
+@pytest.mark.parametrize("failing", [(install, "apparmor"), (os, "fsync")], ids=["profile", "disk"])
+def test_a_failed_install_leaves_the_earlier_launcher(tmp_path, monkeypatch, failing):
+    def files():
+        return {path: path.lstat().st_ino for path in tmp_path.rglob("*")}
+
+    monkeypatch.setattr(installer, "HOME", str(tmp_path))
+    monkeypatch.setattr(installer, "RUNSC_LINK", f"{tmp_path}/runsc")
+    monkeypatch.setattr(installer, "_check_only_root_can_change", lambda path: None)
+    monkeypatch.setattr(installer.installation, "directory", lambda: f"{tmp_path}/release")
+    monkeypatch.setattr(installer.installation, "sources", lambda: {"module.py": ""})
+    monkeypatch.setattr(install, "check_apparmor", lambda: None)
+    monkeypatch.setattr(install, "apparmor", lambda name, text: None)
+    for runsc in "/bin/false", "/bin/true":
+        assert installer.install(runsc).is_file()
+    earlier = files()
+    monkeypatch.setattr(*failing, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    with pytest.raises(UnsupportedError, match="No space"):
+        installer.install(None)
+    assert files() == earlier
+    assert (tmp_path / "runsc").samefile("/bin/true")

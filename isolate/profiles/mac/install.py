@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ...errors import PolicyError, UnsupportedError, printable
+from ...host.atomic_file import AtomicFile
 from ...linux import lsm
 from . import APPARMOR_DIRECTORY
 
@@ -22,13 +24,20 @@ def check_apparmor() -> None:
 
 
 def apparmor(name: str, text: str) -> Path:
-    """A profile that does not load leaves the earlier one in place."""
+    """A profile that does not load, or cannot be written, leaves the earlier one in place."""
     check_apparmor()
     path = Path(APPARMOR_DIRECTORY, name)
     if path.is_dir() or (path.exists() and b"isolate's" not in path.read_bytes().partition(b"\n")[0]):
         raise PolicyError(f"--name: {path} is not one of isolate's profiles. Choose another name.")
-    _run("apparmor_parser", "--replace", "--skip-cache", input=text)
-    path.write_text(text)
+    try:
+        with contextlib.closing(AtomicFile(os.path.realpath(path))) as draft:
+            draft.file.write(text.encode())
+            draft.file.flush()  # a full disk has to show before the kernel gets what the next boot would not
+            os.fchmod(draft.file.fileno(), 0o644)
+            _run("apparmor_parser", "--replace", "--skip-cache", input=text)
+            draft.publish()
+    except OSError as error:
+        raise UnsupportedError(f"{path} cannot be written: {error.strerror}. It is as it was.") from None
     return path
 
 

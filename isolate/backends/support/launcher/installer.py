@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import stat
 import subprocess
 import tempfile
 from pathlib import Path
 
 from ....errors import UnsupportedError
+from ....host.atomic_directory import replace_directory
 from ....profiles import mac
 from ....profiles.mac import install as loading
 from . import installation
@@ -31,30 +31,41 @@ def install(runsc: str | None) -> Path:
     _check_only_root_can_change(HOME)
     mask = os.umask(0o022)
     try:
-        loading.apparmor("isolate-launcher", profile(runsc))
-        os.makedirs(HOME, exist_ok=True)
-        Path(RUNSC_LINK).unlink(missing_ok=True)
-        if runsc:
-            os.symlink(os.path.realpath(runsc), RUNSC_LINK)
-        return _write_files()
+        return _install(runsc)
+    except OSError as error:
+        raise UnsupportedError(f"The launcher cannot be written to {HOME}: {error.strerror}.") from None
     finally:
         os.umask(mask)
 
 
-def _write_files() -> Path:
-    """The directory appears whole, since callers use it as soon as it is there."""
+def _install(runsc: str | None) -> Path:
+    """All is written and the profile loaded before anything is replaced, so a failure changes nothing."""
     target = Path(installation.directory())
+    os.makedirs(HOME, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=HOME) as work:
-        new = Path(work, "new")
-        for name, text in {**installation.sources(), "launcher": installation.script(_ENV, _PYTHON)}.items():
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).write_text(text, "utf-8")
-        (new / "launcher").chmod(0o755)
-        if subprocess.run([_PYTHON, "-IS", "-m", "compileall", "-q", new]).returncode:
-            raise UnsupportedError(f"{_PYTHON} cannot compile the launcher. It takes Python 3.11 or later.")
-        shutil.rmtree(target, ignore_errors=True)
-        new.rename(target)
+        new, link = Path(work, "new"), Path(work, "runsc")
+        _write_files(new)
+        if runsc:
+            link.symlink_to(os.path.realpath(runsc))
+        loading.apparmor("isolate-launcher", profile(runsc))
+        replace_directory(target, new)
+        if runsc:
+            link.replace(RUNSC_LINK)
+        else:
+            Path(RUNSC_LINK).unlink(missing_ok=True)
     return target / "launcher"
+
+
+def _write_files(directory: Path) -> None:
+    for name, text in {**installation.sources(), "launcher": installation.script(_ENV, _PYTHON)}.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text, "utf-8")
+    (directory / "launcher").chmod(0o755)
+    if subprocess.run([_PYTHON, "-IS", "-m", "compileall", "-q", directory]).returncode:
+        raise UnsupportedError(f"{_PYTHON} cannot compile the launcher. It takes Python 3.11 or later.")
+    for path in filter(Path.is_file, directory.rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
 
 
 def _check_only_root_can_change(path: str) -> None:
