@@ -42,10 +42,12 @@ def __getattr__(name: str) -> type[Backend]:
 def resolve(backend: str | Backend | None) -> Backend:
     """The backend that the caller, or else ISOLATE_BACKEND, names. A named one never falls back."""
     if isinstance(backend, Backend) and not isinstance(backend, type):
+        _check_kernel(backend.name)
         return backend
     if backend is None and not os.environ.get("ISOLATE_BACKEND") and sys.platform == "linux":
         from .selection.default import default_backend
 
+        _check_kernel("process")
         return default_backend()
     field = "backend" if backend is not None else "ISOLATE_BACKEND"
     name = backend if backend is not None else os.environ.get("ISOLATE_BACKEND") or "process"
@@ -61,11 +63,20 @@ def resolve(backend: str | Backend | None) -> Backend:
             "Run in a Linux VM or under WSL 2, or use backend='container' with an image.",
         )
     if name in _BUILT_IN:
+        _check_kernel(name)
         built_in: Backend = pkgutil.resolve_name(_BUILT_IN[name])()
         return built_in
     if name not in installed.registered():
         raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*names(), _STRONGEST])}")
     return installed.load(name, installed.registered()[name])
+
+
+def _check_kernel(name: str) -> None:
+    """An engine may run on another machine, and a third party's backend knows its own needs."""
+    if name in _BUILT_IN and name != "container" and sys.platform == "linux":
+        from .selection import host_kernel
+
+        host_kernel.check()
 
 
 def names_by_depth() -> list[str]:

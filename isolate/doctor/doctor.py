@@ -51,8 +51,12 @@ class Diagnosis:
             "advice": self.advice,
         }
 
+    def _said_once(self, start: Start) -> str:
+        first = next(other for other in self.starts if _explanation(other) == _explanation(start))
+        return _explanation(start) if start.works or first is start else f"As for {first.backend}."
+
     def __str__(self) -> str:
-        states = [(s.backend, "works" if s.works else "no", _explanation(s)) for s in self.starts]
+        states = [(s.backend, "works" if s.works else "no", self._said_once(s)) for s in self.starts]
         advice = [(threat, ", ".join(names) or "none here") for threat, names in self.advice.items()]
         return "\n\n".join(
             [
