@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 
+from typing_extensions import override
+
 from .. import Sandbox, SandboxError
 from ..errors import needs_extra
 from ._settings import seconds
@@ -37,9 +39,11 @@ class IsolateBackend(BaseSandbox):
         self.sandbox = sandbox
 
     @property
+    @override
     def id(self) -> str:
         return self.sandbox.id
 
+    @override
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """A failure is a response too, since an exception would end the agent's run."""
         try:
@@ -53,9 +57,11 @@ class IsolateBackend(BaseSandbox):
         exit_code = _TIMED_OUT if result.reason == "timeout" else result.exit_code
         return ExecuteResponse(output, exit_code, result.truncated)
 
+    @override
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [self._upload(path, content) for path, content in files]
 
+    @override
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         return [self._download(path) for path in paths]
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from typing import Any, Literal, overload
+
+from typing_extensions import override
 
 from .. import AsyncSandbox, Limits, Policy, PolicyError, SandboxError
 from ..backends import Backend
@@ -32,6 +34,13 @@ __all__ = ["IsolateConfig", "IsolateSandboxEnvironment"]
 
 _LEFT_OUT = "<object>"
 _CANNOT_START = 126
+# Exits with EACCES if $1 names no program that may be executed. It starts no process.
+_CHECK_EXECUTABLE = f"""
+name=$1 IFS=:
+try() {{ [ -f "$1" ] && [ -x "$1" ] && exit 0; }}
+case $name in */*) try "$name" ;; *) for place in $PATH; do try "${{place:-.}}/$name"; done ;; esac
+exit {errno.EACCES}
+"""
 _DEFAULT_OUTPUT = Limits().output
 
 
@@ -57,20 +66,24 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
         self.sandbox = sandbox
 
     @classmethod
+    @override
     def config_files(cls) -> list[str]:
         return ["isolate.toml"]
 
     @classmethod
+    @override
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
         return IsolateConfig(**config)
 
     @classmethod
+    @override
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         return {"default": cls(await _sandbox_of(config).__aenter__())}
 
     @classmethod
+    @override
     async def sample_cleanup(
         cls,
         task_name: str,
@@ -81,9 +94,11 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
         for environment in environments.values():
             await environment.as_type(cls).sandbox.close()
 
+    @override
     def default_polling_interval(self) -> float:
         return 0.2
 
+    @override
     async def exec(
         self,
         cmd: list[str],
@@ -96,7 +111,7 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         policy, (limit, limit_text) = self.sandbox.policy, self._output_limit()
-        with _as_inspects_errors():
+        async with self._as_inspects_errors(user):
             result = await self.sandbox.exec(
                 cmd,
                 input=input,
@@ -111,8 +126,12 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
             raise SandboxTimeoutError(result.hint, stdout + stderr, reason="command")
         if result.truncated:
             raise OutputLimitExceededError(limit_text, stdout + stderr)
-        if result.exit_code == _CANNOT_START and stderr == f"isolate: {cmd[0]}: Permission denied\n":
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        if result.exit_code == _CANNOT_START:  # which a program that did start can exit with too
+            async with self._as_inspects_errors(user):
+                argv = ["/bin/sh", "-c", _CHECK_EXECUTABLE, "sh", cmd[0]]
+                check = await self.sandbox.exec(argv, cwd=cwd, env=env, user=user)
+            if check.exit_code == errno.EACCES:
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         if result.reason == "memory":
             stderr += f"[{result.hint}]\n"
         return ExecResult(result.ok, result.exit_code, stdout, stderr)
@@ -124,8 +143,9 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
             return ours, f"{ours} bytes (limits.output)"
         return theirs, SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
 
+    @override
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with _as_inspects_errors():
+        async with self._as_inspects_errors(user):
             data = contents.encode() if isinstance(contents, str) else contents
             await self.sandbox.files.write_bytes(file, data, user=user)
 
@@ -135,9 +155,10 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
+    @override
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         limits = SandboxEnvironmentLimits
-        with _as_inspects_errors():
+        async with self._as_inspects_errors(user):
             try:
                 data = await self.sandbox.files.read_bytes(
                     file, max_bytes=limits.MAX_READ_FILE_SIZE, user=user
@@ -147,6 +168,31 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
                     raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
                 raise
         return data.decode() if text else data
+
+    @contextlib.asynccontextmanager
+    async def _as_inspects_errors(self, user: str | None) -> AsyncIterator[None]:
+        """Inspect shows the model only the errors that it knows. Any other would end the sample."""
+        try:
+            yield
+        except (FileNotFoundError, IsADirectoryError, PermissionError, TimeoutError):
+            raise
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno == errno.EROFS:
+                raise PermissionError(error.errno, error.strerror, error.filename) from None
+            if isinstance(error, NotADirectoryError):
+                raise FileNotFoundError(error.errno, error.strerror, error.filename) from None
+            if user is not None and not await self._can_act_as(user) and await self._can_act_as(None):
+                raise SandboxUserUnsupportedError(str(error)) from error
+            raise ToolError(str(error)) from error
+        except SandboxError as error:
+            raise SandboxUnavailableError(str(error)) from error
+
+    async def _can_act_as(self, user: str | None) -> bool:
+        try:
+            await self.sandbox.files.stat("/", user=user)
+        except (OSError, SandboxError):
+            return False
+        return True
 
 
 def _sandbox_of(config: SandboxEnvironmentConfigType | None) -> AsyncSandbox:
@@ -163,22 +209,3 @@ def _sandbox_of(config: SandboxEnvironmentConfigType | None) -> AsyncSandbox:
         )
     policy = Policy.from_file(config.policy) if isinstance(config.policy, str) else config.policy
     return AsyncSandbox(config.backend, policy=policy, image=config.image)
-
-
-@contextlib.contextmanager
-def _as_inspects_errors() -> Iterator[None]:
-    """Inspect shows the model only the errors that it knows. Any other would end the sample."""
-    try:
-        yield
-    except (FileNotFoundError, IsADirectoryError, PermissionError, TimeoutError):
-        raise
-    except (OSError, ValueError) as error:
-        if str(error).startswith("user:") or "isolate: unknown user" in str(error):
-            raise SandboxUserUnsupportedError(str(error)) from error
-        if isinstance(error, OSError) and error.errno == errno.EROFS:
-            raise PermissionError(error.errno, error.strerror, error.filename) from None
-        if isinstance(error, NotADirectoryError):
-            raise FileNotFoundError(error.errno, error.strerror, error.filename) from None
-        raise ToolError(str(error)) from error
-    except SandboxError as error:
-        raise SandboxUnavailableError(str(error)) from error

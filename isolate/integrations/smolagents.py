@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self, Unpack
 
 import attrs
+from typing_extensions import override
 
 from .. import Result, Sandbox, SandboxArguments, SandboxError
 from ..backends import Backend
@@ -69,15 +70,18 @@ class IsolateExecutor(PythonExecutor):  # type: ignore[misc]
         self._answers: list[object] = []
         self._is_prepared = False
 
+    @override
     def send_tools(self, tools: dict[str, Any]) -> None:
         self._tools = dict(tools)
         self._prepare({})
 
+    @override
     def send_variables(self, variables: dict[str, Any]) -> None:
         packed = {name: _pack(value) for name, value in variables.items()}
         self._prepare(packed)
         self._variables |= packed
 
+    @override
     def __call__(self, code_action: str) -> CodeOutput:
         self.state["_print_outputs"], self._answers = "", []
         try:

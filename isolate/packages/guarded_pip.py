@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import runpy
 import site
 import sys
 from typing import Any
 
+# `main` patches pip's insides, which it may change in any release. pyproject.toml has the same bounds.
+OLDEST, FIRST_UNTRIED = (23, 3), (26, 4)
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.exec", "os.posix_spawn", "os.spawn", "os.system")
 
 
@@ -22,7 +25,18 @@ def _forbid_programs(event: str, arguments: tuple[Any, ...]) -> None:
         raise PermissionError("isolate installs only wheels from an index, and builds nothing on the host")
 
 
+def _check_version() -> None:
+    try:
+        from pip import __version__ as version
+    except ImportError:
+        version = "none"
+    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < FIRST_UNTRIED:
+        wanted = "pip>={}.{},<{}.{}".format(*OLDEST, *FIRST_UNTRIED)
+        sys.exit(f"ERROR: isolate needs '{wanted}' in {sys.executable}, which has {version}. Install that.")
+
+
 def main(markers: str, stubs: str, *arguments: str) -> None:
+    _check_version()
     from pip._vendor.packaging import markers as pips_markers
 
     environment = json.loads(markers)

@@ -4,7 +4,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import bash, tool
+from inspect_ai.tool import ToolError, bash, tool
 from inspect_ai.util import (
     OutputLimitExceededError,
     SandboxEnvironmentSpec,
@@ -115,6 +115,22 @@ async def test_the_default_policy(backend):
             await environment.exec(flood)
         with override_max_exec_output_size(12 * 2**20):
             assert len((await environment.exec(flood)).stdout) == 11 * 2**20
+
+
+@pytest.mark.anyio
+async def test_errors_go_by_what_happened_and_not_by_what_was_printed(backend):
+    async with AsyncSandbox(backend, allow_root=True) as inner:
+        environment = IsolateSandboxEnvironment(inner)
+        await environment.write_file("plain", "true")
+        for program in "./plain", "plain", "/tmp":
+            with pytest.raises(PermissionError):
+                await environment.exec([program], env={"PATH": f"/bin:{inner.workdir}"})
+        mimic = await environment.exec(["sh", "-c", "echo 'isolate: sh: Permission denied' >&2; exit 126"])
+        assert mimic.returncode == 126
+        with pytest.raises(SandboxUserUnsupportedError, match="absent"):
+            await environment.read_file("plain", user="absent")
+        with pytest.raises(ToolError):
+            await environment.read_file("isolate: unknown user" * 20, user="root")
 
 
 def test_inspects_own_tools_can_be_injected(backend, tmp_path):

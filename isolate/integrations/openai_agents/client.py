@@ -16,6 +16,7 @@ from agents.sandbox.session import (
 from agents.sandbox.session.manager import Instrumentation
 from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 from pydantic import ConfigDict
+from typing_extensions import override
 
 from ... import AsyncSandbox, Mount, Policy, PolicyError
 from ...backends import Backend
@@ -55,6 +56,7 @@ class IsolateSandboxClient(BaseSandboxClient[IsolateSandboxClientOptions | None]
         self._instrumentation = instrumentation
         self._sessions: dict[uuid.UUID, Session] = {}
 
+    @override
     async def create(
         self,
         *,
@@ -72,16 +74,19 @@ class IsolateSandboxClient(BaseSandboxClient[IsolateSandboxClientOptions | None]
             State(session_id=id, manifest=manifest, snapshot=saved, exposed_ports=ports, workdir=workdir)
         )
 
+    @override
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
         if not isinstance(state, State):
             raise TypeError(f"This state is of a {state.type!r} sandbox. Resume it with that client.")
         state.assert_path_grants_rebound()
         return self._open(state)
 
+    @override
     async def delete(self, session: SandboxSession) -> SandboxSession:
         await session.shutdown()
         return session
 
+    @override
     def deserialize_session_state(self, payload: dict[str, object]) -> SandboxSessionState:
         return self._deserialize_session_state_payload(payload, State)
 

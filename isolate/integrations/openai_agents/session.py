@@ -21,6 +21,7 @@ from agents.sandbox.session import BaseSandboxSession, SandboxSessionState
 from agents.sandbox.session.pty_types import PtyExecUpdate
 from agents.sandbox.session.workspace_payloads import coerce_write_payload
 from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
+from typing_extensions import override
 
 from ... import AsyncSandbox, SandboxError
 from .._settings import seconds
@@ -56,6 +57,7 @@ class Session(BaseSandboxSession):
             self._use(earlier.sandbox)
             self._set_start_state_preserved(earlier._started)
 
+    @override
     async def _ensure_backend_started(self) -> None:
         if not self.sandbox.alive:
             if self._started:  # the runner starts a session again when it finds it dead
@@ -68,24 +70,30 @@ class Session(BaseSandboxSession):
         if not self._system_state_preserved_on_start():
             await self.provision_manifest_accounts()
 
+    @override
     def should_provision_manifest_accounts_on_resume(self) -> bool:
         return False  # done by then, so that a snapshot's files find their owners
 
+    @override
     async def _after_start(self) -> None:
         self._started = True
         self._set_start_state_preserved(True)
 
+    @override
     async def _after_start_failed(self) -> None:
         if not self._workspace_state_preserved_on_start():
             await self.sandbox.close()
 
+    @override
     async def _shutdown_backend(self) -> None:
         self._started = False
         await self.sandbox.close()
 
+    @override
     async def running(self) -> bool:
         return self._started and self.sandbox.alive
 
+    @override
     async def _resolve_exposed_port(self, port: int) -> ExposedPortEndpoint:
         key = self.sandbox.id, port
         if key not in self._endpoints or not self.sandbox.alive:
@@ -103,6 +111,7 @@ class Session(BaseSandboxSession):
 
     # Commands.
 
+    @override
     async def exec(
         self,
         *command: str | Path,
@@ -125,9 +134,11 @@ class Session(BaseSandboxSession):
             raise ExecTransportError(command=argv, message=message, retryable=False)
         return ExecResult(stdout=result.stdout_bytes, stderr=result.stderr_bytes, exit_code=result.exit_code)
 
+    @override
     async def _exec_internal(self, *command: str | Path, timeout: float | None = None) -> ExecResult:
         return await self.exec(*command, timeout=timeout, shell=False)
 
+    @override
     async def _exec_checked_nonzero(self, *command: str | Path) -> ExecResult:
         if command[0] == "useradd" and command[-1] in ("root", "sandbox"):
             command = ("id", command[-1])  # every sandbox has these
@@ -138,9 +149,11 @@ class Session(BaseSandboxSession):
             raise ExecNonZeroError(result, command=command)
         return result
 
+    @override
     def supports_pty(self) -> bool:
         return True
 
+    @override
     async def pty_exec_start(
         self,
         *command: str | Path,
@@ -161,6 +174,7 @@ class Session(BaseSandboxSession):
         notice, self._notice = self._notice, b""
         return dataclasses.replace(update, output=notice + update.output)
 
+    @override
     async def pty_write_stdin(
         self,
         *,
@@ -171,14 +185,17 @@ class Session(BaseSandboxSession):
     ) -> PtyExecUpdate:
         return await self._terminals.type(session_id, chars, yield_time_s, max_output_tokens)
 
+    @override
     async def pty_terminate_all(self) -> None:
         await self._terminals.close()
 
     # Files.
 
+    @override
     async def _validate_path_access(self, path: Path | str, *, for_write: bool = False) -> Path:
         return await self._validate_remote_path_access(path, for_write=for_write)
 
+    @override
     async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
         inside = await self._validate_path_access(path)
         try:
@@ -188,6 +205,7 @@ class Session(BaseSandboxSession):
         except _FAILURES as error:
             raise WorkspaceArchiveReadError(path=path, cause=error) from error
 
+    @override
     async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
         inside = await self._validate_path_access(path, for_write=True)
         content = coerce_write_payload(path=path, data=data).stream.read()
@@ -198,15 +216,18 @@ class Session(BaseSandboxSession):
 
     # Snapshots.
 
+    @override
     async def _persist_snapshot(self) -> None:
         if self.sandbox.alive:
             await super()._persist_snapshot()
         elif self._started:
             _log.warning("Sandbox %s was destroyed, so its workspace is not saved.", self.sandbox.id)
 
+    @override
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
         return False  # it only spares a restore into files that outlived the session, and ours do not
 
+    @override
     def _workspace_resume_mount_skip_relpaths(self) -> set[Path]:
         """A restore first empties the workspace, which must not reach the host's files."""
         return super()._workspace_resume_mount_skip_relpaths() | self._live_mounts()
@@ -218,6 +239,7 @@ class Session(BaseSandboxSession):
             return {Path(".")}
         return {path.relative_to(root) for path in live if live[path] and path.is_relative_to(root)}
 
+    @override
     async def persist_workspace(self) -> io.IOBase:
         skipped = self._persist_workspace_skip_relpaths() | self._live_mounts()
         try:
@@ -228,6 +250,7 @@ class Session(BaseSandboxSession):
             root, context = self._workspace_root_path(), {"reason": str(error)}
             raise WorkspaceArchiveReadError(path=root, cause=error, context=context) from error
 
+    @override
     async def hydrate_workspace(self, data: io.IOBase) -> None:
         manifest, root = self.state.manifest, self._workspace_root_path()
         keeps_owners = self.sandbox.policy.allow_root and (manifest.users or manifest.groups)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, Unpack
 import attrs
 import ray
 from ray.exceptions import ActorUnschedulableError, RayError, RayTaskError, TaskUnschedulableError
+from typing_extensions import override
 
 from ... import Policy, PolicyError, PolicyFields, Sandbox, SandboxArguments, SandboxClosedError
 from ...backends import Backend
@@ -95,6 +96,7 @@ class RayPool(Mapper):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @override
     def _do(self, function: Callable[[Sandbox, T], R], item: T) -> R:
         losses: list[RayError] = []
         with self._place(None):
