@@ -23,7 +23,10 @@ class Refusal(Exception):
 @functools.cache
 def client_module() -> Any:
     """The package's `__init__` prints, edits `sys.path` and makes directories, so it is never run."""
-    remedy = "Install isolate with its `firecracker` extra: pip install '/path/to/isolate[firecracker]'."
+    remedy = (
+        "Install isolate with its `firecracker` extra. Or, to keep your versions of requests and docker: "
+        "pip install lz4 requests-unixsocket && pip install --no-deps firecracker-python==0.0.5"
+    )
     found = importlib.util.find_spec("firecracker")
     package = importlib.machinery.ModuleSpec(_ALIAS, None, is_package=True)
     package.submodule_search_locations = list((found and found.submodule_search_locations) or ())
