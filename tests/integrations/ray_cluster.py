@@ -83,6 +83,7 @@ def scenario():
         SandboxClosedError,
         UnsupportedError,
     )
+    from isolate.backends import Gvisor
     from isolate.integrations.ray import RayPool, placement
     from tests.waiting import eventually
 
@@ -107,6 +108,17 @@ def scenario():
         first, failure, last = deep.map(where, [1, 0, 3], return_exceptions=True)
         assert (first, last) == ((6, second.node_id), (2, second.node_id))
         assert type(failure) is ExecutionError
+
+        # A node that refused is asked again.
+        with tempfile.TemporaryDirectory() as late:
+            hopeful = RayPool(1, backend=Gvisor(runsc=f"{late}/runsc"), limits=small)
+            with pytest.raises(BackendUnavailableError, match="not an executable file"):
+                list(hopeful.map(where, [1]))
+            os.symlink(shutil.which("runsc"), f"{late}/runsc")
+            assert eventually(
+                lambda: type(*hopeful.map(where, [1], return_exceptions=True)) is tuple, within=60
+            )
+            hopeful.close()
 
         doomed = second.node_id
         to_map, to_lease = (RayPool(backend="gvisor", limits=small) for _ in range(2))

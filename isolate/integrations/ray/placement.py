@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -14,6 +14,8 @@ from . import node
 
 _NODE_LABEL = "ray.io/node-id"
 _SECONDS_BETWEEN_LOOKS = 2.0
+# A node that refused is asked again after a pause, which doubles with each refusal.
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 120.0
 # A first start may have to pull an image, or build a root disk.
 _SECONDS_TO_PROBE = 1800
 
@@ -24,6 +26,11 @@ def _on(ids: list[str]) -> dict[str, Any]:
     return {"label_selector": {_NODE_LABEL: f"in({','.join(ids)})"}}
 
 
+class _Retry(NamedTuple):
+    at: float
+    pause: float
+
+
 class Placement:
     def __init__(self, arguments: dict[str, Any], limits: Limits) -> None:
         self._arguments = arguments
@@ -31,6 +38,7 @@ class Placement:
         self._lock = threading.Lock()
         self._verdicts: dict[str, Exception | None] = {}
         self._probes: dict[str, Any] = {}
+        self._retries: dict[str, _Retry] = {}
         self._living: dict[str, dict[str, Any]] = {}
         self._looked_at = -_SECONDS_BETWEEN_LOOKS
 
@@ -70,7 +78,8 @@ class Placement:
         self._living = {facts["NodeID"]: facts for facts in nodes if facts["Alive"]}
         self._looked_at = time.monotonic()
         self._probes = {id: probe for id, probe in self._probes.items() if id in self._living}
-        for id in self._living.keys() - self._verdicts.keys() - self._probes.keys():
+        due = {id for id, retry in self._retries.items() if retry.at <= self._looked_at}
+        for id in self._living.keys() - (self._verdicts.keys() - due) - self._probes.keys():
             if self._room(self._living[id]):
                 self._probes[id] = job.options(num_cpus=0, **_on([id])).remote(
                     self._arguments, _nothing, None
@@ -86,6 +95,10 @@ class Placement:
             self._verdicts[id] = None if worked else error
         except RayError as error:
             self._verdicts[id] = error
+        earlier = self._retries.pop(id, None)
+        if self._verdicts[id] is not None:
+            pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE
+            self._retries[id] = _Retry(time.monotonic() + pause, pause)
 
     def _refuse(self) -> list[str]:
         failures = {id: self._verdicts.get(id) or "it did not answer" for id in self._living}
