@@ -126,10 +126,6 @@ def find_from(group_directory, environment=()):
     )
 
 
-FILL = "for _ in range(32): os.write(fd, bytes(1 << 20))"
-HOLD = "print('ready', flush=True); time.sleep(100)"
-
-
 def test_the_host_gives_what_it_is_known_to_have():
     """Where the kind of host is known, the skips in this file must not hide a fault."""
     expected = os.environ.get("ISOLATE_TEST_CGROUP")
@@ -166,7 +162,6 @@ def test_entrances_are_not_inherited_and_nothing_else_stays_open(create):
     before = census.open_files().keys()
     group = create(memory=64 * MiB, processes=8)
     group.oom_kills()
-    group.memory_in_use()
     for fd in group.open_entrances():
         assert not os.get_inheritable(fd)
         os.close(fd)
@@ -181,7 +176,6 @@ def test_memory_past_the_limit_is_killed_and_counted(launcher, create):
     assert launcher.wait() == -signal.SIGKILL
     group.remove()
     assert group.oom_kills() == 1
-    assert group.memory_in_use() == 0
 
 
 def test_swap_is_limited_too(create):
@@ -189,24 +183,6 @@ def test_swap_is_limited_too(create):
     expected = {"memory.swap.max": 0, "memory.memsw.limit_in_bytes": 48 * MiB, "memory.swappiness": 0}
     name = next(name for name in expected if (directory / name).exists())
     assert int((directory / name).read_text()) == expected[name]
-
-
-@pytest.mark.parametrize(
-    ("code", "counted"),
-    [
-        ("kept = b'x' * (32 << 20)", True),
-        (f"fd = os.memfd_create('kept')\n{FILL}", True),
-        (f"fd = os.open('/var/tmp', os.O_TMPFILE | os.O_RDWR)\n{FILL}", False),
-    ],
-    ids=["anonymous", "shared", "page cache"],
-)
-def test_memory_in_use_is_what_cannot_be_reclaimed(launcher, create, code, counted):
-    group = create(memory=128 * MiB)
-    assert launcher.start(group, f"{code}\n{HOLD}") == "ready"
-    used = group.memory_in_use()
-    group.remove()
-    launcher.wait()
-    assert 30 * MiB < used < 48 * MiB if counted else used < 16 * MiB
 
 
 def test_forks_stop_at_the_limit(launcher, create):

@@ -80,17 +80,12 @@ class Cgroup(ABC):
     def oom_kills(self) -> int:
         """Count the processes that the kernel killed for lack of memory. The count outlives the group."""
         try:
-            self._oom_kills = self._memory_counters(self._oom_counters).get("oom_kill", self._oom_kills)
+            self._oom_kills = self._memory_counters().get("oom_kill", self._oom_kills)
         except OSError as error:
             # The count only explains a death, so calls and the removal go on without it.
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
         return self._oom_kills
-
-    def memory_in_use(self) -> int:
-        """Count the bytes that cannot be reclaimed: 0 once removed, or with no memory controller."""
-        stat = self._memory_counters("memory.stat")
-        return self._unreclaimable(stat) if stat else 0
 
     def remove(self) -> None:
         """Kill what is left in the group and remove it. If that fails, it may be called again."""
@@ -112,11 +107,11 @@ class Cgroup(ABC):
                 "then remove it with rmdir."
             ) from error
 
-    def _memory_counters(self, name: str) -> dict[str, int]:
+    def _memory_counters(self) -> dict[str, int]:
         if "memory" not in self._directories:
             return {}
         try:
-            return files.counters(self._directories["memory"], name)
+            return files.counters(self._directories["memory"], self._oom_counters)
         except OSError as error:
             if error.errno in _GONE:
                 return {}
@@ -137,9 +132,6 @@ class Cgroup(ABC):
     @abstractmethod
     def _limit_cpu(self, directory: str, quota: int, period: int) -> bool:
         """Allow `quota` microseconds in each `period`, and say whether that holds."""
-
-    @abstractmethod
-    def _unreclaimable(self, stat: Mapping[str, int]) -> int: ...
 
 
 class CgroupV1(Cgroup):
@@ -168,10 +160,6 @@ class CgroupV1(Cgroup):
                 raise
         return True
 
-    def _unreclaimable(self, stat: Mapping[str, int]) -> int:
-        # v1 has one figure for kernel memory, caches of names included, so that is left out.
-        return stat["total_rss"] + stat["total_shmem"] + stat.get("total_swap", 0)
-
 
 class CgroupV2(Cgroup):
     mechanism = "cgroup v2"
@@ -184,13 +172,6 @@ class CgroupV2(Cgroup):
 
     def _limit_cpu(self, directory: str, quota: int, period: int) -> bool:
         return files.write_if_present(directory, "cpu.max", f"{quota} {period}")
-
-    def _unreclaimable(self, stat: Mapping[str, int]) -> int:
-        if "kernel" in stat:  # Linux 5.18
-            kernel = stat["kernel"] - stat["slab_reclaimable"]
-        else:
-            kernel = sum(stat.get(key, 0) for key in ("kernel_stack", "pagetables", "slab_unreclaimable"))
-        return stat["anon"] + stat["shmem"] + stat["sock"] + max(kernel, 0)
 
     def _kill(self, paths: tuple[str, ...]) -> None:
         try:

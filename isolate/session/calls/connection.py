@@ -50,10 +50,6 @@ class Connection:
         self._attach(stream)
 
     @property
-    def busy(self) -> bool:
-        return bool(self._multiplexer.channels)
-
-    @property
     def paused(self) -> bool:
         return self._multiplexer.paused
 

@@ -37,7 +37,9 @@ def _interrupted(step, sb, number):
 
 def _assert_idle(sb):
     assert sb.run("kept").value == 1
-    assert eventually(lambda: not sb._core._running.connection.busy), "a call was left running"
+    assert eventually(lambda: not sb._core._running.connection._multiplexer.channels), (
+        "a call was left running"
+    )
     life.assert_no_file_is_half_written()
 
 
@@ -136,7 +138,7 @@ def cancel(backend, rounds):
                 with naming(number):
                     await _cancelled(_call(sb), number, twice=round % 2)
                     assert (await sb.run("kept")).value == 1
-                    assert eventually(lambda: not sb._core._running.connection.busy)
+                    assert eventually(lambda: not sb._core._running.connection._multiplexer.channels)
                     life.assert_no_file_is_half_written()
 
     asyncio.run(whole_lives())
