@@ -74,9 +74,9 @@ def test_a_default_timeout_for_sockets_has_no_effect(backend):
     """With 0, whatever socket took it up fails at once."""
     script = """
         import socket
-        socket.setdefaulttimeout(0)
-        for _ in range(2):
+        for timeout in 0, 0.001, 60:
+            socket.setdefaulttimeout(timeout)
             with Sandbox(backend) as sb:
                 print(sb.run("6 * 7").value)
     """
-    assert host.output_of(backend, script) == "42\n42\n"
+    assert host.output_of(backend, script) == "42\n" * 3

@@ -61,6 +61,7 @@ class Engine:
 def _probe(path: str) -> None:
     """The SDK leaks its socket when it cannot connect."""
     with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(True)  # whatever the caller has made the default
         try:
             probe.connect(path)
         except OSError as error:
