@@ -18,21 +18,23 @@ from ..plan.layout import Bind, Entry, Layout
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
-from .base import DescriptorStream, Guest
+from .base import Backend, DescriptorStream, Guest
 from .support import bundle
 from .support.launcher import installation
 from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from .support.launcher.orders import DEVPTS, PROC
 from .support.limits import hold_limits
+from .support.override import override
 
 
 @attrs.frozen
-class Process:
+class Process(Backend):
     """The quickest wall. It needs no outside program, and shares the host's kernel."""
 
     name = "process"
     takes_label = True
 
+    @override
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         plan = plan.unpacked(cleanup)

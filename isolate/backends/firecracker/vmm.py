@@ -13,10 +13,11 @@ from ...errors import BackendUnavailableError, SandboxClosedError
 from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
-from ..base import Guest, Stream
+from ..base import Checkpoint, Guest, Stream
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher.compartment import explaining_failures
 from ..support.limits import hold_limits
+from ..support.override import override
 from . import control, jail, mirror, snapshot, spec
 from .machine import Console, Machine, Silence
 
@@ -91,21 +92,24 @@ class Vmm:
 
 
 @attrs.frozen
-class Saved:
+class Saved(Checkpoint):
     name = "firecracker"
 
     parts: Parts
     saved_files: CheckpointFiles
     reply_timeout: float
 
+    @override
     def discard(self) -> None:
         self.saved_files.discard()
 
+    @override
     def suits(self, plan: Plan) -> bool:
         ours, needed = self.parts.room, mirror.Room.needed_by(plan)
         has_room = not needed or bool(ours and ours.will_do_for(needed))
         return has_room and self.saved_files.is_intact and self.parts.is_current()
 
+    @override
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         plan, files = plan.unpacked(cleanup), self.saved_files.binds()

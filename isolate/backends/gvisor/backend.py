@@ -13,12 +13,13 @@ from ...linux.idmap import IdMap
 from ...plan import Plan
 from ...plan.layout import Bind
 from ...shared import libc, processes
-from ..base import DescriptorStream, Guest
+from ..base import Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
 from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from ..support.limits import hold_limits
+from ..support.override import override
 from . import checkpoint, spec
 from .memory import GvisorMeter
 from .runsc import Runsc
@@ -32,7 +33,7 @@ _HOST_TASKS_PER_PROCESS, _HOST_TASKS = 4, 256
 
 
 @attrs.frozen(kw_only=True)
-class Gvisor:
+class Gvisor(Backend, Checkpointing):
     """gVisor answers the guest's system calls itself, so the guest never speaks to the host's kernel.
 
     Attributes:
@@ -45,9 +46,11 @@ class Gvisor:
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
 
+    @override
     def can_checkpoint(self) -> bool:
         return self._find_runsc().can_checkpoint
 
+    @override
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         if plan.policy.devices:
             raise UnsupportedError("devices: gVisor cannot pass host devices in. Use backend='process'.")
@@ -117,19 +120,22 @@ class Gvisor:
 
 
 @attrs.frozen
-class _Saved:
+class _Saved(Checkpoint):
     name = Gvisor.name
 
     backend: Gvisor
     runsc: Runsc
     saved_files: CheckpointFiles
 
+    @override
     def discard(self) -> None:
         self.saved_files.discard()
 
+    @override
     def suits(self, plan: Plan) -> bool:
         return self.saved_files.is_intact and self.backend._find_runsc() == self.runsc
 
+    @override
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         return self.backend._start(plan, cleanup, self.saved_files)
 

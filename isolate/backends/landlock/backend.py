@@ -22,11 +22,12 @@ from ...plan.host import host_userland
 from ...profiles.seccomp import compile_landlock_filter
 from ...shared import landlock, libc, processes
 from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
-from ..base import WATCHDOG, DescriptorStream, Guest, Wall
+from ..base import WATCHDOG, Adapting, Backend, DescriptorStream, Guest, Wall
 from ..support.launcher import records
 from ..support.launcher.client import ForkServer, fork_server
 from ..support.launcher.compartment import Compartment, cause_of, explaining_failures
 from ..support.limits import hold_limits
+from ..support.override import override
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
 from .supervisor.quotas import remove_tree
@@ -38,11 +39,12 @@ _LEAST_FILE_SIZE = 1024 * 1024
 
 
 @attrs.frozen
-class Landlock:
+class Landlock(Backend, Adapting):
     """The wall for hosts that forbid user namespaces. It shares the host's kernel, and its paths."""
 
     name = "landlock"
 
+    @override
     def adapt(self, plan: Plan) -> Plan:
         self.check_host()
         return places.relocated(plan)
@@ -62,6 +64,7 @@ class Landlock:
         if is_privileged():
             _check_root()
 
+    @override
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         with explaining_failures(_explain):
             return _launch(plan, cleanup)

@@ -22,6 +22,7 @@ from ....linux.meter import Meter, TreeMeter
 from ....plan.host import python_environment
 from ....shared import libc, plain
 from .. import bundle
+from ..override import override
 from .slot import MOST_SLOTS, SLOT_SIZE, Slot
 
 if TYPE_CHECKING:
@@ -166,11 +167,13 @@ class WatchdogProcess(lifeline.Helper):
         for on_news in list(self._listeners.values()):
             on_news()
 
+    @override
     def stop(self) -> None:
         super().stop()
         assert self.process.stderr
         self.process.stderr.close()
 
+    @override
     def disown(self) -> None:
         super().disown()
         assert self.process.stderr
