@@ -73,10 +73,19 @@ class Worker(Job):
         return False
 
     def stop(self) -> None:
+        if self.sink and not self.finished:
+            # At the early end of its input it removes its drafts, and one that is past that finishes.
+            self.sink.close()
+            self.context.loop.call_later(self.context.setup["reply_timeout"] / 2, self._kill)
+        else:
+            self._kill()
+
+    def _kill(self) -> None:
         if not self.finished:
             processes.send(self.leader, signal.SIGKILL)
 
     def on_leader_exit(self, status: int, usage: Any) -> None:
+        self.context.loop.cancel(self._kill)
         self.finish(outcome_of(status, usage))
 
     def finish(self, outcome: Outcome) -> None:

@@ -6,16 +6,17 @@ import errno
 import os
 import stat
 
-from ..shared import frames, plain, trees
+from ..shared import drafts, fingerprints, frames, plain, trees
+from ..shared.unpacking import Unpacker
 from .restoring import Restorer
 from .saving import Saver
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Iterator
 
-    from ..shared.messages import FileAnswer, FileStatus, FileTask, WorkerOptions
+    from ..shared.messages import FileAnswer, FileStatus, FileTask, UnpackTask, WorkerOptions
 
 
 def serve(request: WorkerOptions, work: Callable[[], object]) -> int:
@@ -41,7 +42,9 @@ def carry_out(task: FileTask, began: int) -> object:
     if task["action"] == "read":
         _read(path, task["max_bytes"])
     elif task["action"] == "write":
-        _write(path, task.get("mode"))
+        _write(path, task["spare"])
+    elif task["action"] == "fill":
+        _fill(path, task["mode"], task["modified"])
     elif task["action"] == "stat":
         return _stat(path, task["follow_symlinks"])
     elif task["action"] == "list":
@@ -51,15 +54,15 @@ def carry_out(task: FileTask, began: int) -> object:
     elif task["action"] == "remove":
         _remove(path, task["recursive"])
     elif task["action"] == "pack":
-        write_all(1, trees.pack(os.path.realpath(path)))
+        _pack(path, task["hidden"], task["skipped"], task["drafts"])
     elif task["action"] == "save":
         write_all(1, Saver(path, task["skipped"], task["given"], began if task["layered"] else None).frames())
     elif task["action"] == "restore":
         return Restorer(chunks(0), task["mount_points"]).run()
     elif task["action"] == "fingerprints":
-        return trees.fingerprints(os.path.realpath(path), set(task["skipped"]))
+        return fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
     else:
-        return _unpack(path)
+        return _unpack(task)
     return None
 
 
@@ -79,17 +82,58 @@ def _read(path: str, max_bytes: int) -> None:
     write_all(1, chunks(fd))
 
 
-def _write(path: str, mode: int | None = None) -> None:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+def _content() -> Iterator[bytes]:
+    """A file's content comes as frames, since stdin also ends when the call is stopped."""
+    decoder = frames.Decoder(frames.MAX_DATA)
+    for chunk in chunks(0):
+        for kind, _, _, payload in decoder.feed(chunk):
+            if kind == frames.END:
+                return
+            yield payload
+    raise OSError(errno.ECANCELED, "The content was cut short")
+
+
+def _write(path: str, spare: str) -> None:
+    if os.path.basename(path) in ("", ".", ".."):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     try:
-        fd = trees.open_regular(path, flags)
+        # A rename would get past a file's own mode.
+        fd = trees.open_regular(path, os.O_WRONLY)
+        old = os.fstat(fd)
+        os.close(fd)
     except FileNotFoundError:
+        old = None
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        fd = trees.open_regular(path, flags)
-    write_all(fd, chunks(0))
-    if mode is not None:
-        os.fchmod(fd, mode)
+    directory, name = os.path.split(os.path.realpath(path))
+    parent, draft = trees.reach(directory), drafts.Draft(name, drafts.new_prefix())
+    try:
+        mode = old.st_mode & 0o777 if old else 0o666
+        draft.begin(parent, old, mode, spare, umask=True, keep_inode=bool(old and old.st_nlink > 1))
+        for data in _content():
+            drafts.write_all(draft.fd, data)
+        draft.seal(parent)
+        draft.publish(parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        draft.discard(parent)
+
+
+def _fill(path: str, mode: int, modified: int) -> None:
+    fd = trees.open_regular(path, os.O_WRONLY | os.O_TRUNC)
+    write_all(fd, _content())
+    os.fchmod(fd, mode)
+    os.utime(fd, ns=(modified, modified))
     os.close(fd)
+
+
+def _pack(path: str, hidden: list[str], skipped: list[str], draft_prefix: str) -> None:
+    top = os.path.realpath(path)
+    prefix = top.rstrip("/") + "/"
+    if any(prefix.startswith(f"{place}/") for place in hidden):
+        raise OSError(errno.EACCES, trees.HIDDEN, path)
+    beneath = {place[len(prefix) :] for place in hidden + skipped if place.startswith(prefix)}
+    write_all(1, trees.pack(top, beneath, draft_prefix))
 
 
 def _describe(name: str, status: os.stat_result) -> FileStatus:
@@ -133,11 +177,15 @@ def _remove(path: str, recursive: bool) -> None:
     os.rmdir(path)
 
 
-def _unpack(path: str) -> list[str]:
-    unpacker = trees.Unpacker(os.path.realpath(path), allows_link=lambda depth, target: True)
+def _unpack(task: UnpackTask) -> list[str]:
+    top, file_top = os.path.realpath(task["path"]), os.path.realpath(task["file_path"])
+    unpacker = Unpacker(top, task["spare"], file_top=file_top, is_copy=task["is_copy"])
     try:
         for chunk in chunks(0):
             unpacker.feed(chunk)
+        if not unpacker.complete:
+            raise OSError(errno.ECANCELED, "The tree was cut short")
+        unpacker.finish()
     finally:
         unpacker.close()
     return unpacker.left_out

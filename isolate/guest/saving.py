@@ -85,7 +85,7 @@ class Saver:
         changed = not self._is_as_given(path, "directory", status) if path in self._given else is_recent
         if changed and path != "/":
             yield _record(path, "directory", status)
-        with _Opened(parent, name, status, stat.S_IRUSR | stat.S_IXUSR):
+        with trees.Opened(parent, name, status, stat.S_IRUSR | stat.S_IXUSR):
             fd = trees.open_to_list(name, parent)
             try:
                 names = sorted(os.listdir(fd))
@@ -110,7 +110,7 @@ class Saver:
         elif status.st_nlink > 1 and identity in self._first_names:
             yield _record(path, "hardlink", status, target=self._first_names[identity])
         else:
-            with _Opened(parent, name, status, stat.S_IRUSR):
+            with trees.Opened(parent, name, status, stat.S_IRUSR):
                 fd = trees.open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
             try:
                 size = os.fstat(fd).st_size
@@ -121,23 +121,6 @@ class Saver:
                     yield from _content(fd, size)
             finally:
                 os.close(fd)
-
-
-class _Opened:
-    """Meanwhile the owner has the `rights` to a file, which it may have denied itself."""
-
-    def __init__(self, parent: int, name: str, status: os.stat_result, rights: int) -> None:
-        self._parent, self._name, self._rights = parent, name, rights
-        self._mode = stat.S_IMODE(status.st_mode)
-        self._is_shut = bool(~self._mode & rights and os.geteuid() and status.st_uid == os.geteuid())
-
-    def __enter__(self) -> None:
-        if self._is_shut:
-            os.chmod(self._name, self._mode | self._rights, dir_fd=self._parent)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._is_shut:
-            os.chmod(self._name, self._mode, dir_fd=self._parent)
 
 
 def _record(path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:

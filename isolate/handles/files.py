@@ -8,26 +8,28 @@ import io
 import math
 import os
 import posixpath
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import IO, Any, Literal
 
 import attrs
 
 from ..plan import Plan
+from ..plan.layout import is_within
 from ..policy import values
 from ..policy.mount import StrPath
-from ..session.calls.exchange import Feed, Reader
+from ..session.calls.exchange import Reader
 from ..session.drivers.methods import awaitable, blocking
 from ..session.drivers.steps import Op
 from ..session.files import transfer
 from ..session.ops.arguments import guest_user
 from ..session.session import Session
-from ..shared import Violation, trees
+from ..shared import Violation, frames, trees
 from ..shared.messages import FileStatus, FileTask, checked
 from ..shared.plain import field
 
 User = str | int | None
 
-_WRITING = ("write", "mkdir", "remove")
+_WRITING = ("mkdir", "remove")
 
 
 @attrs.frozen
@@ -68,6 +70,26 @@ def _entry_info(record: Any) -> FileInfo:
     return info
 
 
+def _pieces(file: IO[bytes]) -> Iterator[bytes]:
+    while (piece := file.read(frames.MAX_DATA)) != b"":
+        if not isinstance(piece, bytes | bytearray):
+            raise TypeError(f"read() gave {type(piece).__name__}. Give a blocking file, opened with 'rb'")
+        yield piece
+
+
+def _content(data: bytes | IO[bytes]) -> bytes | Iterator[bytes]:
+    try:
+        return data if type(data) is bytes else memoryview(data).tobytes()  # type: ignore[arg-type]
+    except TypeError:
+        if isinstance(data, io.TextIOBase) or not hasattr(data, "read"):
+            raise TypeError(f"Give bytes, or a file opened with 'rb', not {type(data).__name__}") from None
+        return _pieces(data)  # type: ignore[arg-type]
+
+
+def _names_directory(path: StrPath) -> bool:
+    return os.path.basename(path) in ("", ".", "..")
+
+
 class FileOperations:
     """Paths are relative to the workdir. `user` needs `allow_root`. Failures are built-in `OSError`s."""
 
@@ -100,13 +122,13 @@ class FileOperations:
         """A regular file's text, with its line ends as they are."""
         return (yield from self.read_bytes(path, max_bytes=max_bytes, user=user)).decode(encoding)
 
-    def write_bytes(self, path: StrPath, data: bytes, *, user: User = None) -> Op[None]:
-        """Write a regular file, making its directories if need be."""
-        yield from self._request(
-            {"action": "write", "path": self._absolute(path)},
-            user,
-            feed=Feed.of(data if type(data) is bytes else memoryview(data).tobytes()),
-        )
+    def write_bytes(self, path: StrPath, data: bytes | IO[bytes], *, user: User = None) -> Op[None]:
+        """Write a regular file whole or not at all, making its directories. A file object is streamed."""
+        inside, content, name = self._absolute(path), _content(data), guest_user(self._plan.policy, user)
+        running = yield from self._session.running()
+        self._check_shown(inside)
+        yield from transfer.write(running, inside, content, name)
+        yield from running.after_call()
 
     def write_text(self, path: StrPath, text: str, *, encoding: str = "utf-8", user: User = None) -> Op[None]:
         """Write text with its line ends as they are, making the file's directories if need be."""
@@ -152,13 +174,28 @@ class FileOperations:
             {"action": "remove", "path": self._absolute(path), "recursive": recursive}, user
         )
 
-    def upload(self, source: StrPath, target: StrPath | None = None, *, user: User = None) -> Op[None]:
-        """Copy a host file or tree to `target` (default: its name, in the workdir). Links stay links."""
+    def upload(
+        self, source: StrPath | IO[bytes], target: StrPath | None = None, *, user: User = None
+    ) -> Op[None]:
+        """Copy a host file, tree or file object to `target` (default: its name, in the workdir).
+
+        Links stay links. A file goes into a `target` that ends with a slash.
+        """
+        is_path = isinstance(source, str | os.PathLike)
+        called = source if is_path else getattr(source, "name", None)
+        own_name = os.path.basename(os.path.abspath(called)) if isinstance(called, str | os.PathLike) else ""
+        needs_name = target is None or _names_directory(target)
+        if needs_name and not own_name and not is_path:
+            raise TypeError(f"This {type(source).__name__} has no name, so give a file's path as `target`")
+        inside = self._absolute(own_name if target is None else target)
+        as_file = posixpath.join(inside, own_name) if needs_name and target is not None else inside
+        if not isinstance(source, str | os.PathLike):
+            yield from self.write_bytes(as_file, source, user=user)
+            return
         origin = transfer.resolve_on_host(self._plan, os.path.abspath(source))
         os.stat(origin)
-        inside = self._absolute(os.path.basename(os.path.abspath(source)) if target is None else target)
         running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.upload(running, origin, inside, user=name)
+        left_out = yield from transfer.upload(running, origin, inside, file_target=as_file, user=name)
         yield from running.after_call()
         transfer.warn_left_out(left_out, origin, "special files")
 
@@ -167,15 +204,22 @@ class FileOperations:
     ) -> Op[None]:
         """Copy a guest file or tree to the host path `target`, up to `max_bytes` (default: `limits.disk`).
 
-        Set-id bits are dropped. Special files, and links out of the tree, are left out with a warning.
+        If it fails, nothing has changed. A file goes into a `target` that ends with a slash. Set-id bits are
+        dropped. Special files, and links out of the tree, are left out with a warning.
         """
-        inside, outside = (
-            self._absolute(source),
-            transfer.resolve_on_host(self._plan, os.path.abspath(target)),
-        )
+        inside = self._absolute(source)
+        outside = as_file = transfer.resolve_on_host(self._plan, os.path.abspath(target))
+        if _names_directory(target) and not _names_directory(inside):
+            as_file = os.path.join(outside, posixpath.basename(inside))
+            if os.path.islink(as_file) and (yield from self.stat(source, user=user)).is_file:
+                as_file = transfer.resolve_on_host(self._plan, as_file)
         running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.download(running, inside, outside, self._limit(max_bytes), name)
-        transfer.warn_left_out(left_out, inside, "special files or links that lead outside")
+        yield from transfer.download(running, inside, outside, as_file, self._limit(max_bytes), name)
+
+    def _check_shown(self, path: str) -> None:
+        """Only for the sake of the message: by any other path too, the guest finds nothing to open."""
+        if any(is_within(posixpath.normpath(path), hidden) for hidden in transfer.hidden_paths(self._plan)):
+            raise OSError(errno.EACCES, trees.HIDDEN, path)
 
     def _limit(self, max_bytes: int | None) -> int:
         if max_bytes is None:
@@ -193,12 +237,13 @@ class FileOperations:
         task: FileTask,
         user: User,
         *,
-        feed: Feed | None = None,
         reader: Reader | None = None,
     ) -> Op[Any]:
         name = guest_user(self._plan.policy, user)
         running = yield from self._session.running()
-        answer = yield from transfer.request(running, task, user=name, feed=feed, reader=reader)
+        if task["action"] == "read":
+            self._check_shown(task["path"])
+        answer = yield from transfer.request(running, task, user=name, reader=reader)
         if task["action"] in _WRITING:
             yield from running.after_call()
         return answer

@@ -11,7 +11,13 @@ from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
-from ..errors import SandboxClosedError, UnsupportedError, WeakerIsolationWarning, explaining_shortage
+from ..errors import (
+    SandboxClosedError,
+    UnsupportedError,
+    WeakerIsolationWarning,
+    explaining_shortage,
+    printable,
+)
 from ..host import caller
 from ..plan import Plan
 from ..policy import Policy
@@ -51,15 +57,13 @@ class Session:
     ) -> None:
         self.backend = backend
         self.policy = policy
-        self.plan = Plan.of(secrets.token_hex(8), policy, image, preload)
+        self.plan = self._planned(secrets.token_hex(8), image, preload)
         self.installs = 0
         self.installing = OpLock()
-        if isinstance(backend, Adapting):
-            self.plan = backend.adapt(self.plan)
         self.toolbox: Toolbox | None = None
         self.mirror: Mirror | None = None
         self._running: RunningSandbox | None = None
-        self.tracker = ChangeTracker(self.plan)
+        self.tracker = ChangeTracker()
         self._closed = False
         self._starting = threading.Lock()
         self._owner: int | None = None
@@ -125,6 +129,8 @@ class Session:
                 raise SandboxClosedError("The sandbox is closed.")
             if self._running is None:
                 with explaining_shortage(), ExitStack() as cleanup:
+                    if self.policy.mounts and not self.source:
+                        self._search_mounts()
                     restoration = self._open_snapshot(cleanup)
                     source, self.source = self.source, None
                     if source:
@@ -141,6 +147,16 @@ class Session:
                 self._finalizer = weakref.finalize(self, _on_collected, running, self.plan.id)
                 self._finalizer.atexit = False
             return self._running
+
+    def _planned(self, id: str, image: str | None, preload: tuple[str, ...]) -> Plan:
+        plan = Plan.of(id, self.policy, image, preload)
+        return self.backend.adapt(plan) if isinstance(self.backend, Adapting) else plan
+
+    def _search_mounts(self) -> None:
+        self.plan = self._planned(self.plan.id, self.plan.image, self.plan.preload)
+        for grant in self.plan.grants:
+            for doubt in grant.doubts:
+                caller.warn(printable(doubt))
 
     def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
         if self.restore is None:
@@ -161,6 +177,11 @@ class Session:
         if source:
             self._inherit_from(running, source)
             return
+        if running.plan.reaches_host:
+            from .files.locks import warn_of_databases
+
+            is_live = running.guest.wall.kernel == "shared" and not self.mirror
+            warn_of_databases(running.plan, shares_locks=is_live)
         if self.mirror:
             self.mirror.fill()
         run_blocking(copy_in(running, restoration.replaced if restoration else ()))

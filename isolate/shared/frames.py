@@ -26,7 +26,7 @@ _HEADER = struct.Struct("!BBII")
 _HEADER_SIZE = _HEADER.size
 
 
-def pack(kind: int, channel: int = 0, lane: int = 0, payload: bytes | bytearray = b"") -> bytes:
+def pack(kind: int, channel: int = 0, lane: int = 0, payload: bytes | bytearray | memoryview = b"") -> bytes:
     return _HEADER.pack(kind, lane, channel, len(payload)) + payload
 
 

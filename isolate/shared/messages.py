@@ -273,7 +273,7 @@ class _Task(TypedDict):
 
 
 class PathTask(_Task):
-    action: Literal["list", "pack", "unpack"]
+    action: Literal["list"]
 
 
 class ReadTask(_Task):
@@ -282,8 +282,36 @@ class ReadTask(_Task):
 
 
 class WriteTask(_Task):
+    """`spare` is a directory for a draft that cannot lie beside its file."""
+
     action: Literal["write"]
-    mode: NotRequired[int]
+    spare: str
+
+
+class FillTask(_Task):
+    """Give a "copy" of one file its first content."""
+
+    action: Literal["fill"]
+    mode: int
+    modified: int
+
+
+class PackTask(_Task):
+    """`hidden` and `skipped` are left out, as are the host's own files, whose names start with `drafts`."""
+
+    action: Literal["pack"]
+    hidden: list[str]
+    skipped: list[str]
+    drafts: str
+
+
+class UnpackTask(_Task):
+    """A tree goes to `path`, and one file to `file_path`."""
+
+    action: Literal["unpack"]
+    file_path: str
+    spare: str
+    is_copy: bool
 
 
 class StatTask(_Task):
@@ -329,6 +357,9 @@ FileTask = (
     PathTask
     | ReadTask
     | WriteTask
+    | FillTask
+    | PackTask
+    | UnpackTask
     | StatTask
     | MkdirTask
     | RemoveTask
@@ -372,13 +403,17 @@ class FileStatus(TypedDict):
 
 
 class TreeEntry(TypedDict):
-    """Comes before each member of a tree that is packed. `names` lead to it from the top."""
+    """Comes before each member of a tree that is packed. `names` lead to it from the top.
+
+    Hard links to one file have the same `group`. Any other member has 0.
+    """
 
     names: tuple[str, ...]
     kind: str
     mode: int
     modified: int
     target: str
+    group: int
 
 
 class SavedFile(TypedDict):

@@ -11,7 +11,7 @@ import os
 import stat
 import time
 
-from . import Violation, frames, plain, trees
+from . import Violation, drafts, frames, plain, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -210,7 +210,8 @@ class Receiver:
         directories: Those that may be written in, besides the ones that arrive. Being able to enter one is
             no proof: on a file system that ignores case, it could be a protected one under another spelling.
         stranger: When root receives, the owner of new files that the sender's own user did not make.
-        on_host: Whether to write drafts without a name, so that a killed caller leaves none.
+        spare: On the host, a directory for the draft of a mount of one file. Drafts then have no name, so
+            that a killed caller leaves none.
     """
 
     def __init__(
@@ -221,7 +222,7 @@ class Receiver:
         max_bytes: int,
         stranger: int | None = None,
         *,
-        on_host: bool = False,
+        spare: str | None = None,
     ) -> None:
         self.done: dict[str, tuple[Stamp, Stamp]] = {}  # the sender's stamp, and ours
         self.failures: dict[str, str] = {}
@@ -231,12 +232,12 @@ class Receiver:
         self._room = max_bytes
         self._stranger = stranger
         self._decoder = frames.Decoder(frames.MAX_DATA)
-        self._draft = f".isolate-{os.urandom(8).hex()}"
+        self._draft = drafts.new_prefix()
         self._entry: MirroredFile | None = None
         self._left = 0
         self._file = -1
         self._has_draft = self._is_unnamed = False
-        self._on_host = on_host
+        self._spare = spare
 
     def feed(self, data: bytes) -> None:
         for kind, _, _, payload in self._decoder.feed(data):
@@ -299,13 +300,33 @@ class Receiver:
         elif kind == "link":
             os.symlink(self._entry["target"], self._draft, dir_fd=parent)
             self._has_draft = True
-        elif before and not path:
-            self._file = _open_in_place(parent, name)
-        elif self._on_host and (unnamed := trees.open_unnamed(0o600, parent)) >= 0:
-            self._file, self._is_unnamed = unnamed, True
         else:
-            self._file = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+            self._begin_file(parent)
+
+    @property
+    def _is_in_place(self) -> bool:
+        """A mount of one file is a mount point, which can be written but not replaced."""
+        return self._expected is not None and not self._path
+
+    def _begin_file(self, parent: int) -> None:
+        if self._spare:
+            self._file = drafts.open_unnamed(0o600, parent)
+            if self._file < 0 and self._is_in_place:
+                self._file = drafts.open_unnamed(0o600, None, self._spare)
+        self._is_unnamed = self._file >= 0
+        if not self._is_unnamed:
+            self._file = os.open(self._draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             self._has_draft = True
+
+    def _overwrite(self, parent: int, name: str) -> None:
+        """From here on `_file` is the mount's own, and no draft."""
+        self._replica.expect(self._path, self._expected)
+        file = _open_in_place(parent, name)
+        try:
+            drafts.overwrite(file, self._file)
+        finally:
+            self._drop_draft()
+            self._file = file
 
     def _owner_for(self, before: os.stat_result | None, by_stranger: bool) -> tuple[int, int] | None:
         if os.geteuid():
@@ -316,13 +337,14 @@ class Receiver:
         return model.st_uid, model.st_gid
 
     def _write(self, data: bytes) -> None:
-        while data:
-            data = data[os.write(self._file, data) :]
+        drafts.write_all(self._file, data)
 
     def _finish(self) -> None:
         assert self._entry
         kind, mode, _, modified, _, _ = self._stamp
         parent, name = self._replica.locate(self._path)
+        if kind == "file" and self._is_in_place:
+            self._overwrite(parent, name)
         if kind == "link":
             if self._owner:
                 os.chown(self._draft, *self._owner, dir_fd=parent, follow_symlinks=False)
@@ -337,7 +359,7 @@ class Receiver:
         if kind == "file":
             os.utime(self._file, ns=(time.time_ns(), max(-(2**63), min(modified, 2**63 - 1))))
         if self._is_unnamed:
-            trees.give_name(self._file, self._draft, parent)
+            drafts.give_name(self._file, self._draft, parent)
             self._has_draft = True
         if self._has_draft:
             self._replica.expect(self._path, self._expected)
@@ -362,12 +384,11 @@ class Receiver:
 
 
 def _open_in_place(parent: int, name: str) -> int:
-    """A mount of one file is a mount point, which can be written but not replaced."""
     fd = trees.open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
     try:
         mode = os.fstat(fd).st_mode
         if mode & 0o6200 != 0o200:
             os.fchmod(fd, mode & 0o777 | 0o200)
-        return os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_TRUNC)
+        return os.open(f"/proc/self/fd/{fd}", os.O_WRONLY)
     finally:
         os.close(fd)

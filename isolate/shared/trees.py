@@ -2,7 +2,7 @@
 
 So both directions go by directory descriptor and follow no link, not even on the way to the top, which
 is an absolute path. An entry is a MESSAGE frame, parents first; a file's content follows as DATA frames
-and an END. A CLOSE frame ends the tree.
+and an END. A CLOSE frame ends the tree. `unpacking` writes it out again.
 """
 
 from __future__ import annotations
@@ -11,16 +11,19 @@ import errno
 import os
 import stat
 
-from . import Violation, frames, plain
+from . import frames, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Generator, Iterator
-    from typing import Any, Literal
+    from collections.abc import Container, Generator, Iterator
+    from typing import Literal
 
     from .messages import TreeEntry
 
 MAX_DEPTH = 200
+HIDDEN = "Hidden by the `exclude` of its mount"
+# All that an excluded file of a live mount holds. As a comment, it leaves most settings files readable.
+HIDDEN_NOTICE = "# This file is hidden from the sandbox by the `exclude` of its mount.\n"
 
 _KINDS: dict[int, Literal["file", "directory", "link"]] = {
     stat.S_IFREG: "file",
@@ -33,13 +36,13 @@ def kind_of(status: os.stat_result) -> Literal["file", "directory", "link", "oth
     return _KINDS.get(stat.S_IFMT(status.st_mode), "other")
 
 
-def _enter(name: str, parent: int | None) -> int:
+def enter(name: str, parent: int | None) -> int:
     """A descriptor to look up names in. Without O_PATH, gVisor follows a link here despite O_NOFOLLOW."""
     return os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
 
 
 def open_to_list(name: str, parent: int) -> int:
-    directory = _enter(name, parent)
+    directory = enter(name, parent)
     try:
         return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
     except OSError as error:
@@ -50,16 +53,16 @@ def open_to_list(name: str, parent: int) -> int:
 
 def reach(directory: str, *, create: bool = False) -> int:
     """A descriptor to look up names in, for an absolute path with no link in it."""
-    fd = _enter("/", None)
+    fd = enter("/", None)
     try:
         for name in filter(None, directory.split("/")):
             try:
-                child = _enter(name, fd)
+                child = enter(name, fd)
             except FileNotFoundError:
                 if not create:
                     raise
                 _make_directory(name, 0o777, fd)
-                child = _enter(name, fd)
+                child = enter(name, fd)
             os.close(fd)
             fd = child
     except OSError as error:
@@ -117,27 +120,21 @@ def walk(
                 ) from None
 
 
-def fingerprints(top: str, skipped: Container[str] = ()) -> dict[str, tuple[int, ...]]:
-    """Each file and link beneath `top`, with what shows a change to it. The key "" is `top` itself."""
+class Opened:
+    """Meanwhile the owner has the `rights` to a file, which it may have denied itself. Only for the guest."""
 
-    def fingerprint(status: os.stat_result) -> tuple[int, ...]:
-        return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def __init__(self, parent: int, name: str, status: os.stat_result, rights: int) -> None:
+        self._parent, self._name, self._rights = parent, name, rights
+        self._mode = stat.S_IMODE(status.st_mode)
+        self._is_shut = bool(~self._mode & rights and os.geteuid() and status.st_uid == os.geteuid())
 
-    try:
-        fd = open_top(top)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL):
-            return {}
-        raise
-    try:
-        if kind_of(os.fstat(fd)) == "file":
-            return {"": fingerprint(os.fstat(fd))}
-        entries = walk(fd, skipped, lenient=True)
-        return {
-            "/".join(n): fingerprint(status) for _, n, status in entries if kind_of(status) != "directory"
-        }
-    finally:
-        os.close(fd)
+    def __enter__(self) -> None:
+        if self._is_shut:
+            os.chmod(self._name, self._mode | self._rights, dir_fd=self._parent)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_shut:
+            os.chmod(self._name, self._mode, dir_fd=self._parent)
 
 
 def open_regular(path: str, flags: int, directory: int | None = None) -> int:
@@ -157,15 +154,22 @@ def open_regular(path: str, flags: int, directory: int | None = None) -> int:
     raise OSError(errno.EINVAL, "Not a regular file", path)
 
 
-def pack(top: str, skipped: Container[str] = ()) -> Generator[bytes, None, None]:
-    """The frames for the file or tree at `top`."""
+def is_notice(fd: int, status: os.stat_result) -> bool:
+    """Whether it stands in for a hidden file, perhaps moved or copied. It must never replace the real one."""
+    return status.st_size == len(HIDDEN_NOTICE) and os.pread(fd, status.st_size, 0) == HIDDEN_NOTICE.encode()
+
+
+def pack(top: str, skipped: Container[str] = (), drafts: str = "/") -> Generator[bytes, None, None]:
+    """The frames for the file or tree at `top`. `drafts` begins the names of the receiver's own files."""
     fd = open_top(top)
     status = os.fstat(fd)
     if stat.S_ISDIR(status.st_mode):
         try:
             yield _entry((), status)
+            groups: dict[tuple[int, int], int] = {}
             for parent, names, status in walk(fd, skipped):
-                yield from _pack_member(parent, names, status)
+                if not names[-1].startswith(drafts):
+                    yield from _pack_member(parent, names, status, groups)
         finally:
             os.close(fd)
     else:
@@ -173,20 +177,28 @@ def pack(top: str, skipped: Container[str] = ()) -> Generator[bytes, None, None]
     yield frames.pack(frames.CLOSE)
 
 
-def _pack_member(parent: int, names: tuple[str, ...], status: os.stat_result) -> Iterator[bytes]:
+def _pack_member(
+    parent: int, names: tuple[str, ...], status: os.stat_result, groups: dict[tuple[int, int], int]
+) -> Iterator[bytes]:
     kind = kind_of(status)
     try:
         if kind == "file":
-            yield from _pack_file(open_regular(names[-1], os.O_RDONLY | os.O_NOFOLLOW, parent), names, status)
+            identity = status.st_dev, status.st_ino
+            group = groups.setdefault(identity, len(groups) + 1) if status.st_nlink > 1 else 0
+            fd = open_regular(names[-1], os.O_RDONLY | os.O_NOFOLLOW, parent)
+            if is_notice(fd, status):
+                os.close(fd)
+            else:
+                yield from _pack_file(fd, names, status, group)
         else:
             yield _entry(names, status, os.readlink(names[-1], dir_fd=parent) if kind == "link" else "")
     except OSError as error:
         raise OSError(error.errno, error.strerror, "/".join(names)) from None
 
 
-def _pack_file(fd: int, names: tuple[str, ...], status: os.stat_result) -> Iterator[bytes]:
+def _pack_file(fd: int, names: tuple[str, ...], status: os.stat_result, group: int = 0) -> Iterator[bytes]:
     try:
-        yield _entry(names, status)
+        yield _entry(names, status, group=group)
         for chunk in iter(lambda: os.read(fd, frames.MAX_DATA), b""):
             yield frames.pack(frames.DATA, payload=chunk)
         yield frames.pack(frames.END)
@@ -194,169 +206,16 @@ def _pack_file(fd: int, names: tuple[str, ...], status: os.stat_result) -> Itera
         os.close(fd)
 
 
-def _entry(names: tuple[str, ...], status: os.stat_result, target: str = "") -> bytes:
+def _entry(names: tuple[str, ...], status: os.stat_result, target: str = "", group: int = 0) -> bytes:
     entry: TreeEntry = {
         "names": names,
         "kind": kind_of(status),
         "mode": status.st_mode,
         "modified": status.st_mtime_ns,
         "target": target,
+        "group": group,
     }
     return frames.pack(frames.MESSAGE, payload=plain.encode(entry))
-
-
-def _checked_entry(record: dict[str, Any]) -> TreeEntry:
-    return {
-        "names": plain.field(record, "names", tuple),
-        "kind": plain.field(record, "kind", str),
-        "mode": plain.field(record, "mode", int),
-        "modified": plain.field(record, "modified", int),
-        "target": plain.field(record, "target", str),
-    }
-
-
-def open_unnamed(mode: int, parent: int) -> int:
-    """A file that vanishes if its writer is killed, until `give_name`. It is -1 where there is none."""
-    try:
-        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=parent)
-    except OSError:
-        pass
-    return -1
-
-
-def give_name(file: int, name: str, parent: int) -> None:
-    os.link(f"/proc/self/fd/{file}", name, dst_dir_fd=parent)
-
-
-class Unpacker:
-    """Writes a packed tree to `top`, merging it with what is there. Each file appears whole or not at all.
-
-    Special files, and links that `allows_link` refuses, are left out and named in `left_out`.
-    """
-
-    def __init__(
-        self,
-        top: str,
-        allows_link: Callable[[int, str], bool],
-        max_entries: int = 2**63,
-        max_bytes: int = 2**63,
-        *,
-        on_host: bool = False,
-    ) -> None:
-        self._on_host = on_host
-        self._is_named = False
-        self.complete = False
-        self.left_out: list[str] = []
-        self._top = top
-        self._allows_link = allows_link
-        self._entries_left = max_entries
-        self._bytes_left = max_bytes
-        self._decoder = frames.Decoder(frames.MAX_DATA)
-        self._started = False
-        self._directories: list[int] = []
-        self._names: tuple[str, ...] = ()
-        self._draft_name = f".isolate-{os.urandom(8).hex()}"
-        self._file = -1
-        self._file_name = ""
-        self._modified = 0
-
-    def feed(self, data: bytes) -> None:
-        for kind, _, _, payload in self._decoder.feed(data):
-            if self.complete or (kind in (frames.DATA, frames.END)) != (self._file >= 0):
-                raise Violation("a tree's frames are out of order")
-            if kind == frames.DATA:
-                self._bytes_left -= len(payload)
-                if self._bytes_left < 0:
-                    raise OSError(errno.EFBIG, "Larger than max_bytes", self._top)
-                while payload:
-                    payload = payload[os.write(self._file, payload) :]
-            elif kind == frames.END:
-                os.utime(self._file, ns=(self._modified, self._modified))
-                if not self._is_named:
-                    give_name(self._file, self._draft_name, self._directories[-1])
-                    self._is_named = True
-                self._publish(self._file_name)
-                os.close(self._file)
-                self._file = -1
-            elif kind == frames.MESSAGE:
-                self._add(_checked_entry(plain.decode_record(payload)))
-            elif kind == frames.CLOSE and self._started:
-                self.complete = True
-            else:
-                raise Violation("a tree's frames are out of order")
-
-    def close(self) -> None:
-        if self._file >= 0:
-            os.close(self._file)
-            if self._is_named:
-                os.unlink(self._draft_name, dir_fd=self._directories[-1])
-            self._file = -1
-        while self._directories:
-            os.close(self._directories.pop())
-
-    def _add(self, entry: TreeEntry) -> None:
-        names, kind = entry["names"], entry["kind"]
-        mode = entry["mode"] & 0o777
-        self._modified = max(-(2**63), min(entry["modified"], 2**63 - 1))
-        self._entries_left -= 1
-        if self._entries_left < 0:
-            raise OSError(errno.EFBIG, "The tree has too many entries", self._top)
-        if not self._started:
-            self._started = True
-            self._add_top(names, kind, mode)
-            return
-        self._enter_parent(names)
-        name, target = names[-1], entry["target"]
-        if kind == "directory":
-            _make_directory(name, mode | 0o700, self._directories[-1])
-            self._directories.append(_enter(name, self._directories[-1]))
-            self._names = names
-        elif kind == "file":
-            self._begin_file(name, mode)
-        elif kind == "link" and is_path(target) and self._allows_link(len(names) - 1, target):
-            os.symlink(target, self._draft_name, dir_fd=self._directories[-1])
-            try:
-                self._publish(name)
-            except OSError:
-                os.unlink(self._draft_name, dir_fd=self._directories[-1])
-                raise
-        elif len(self.left_out) < 100:
-            self.left_out.append("/".join(names))
-
-    def _add_top(self, names: tuple[str, ...], kind: str, mode: int) -> None:
-        if names or kind not in ("file", "directory"):
-            raise Violation("a tree does not begin with its top")
-        directory, name = (self._top, "") if kind == "directory" else os.path.split(self._top)
-        self._directories.append(reach(directory, create=True))
-        if kind == "file":
-            self._begin_file(name, mode)
-            self._entries_left = 0  # its directory is not part of the destination
-
-    def _enter_parent(self, names: tuple[Any, ...]) -> None:
-        name = names[-1] if 0 < len(names) <= MAX_DEPTH else None
-        if type(name) is not str or not is_name(name):
-            raise Violation("a tree names an entry outside itself")
-        if names[:-1] != self._names[: len(names) - 1]:
-            raise Violation("a tree names an entry before its directory")
-        self._names = names[:-1]
-        while len(self._directories) > len(names):
-            os.close(self._directories.pop())
-
-    def _begin_file(self, name: str, mode: int) -> None:
-        self._file = open_unnamed(mode, self._directories[-1]) if self._on_host else -1
-        self._is_named = self._file < 0
-        if self._is_named:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            self._file = os.open(self._draft_name, flags, mode, dir_fd=self._directories[-1])
-        self._file_name = name
-
-    def _publish(self, name: str) -> None:
-        parent = self._directories[-1]
-        try:
-            os.rename(self._draft_name, name, src_dir_fd=parent, dst_dir_fd=parent)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, name) from None
 
 
 def is_name(text: str) -> bool:

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.session.files.transfer import _stays_inside
-from isolate.shared import Violation, frames, plain, trees
+from isolate.shared import Violation, fingerprints, frames, plain, trees
+from isolate.shared.unpacking import Unpacker
 from tests import census
 from tests.host import contents, plant
 
@@ -31,9 +31,10 @@ TOP = entry("directory")
 
 
 def unpack(top, *chunks, **caps):
-    with contextlib.closing(trees.Unpacker(str(top), _stays_inside, **caps)) as unpacker:
+    with contextlib.closing(Unpacker(str(top), tempfile.gettempdir(), on_host=True, **caps)) as unpacker:
         for chunk in chunks:
             unpacker.feed(chunk)
+        unpacker.finish()
     return unpacker
 
 
@@ -87,7 +88,7 @@ def test_a_malformed_stream_is_a_violation(out, stream):
 def test_a_single_file_cannot_bring_siblings(out):
     with pytest.raises(OSError, match="too many entries"):
         unpack(out / "file", file() + file("sibling"))
-    assert contents(out) == {"file": "guest"}
+    assert contents(out) == {}
 
 
 def test_devices_outward_links_and_set_id_bits_are_dropped(out):
@@ -112,14 +113,14 @@ def test_links_that_are_already_there_are_not_written_through(out):
             unpack(top, stream)
     with pytest.raises(NotADirectoryError):
         list(trees.pack(str(out / "directory/file")))
-    assert trees.fingerprints(str(out / "directory")) == {}
+    assert fingerprints.survey(str(out / "directory")) == {}
 
 
 @pytest.mark.parametrize("caps", [{"max_bytes": 9}, {"max_entries": 2}])
 def test_caps(out, caps):
     with pytest.raises(OSError, match=f"Errno {errno.EFBIG}"):
         unpack(out, TOP, file("a"), file("b"), **caps)
-    assert os.listdir(out) == ["a"]
+    assert os.listdir(out) == []
 
 
 _NAMES = st.lists(st.sampled_from("ab"), min_size=1, max_size=2)

@@ -30,10 +30,10 @@ from isolate.plan.plan import Plan
 from isolate.policy import addresses, values
 from isolate.policy.rules import Rule
 from isolate.session.calls import results
-from isolate.session.files import transfer
 from isolate.session.files.saving import Recorder
-from isolate.shared import Violation, frames, plain, trees
+from isolate.shared import Violation, frames, plain
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
+from isolate.shared.unpacking import Unpacker
 from isolate.snapshots import archive
 from isolate.snapshots.archive import Member
 from tests.hostile.agent import CLOSE, CONTENT, END, OUTCOME, entry, message, saved
@@ -144,9 +144,11 @@ def markup(data):
 )
 def download(data):
     with beside_a_canary() as top:
-        unpacker = trees.Unpacker(top, transfer._stays_inside, 100, 1000)
+        unpacker = Unpacker(top, os.path.dirname(top), on_host=True, max_entries=100, max_bytes=1000)
         with contextlib.suppress(Violation, OSError), contextlib.closing(unpacker):
             unpacker.feed(data)
+            if unpacker.complete:
+                unpacker.finish()
         for path in Path(top).rglob("*") if os.path.isdir(top) else ():
             assert Path(os.path.realpath(path)).is_relative_to(top)
             assert not path.lstat().st_mode & 0o6000

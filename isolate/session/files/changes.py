@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import errno
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from ...plan.layout import Bind, Scratch
-from ...shared import Violation, trees
+from ...shared import Violation, fingerprints, trees
 from ..drivers.steps import Op, offload
 from . import transfer
 
 if TYPE_CHECKING:
-    from ...plan import Plan
     from ..running import RunningSandbox
 
 
@@ -33,21 +33,40 @@ def _stays_beneath(name: str) -> bool:
     return not name or (trees.is_path(name) and {"", ".", ".."}.isdisjoint(name.split("/")))
 
 
+def _unseen(survey: dict[str, Any]) -> dict[str, tuple[object, ...]]:
+    marked = (fingerprints.UNSEEN,)
+    return {path: value for path, value in survey.items() if type(value) is tuple and value[:1] == marked}
+
+
+def _check_seen(before: dict[str, tuple[object, ...]], now: dict[str, tuple[object, ...]]) -> None:
+    """Raise for a directory whose files cannot be compared, unless nothing in it can have changed."""
+    for path in sorted(before.keys() | now.keys()):
+        why = (now.get(path) or before[path])[1:]
+        if len(why) > 1 and before.get(path) == now.get(path):
+            continue
+        if why == (errno.ENAMETOOLONG,):
+            code, cause = errno.ENAMETOOLONG, f"is nested {trees.MAX_DEPTH} deep. Move it"
+        elif path in now:
+            code, cause = errno.EACCES, "cannot be read. Make it readable"
+        else:
+            code, cause = errno.EACCES, "could not be read at the start. Make it readable first"
+        raise OSError(code, f"The changes are not known, since a directory {cause}, or `exclude` it", path)
+
+
 class ChangeTracker:
     """Compares each file's mode, size and times with those at the start. No content is read."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
+    def __init__(self) -> None:
         self._at_start: dict[str, object] = {}
 
     def begin(self, running: RunningSandbox, *, restored: bool = False) -> Op[None]:
         # A workdir of the sandbox's own starts empty, so most starts have nothing to look at.
-        if self._plan.grants or self._plan.image or restored:
+        if running.plan.grants or running.plan.image or restored:
             self._at_start = yield from self._survey(running, at_start=not restored)
 
     def changes(self, running: RunningSandbox) -> Op[Changes]:
         before, now = self._at_start, (yield from self._survey(running, at_start=False))
+        _check_seen(_unseen(before), _unseen(now))
         return Changes(
             added=sorted(now.keys() - before.keys()),
             changed=sorted(path for path in now.keys() & before.keys() if now[path] != before[path]),
@@ -55,19 +74,21 @@ class ChangeTracker:
         )
 
     def _survey(self, running: RunningSandbox, *, at_start: bool) -> Op[dict[str, object]]:
-        plan, workdir = running.plan, self._plan.policy.workdir
+        plan, workdir = running.plan, running.plan.policy.workdir
         inner = (f"{workdir}/{path}" for path in plan.mounts_beneath(workdir))
+        copies = (mount.target for mount in plan.policy.mounts if mount.mode == "copy")
+        user = "0" if plan.policy.allow_root else None
         found: dict[str, object] = {}
-        for top in dict.fromkeys([workdir, *inner, *self._copies]):
+        for top in dict.fromkeys([workdir, *inner, *copies]):
             mount, skipped = plan.layout.mount_at(top), plan.mounts_beneath(top)
             files: object = {}
             if isinstance(mount, Bind):
                 if mount.writable:  # read on the host, which is quicker and cannot be lied to
                     source = mount.source + top[len(mount.path) :]
-                    files = yield from offload(lambda: trees.fingerprints(source, skipped))  # noqa: B023
+                    files = yield from offload(lambda: fingerprints.survey(source, set(skipped)))  # noqa: B023
             elif isinstance(mount, Scratch) and not (at_start and plan.starts_empty(mount)):
                 files = yield from transfer.request(
-                    running, {"action": "fingerprints", "path": top, "skipped": skipped}
+                    running, {"action": "fingerprints", "path": top, "skipped": skipped}, user=user
                 )
             if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
                 with transfer.checking_reply(running):

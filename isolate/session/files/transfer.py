@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
-from collections.abc import Container, Iterator
+import tempfile
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,10 +14,11 @@ from ...errors import PolicyError, printable
 from ...host import caller
 from ...plan import Plan
 from ...plan.host import links_along
-from ...plan.layout import is_within
-from ...shared import Violation, plain, trees
-from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, checked
+from ...plan.layout import Mask, is_within
+from ...shared import Violation, frames, plain, trees
+from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask, checked
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
+from ...shared.unpacking import Unpacker
 from ..calls.call import Call
 from ..calls.exchange import Capture, Feed, Reader, exchange
 from ..drivers.steps import Op, offload
@@ -97,19 +99,51 @@ def resolve_on_host(plan: Plan, path: str) -> str:
     return os.path.realpath(path)
 
 
+def hidden_paths(plan: Plan) -> list[str]:
+    """The guest's paths at which something stands in for what a mount excludes."""
+    return [mount.path for mount in plan.layout.mounts if isinstance(mount, Mask) and mount.granted]
+
+
+def _framed(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        view = memoryview(piece)
+        for at in range(0, len(view), frames.MAX_DATA):
+            yield frames.pack(frames.DATA, payload=view[at : at + frames.MAX_DATA])
+    yield frames.pack(frames.END)
+
+
+def write(running: RunningSandbox, path: str, content: bytes | Iterator[bytes], user: str | None) -> Op[None]:
+    """Replace a guest's file whole. An iterator may block."""
+    feed = (
+        Feed(_framed([content]), blocks=False)
+        if isinstance(content, bytes)
+        else Feed(_framed(content), blocks=True)
+    )
+    yield from request(
+        running, {"action": "write", "path": path, "spare": running.plan.tmp}, user=user, feed=feed
+    )
+
+
 def upload(
     running: RunningSandbox,
     source: str,
     target: str,
     *,
+    file_target: str | None = None,
     skipped: Container[str] = (),
+    is_copy: bool = False,
     user: str | None = None,
 ) -> Op[list[str]]:
     """Copy a host file or tree in. Return what was left out for being neither file, directory nor link."""
+    task: UnpackTask = {
+        "action": "unpack",
+        "path": target,
+        "file_path": file_target or target,
+        "spare": running.plan.tmp,
+        "is_copy": is_copy,
+    }
     with closing(trees.pack(source, skipped)) as chunks:
-        left_out = yield from request(
-            running, {"action": "unpack", "path": target}, user=user, feed=Feed(chunks, blocks=True)
-        )
+        left_out = yield from request(running, task, user=user, feed=Feed(chunks, blocks=True))
     return checked_names(running, left_out)
 
 
@@ -121,26 +155,43 @@ def checked_names(running: RunningSandbox, answer: object) -> list[str]:
 
 
 def download(
-    running: RunningSandbox, source: str, target: str, max_bytes: int, user: str | None
-) -> Op[list[str]]:
-    """Copy a guest file or tree out. Return what was left out as unsafe."""
-    with closing(trees.Unpacker(target, _stays_inside, _MAX_ENTRIES, max_bytes, on_host=True)) as unpacker:
+    running: RunningSandbox, source: str, target: str, file_target: str, max_bytes: int, user: str | None
+) -> Op[None]:
+    """Copy a guest tree to `target`, or a file to `file_target`. Nothing changes until all of it is here."""
+    plan = running.plan
+    unpacker = Unpacker(
+        target,
+        tempfile.gettempdir(),
+        file_top=file_target,
+        on_host=True,
+        # The sandbox has never seen these, so whatever it has in their place is no newer version.
+        spared={f"{grant.mount.source}/{path}" for grant in plan.grants for path in grant.hidden},
+        # A rename would undo the mount that shows or protects one of these.
+        mount_sources={bind.source for bind in plan.granted_binds},
+        max_entries=_MAX_ENTRIES,
+        max_bytes=max_bytes,
+    )
+    # Through a live mount, the guest would otherwise find the copy while it is being made.
+    itself = [b.path + target[len(b.source) :] for b in plan.granted_binds if is_within(target, b.source)]
+    task: PackTask = {
+        "action": "pack",
+        "path": source,
+        "hidden": hidden_paths(plan),
+        "skipped": itself,
+        "drafts": unpacker.prefix,
+    }
 
-        def write(data: bytes) -> Op[None]:
-            yield from offload(lambda: unpacker.feed(data))
+    def take(data: bytes) -> Op[None]:
+        yield from offload(lambda: unpacker.feed(data))
 
-        yield from request(running, {"action": "pack", "path": source}, user=user, reader=write)
+    with closing(unpacker):
+        yield from request(running, task, user=user, reader=take)
         with checking_reply(running):
             if not unpacker.complete:
                 raise Violation("a tree was cut short")
-    return unpacker.left_out
-
-
-def _stays_inside(depth: int, target: str) -> bool:
-    """Only leading `..` is allowed: after a name, which may be another link, it could lead anywhere."""
-    names = [name for name in target.split("/") if name not in ("", ".")]
-    climbs = names.count("..")
-    return not target.startswith("/") and climbs <= depth and names[:climbs] == [".."] * climbs
+        yield from offload(unpacker.finish)
+    warn_left_out(unpacker.left_out, source, "special files or links that lead outside")
+    warn_left_out(unpacker.left_alone, source, "they would replace what a mount excludes")
 
 
 def warn_left_out(names: list[str], source: str, what: str) -> None:
@@ -163,15 +214,22 @@ def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
             if os.path.realpath(source) != source:
                 raise OSError(errno.ELOOP, "It has been replaced by a link")
             if mount.source.is_dir():
-                yield from upload(running, source, mount.target, skipped=plan.not_copied(grant))
+                skipped = plan.not_copied(grant)
+                left_out = yield from upload(running, source, mount.target, skipped=skipped, is_copy=True)
+                warn_left_out(left_out, source, "special files")
             else:
                 # The target is a mount point, which can be written but not replaced.
                 with open(trees.open_top(source), "rb") as file:
-                    feed = Feed(iter(lambda: file.read(1 << 18), b""), blocks=True)
-                    mode = os.fstat(file.fileno()).st_mode & 0o777 | 0o200
-                    yield from request(
-                        running, {"action": "write", "path": mount.target, "mode": mode}, feed=feed
-                    )
+                    feed = Feed(_framed(iter(lambda: file.read(frames.MAX_DATA), b"")), blocks=True)
+                    status = os.fstat(file.fileno())
+                    mode, modified = status.st_mode & 0o777 | 0o200, status.st_mtime_ns
+                    task: FileTask = {
+                        "action": "fill",
+                        "path": mount.target,
+                        "mode": mode,
+                        "modified": modified,
+                    }
+                    yield from request(running, task, feed=feed)
         except OSError as error:
             is_full = error.errno in OUT_OF_ROOM
             remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"

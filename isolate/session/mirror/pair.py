@@ -7,6 +7,7 @@ import errno
 import os
 import posixpath
 import secrets
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -81,9 +82,10 @@ class Pair:
         paths = self._free(moves.pull, moves.disputed)
         if not paths:
             return
+        # A move is a deletion and an arrival. In this order, a failure leaves the host one of the two.
+        last = _in_nobodys_way(paths, self.guest, self.host)
         with _on_host(self.bind.source) as replica:
-            doomed = _in_the_way(paths, self.guest, self.host)
-            arriving = self._after_removal(paths, doomed, replica.remove(doomed), self.guest, self.host)
+            arriving = self._remove_on_host(replica, sorted({*paths} - {*last}))
             wanted = {path: (path, self.host.now.get(path)) for path in arriving}
             directories = [path for path in self.host.now if self.host.kind(path) == "directory"]
             receiver = self._receiver(replica, wanted, directories)
@@ -91,6 +93,14 @@ class Pair:
                 self._remote.fetch(self.bind.path, arriving, _size(arriving, self.guest), receiver)
             finally:
                 self._record(receiver.done, receiver.failures, self.guest, self.host)
+            missing = {self.guest.now[path][5] for path in arriving if path not in receiver.done} - {0}
+            self._remove_on_host(
+                replica, [path for path in last if self.guest.agreed.get(path, _OUTDATED)[5] not in missing]
+            )
+
+    def _remove_on_host(self, replica: Replica, paths: list[str]) -> list[str]:
+        doomed = _in_the_way(paths, self.guest, self.host)
+        return self._after_removal(paths, doomed, replica.remove(doomed), self.guest, self.host)
 
     def push(self) -> None:
         moves = decide(self.host, self.guest)
@@ -138,9 +148,8 @@ class Pair:
     ) -> Receiver:
         # Sparse files and hard links could otherwise take far more room here than the guest has.
         room = self._remote.running.guest.mirror_size or 0
-        return Receiver(
-            replica, wanted, directories, room, _NOBODY if is_privileged() else None, on_host=True
-        )
+        stranger = _NOBODY if is_privileged() else None
+        return Receiver(replica, wanted, directories, room, stranger, spare=tempfile.gettempdir())
 
     @staticmethod
     def _free(paths: set[str], disputed: set[str]) -> list[str]:
@@ -183,6 +192,13 @@ def _in_the_way(paths: list[str], origin: Side, target: Side) -> dict[str, Stamp
             path not in origin.now or (origin.kind(path) == "directory") != (target.kind(path) == "directory")
         )
     }
+
+
+def _in_nobodys_way(paths: list[str], origin: Side, target: Side) -> list[str]:
+    """What was deleted, unless something arrives under its name or a parent's. Case may be ignored."""
+    replaced = (path for path in paths if path in origin.now and origin.kind(path) != target.kind(path))
+    taken = {path.casefold() for path in replaced}
+    return [path for path in paths if path not in origin.now and not is_beneath(path.casefold(), taken)]
 
 
 def _size(paths: Collection[str], side: Side) -> int:

@@ -10,7 +10,7 @@ from ...errors import SandboxClosedError
 from ...policy import values
 from ...result import Result
 from ...shared.messages import CellRequest, CodeRequest, CommandRequest, PythonOptions, ScriptRequest
-from ..calls.exchange import Capture, Feed
+from ..calls.exchange import Capture
 from ..calls.results import Input, OutputCallback, Streams, collect
 from ..drivers.steps import Op
 from ..files import transfer
@@ -88,9 +88,7 @@ def interpret(
         if path:
             # As the user who will run it, or `sandbox` could change what root is about to run.
             running = yield from session.running()
-            yield from transfer.request(
-                running, {"action": "write", "path": path}, user=user, feed=Feed.of(source)
-            )
+            yield from transfer.write(running, path, source, user)
         result = yield from finish(session, request, streams, timeout, cpu_time)
     except GeneratorExit:
         raise

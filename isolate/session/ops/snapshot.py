@@ -22,7 +22,9 @@ def snapshot(session: Session, path: StrPath) -> Op[None]:
     """
     from ...host.atomic_file import AtomicFile
 
-    destination = os.path.abspath(values.path("path", path))
+    destination = os.path.abspath(spelled := values.path("path", path))
+    if spelled.endswith("/"):
+        raise SnapshotError(printable(f"snapshot: {spelled} names a directory. Give a file's path."))
     with (
         explained(f"snapshot: {destination}"),
         contextlib.closing(AtomicFile(transfer.resolve_on_host(session.plan, destination))) as draft,
