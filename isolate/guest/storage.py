@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ..shared import libc
+from ..shared.trees import HIDDEN_NOTICE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
 def create(base: str, entries: list[Entry], owners: dict[str, int] | None) -> None:
     """Make directories, files and links beneath `base`, parents first. `owners` gives each owner's id."""
     previous_mask = os.umask(0)
+    notice = ""
     for entry in entries:
         path = base + entry["path"]
         if entry["kind"] == "directory":
             os.mkdir(path, entry["mode"])
         elif entry["kind"] == "link":
             os.symlink(entry["content"], path)
+        elif notice and entry["content"] == HIDDEN_NOTICE:
+            os.link(notice, path)  # or each would take a page of limits.disk
         else:
+            notice = path if entry["content"] == HIDDEN_NOTICE else notice
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry["mode"])
             if entry["content"]:
                 os.write(fd, os.fsencode(entry["content"]))

@@ -11,6 +11,7 @@ import attrs
 
 from ..errors import PolicyError
 from ..shared import messages
+from ..shared.trees import HIDDEN_NOTICE
 
 Owner = Literal["root", "sandbox"]
 
@@ -40,7 +41,7 @@ class Bind:
     """A host path, with all that is mounted beneath it.
 
     `granted` marks what the policy asked for, rather than the system's own files. `as_sandbox` asks that
-    the source's owner appear as the guest user.
+    the source's owner appear as the guest user. `again` means that an outer mount shows these files there.
     """
 
     path: str
@@ -50,6 +51,7 @@ class Bind:
     granted: bool = False
     as_sandbox: bool = False
     device: bool = False
+    again: bool = False
 
 
 @attrs.frozen(cache_hash=True)
@@ -65,7 +67,7 @@ class Scratch:
 
 @attrs.frozen(cache_hash=True)
 class Mask:
-    """An empty, read-only file or directory that hides what lies beneath. `granted` is as for `Bind`."""
+    """A read-only stand-in for what lies beneath. It is empty, but a file that is `granted` says why."""
 
     path: str
     is_directory: bool = True
@@ -133,6 +135,8 @@ def _mount_point(mount: AnyMount) -> Entry:
     kind: Literal["directory", "file"] = "directory" if mount.is_directory else "file"
     if isinstance(mount, Scratch):
         return Entry(mount.path, kind, mode=mount.mode, owner=mount.owner)
+    if isinstance(mount, Mask) and mount.granted and not mount.is_directory:
+        return Entry(mount.path, kind, HIDDEN_NOTICE, mode=0o444)
     return Entry(mount.path, kind, mode=0o755 if mount.is_directory else 0o644)
 
 

@@ -35,6 +35,8 @@ _STORAGE = f"{PRIVATE}/storage"
 # By default a thousand entries stay cached, and each keeps its dead process: 100 MiB of gVisor's heap in all.
 # runsc drops the options of a /proc in the bundle, so the agent mounts another.
 _PROC_OPTIONS = "dentry_cache_limit=0"
+# Each has a socket to the gofer, and all are handed over in one message, which holds 253.
+_MOST_RUNSC_MOUNTS = 64
 # The agent gives these up before it runs any code. They are for its mounts and its user namespace.
 _SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
 
@@ -70,9 +72,21 @@ def _binds(plan: Plan) -> dict[str, bool]:
 
     So has a mask: the host's kernel lets another mount namespace, as gVisor's is, rename a mount point.
     """
-    grants = [mount for mount in plan.layout.mounts if not isinstance(mount, Scratch) and mount.granted]
+    later = _left_to_agent(plan)
+    grants = [
+        m for m in plan.layout.mounts if not isinstance(m, Scratch) and m.granted and m.path not in later
+    ]
     # gVisor would otherwise put a tmpfs of no fixed size over an empty /tmp.
     return {"/tmp": False} | {mount.path: isinstance(mount, Bind) and mount.writable for mount in grants}
+
+
+def _left_to_agent(plan: Plan) -> set[str]:
+    """Mounts within a live one, if runsc cannot make them. The agent binds each onto itself."""
+    granted = {m.path: m for m in plan.layout.mounts if not isinstance(m, Scratch) and m.granted}
+    # The bundle is JSON, which cannot spell a name that is not UTF-8.
+    if len(granted) <= _MOST_RUNSC_MOUNTS and all(map(str.isprintable, granted)):
+        return set()
+    return {path for path, mount in granted.items() if isinstance(mount, Mask) or mount.again}
 
 
 def _bind(path: str, writable: bool) -> dict[str, Any]:
@@ -125,8 +139,11 @@ def agent_setup(plan: Plan) -> BackendSetup:
     mounts: list[StorageMount] = [
         {"path": path, "kind": "runtime"} for path in _GVISORS_OWN if plan.has_writable_root
     ]
+    later = _left_to_agent(plan)
     mounts += [
-        {"path": mount.path, "kind": _kind(mount)} for mount in plan.layout.mounts if on_scratch(mount.path)
+        {"path": mount.path, "kind": _kind(mount)}
+        for mount in plan.layout.mounts
+        if on_scratch(mount.path) or (later and not later.isdisjoint((mount.path, *ancestors(mount.path))))
     ]
     storage: Storage = {
         "base": _STORAGE,

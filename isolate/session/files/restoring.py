@@ -15,6 +15,7 @@ from ...plan.skeleton import SANDBOX_ID
 from ...shared import frames, plain, trees
 from ...shared.messages import RestoreTask, SavedFile
 from ...snapshots.archive import Defect, Member, Reader, as_bytes
+from ...snapshots.excluded import Excluded
 from ...snapshots.places import NOT_FILES, Places
 from ..calls.exchange import Feed
 from ..drivers.steps import Op
@@ -38,6 +39,9 @@ _EMPTIED: SavedFile = {
 class Restoration:
     """Making one reads all of the file, so that a bad one is refused before anything starts.
 
+    A path is a snapshot of any sandbox, so what this one's mounts exclude is left out. An open file is a
+    fork's, and what it has under such a name is the sandbox's own work.
+
     Attributes:
         replaced: The targets of the "copy" mounts that the snapshot fills instead of their sources.
     """
@@ -49,6 +53,8 @@ class Restoration:
         self._mounts = {mount.path: mount for mount in plan.layout.mounts}
         self._fixed = {path for point in self._mounts for path in (point, *ancestors(point))}
         self.has_packages = False
+        self._excluded = Excluded(plan)
+        may_hide = isinstance(source, str) and any(m.exclude for m in plan.policy.mounts if m.mode == "copy")
         with self._explained():
             if isinstance(source, str):
                 source = cleanup.enter_context(open(trees.open_regular(source, os.O_RDONLY), "rb"))  # noqa: SIM115
@@ -56,6 +62,12 @@ class Restoration:
             reader = self._reader()
             self._manifest = reader.manifest
             self._check_image(plan)
+            if may_hide:
+                members = reader.members()
+                self._excluded.find(
+                    (self._places.path_of(m.name), m.kind, self._leads_to(m)) for m in members
+                )
+                reader = self._reader()
             for _ in self._records(reader):
                 pass
         self.replaced = set(map(self._places.path_of, self._manifest.copies))
@@ -76,6 +88,8 @@ class Restoration:
                 from ..installs.restored import adopt
 
                 yield from adopt(running)
+        if hidden := sorted(self._excluded.paths):
+            transfer.warn_left_out(hidden, self._title, "a mount excludes them")
         if stripped := transfer.checked_names(running, stripped):
             names = printable(", ".join(name[:200] for name in stripped[:10]))
             caller.warn(f"This sandbox may not set set-id bits, so these lost theirs: {names}")
@@ -128,12 +142,14 @@ class Restoration:
         room = self._plan.policy.limits.disk if self._plan.own_root else self._plan.storage_size
         used = 0
         for member in reader.members():
+            path = self._places.path_of(member.name)
+            if path in self._excluded:
+                continue
             used += -(-member.size // _PAGE) * _PAGE
             if used > room:
                 raise Defect(
                     f"needs more than the {room:,} bytes that this sandbox has for files. {_MORE_ROOM}"
                 )
-            path = self._places.path_of(member.name)
             if member.kind == "directory" and path in self._fixed and not self._is_writable(path):
                 continue  # it is there already, and is not the sandbox's to change
             self._check_place(path, member.kind)
@@ -167,12 +183,16 @@ class Restoration:
         if path in self._fixed and kind != ("file" if mount and not mount.is_directory else "directory"):
             raise Defect(f"would replace {path[:500]!r}, which this sandbox's mounts need. Move that mount")
 
+    def _leads_to(self, member: Member) -> str:
+        if member.kind == "hardlink":
+            return self._places.path_of(member.target)
+        return self._places.moved(member.target, self._manifest.places)
+
     def _target(self, member: Member) -> str:
-        if member.kind != "hardlink":
-            return self._places.moved(member.target, self._manifest.places)
-        first = self._places.path_of(member.target)
-        self._check_place(first, "hardlink")
-        return first
+        target = self._leads_to(member)
+        if member.kind == "hardlink":
+            self._check_place(target, "hardlink")
+        return target
 
     def _owner(self, member: Member, path: str) -> tuple[int | None, int | None]:
         is_package = is_within(path, self._plan.package_directory)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
 _STORAGE = "/tmp"
 _STAGE = f"{_STORAGE}/root"
+_BARE_STAGE = f"{_STORAGE}/bare"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 
 
@@ -121,6 +122,10 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
     for index, step in steps.items():
         if step["kind"] == "own":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"], device=devices)
+    # There may be more masks than we can have descriptors, so each is taken in its turn, from a second view.
+    if any(step["kind"] == "mask" for step in steps.values()):
+        os.mkdir(_BARE_STAGE)
+        libc.mount(_STAGE, _BARE_STAGE, flags=libc.MS_BIND)
     if orders["first_is_image"]:
         _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], orders.get("owns_kernel", False))
     for index, step in steps.items():
@@ -133,6 +138,10 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
             _mount_proc(target, step["hidden"], step["read_only"])
         elif step["kind"] == "devpts":
             libc.mount("devpts", target, "devpts", mounts.MS_NOSUID | mounts.MS_NOEXEC, step["options"])
+        elif step["kind"] == "mask":
+            mounts.attach(mounts.clone_tree(_BARE_STAGE + step["path"]), target)
+        elif step["kind"] == "again":
+            mounts.attach(mounts.clone_tree(target, writable=step["writable"]), target)
         else:
             mounts.attach(trees[index], target)
     os.chdir(_STAGE)

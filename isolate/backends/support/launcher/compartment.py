@@ -151,7 +151,7 @@ def _launch(
     image = [attrs.evolve(launch_spec.image, writable=False)] if launch_spec.image else []
     for mount in (*image, *launch_spec.layout.mounts):
         steps.append(mount_step(mount))
-        if isinstance(mount, Bind) and is_privileged:
+        if isinstance(mount, Bind) and not mount.again and is_privileged:
             # Only here can root still reach every source, and map its owner.
             steps[-1]["fd"] = hand_over(
                 mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....errors import PolicyError
-from ....plan.layout import AnyMount, Bind, Layout, Scratch
+from ....plan.layout import AnyMount, Bind, Layout, Mask, Scratch
 from ....plan.skeleton import HOSTNAME
 
 PROC = {
@@ -24,7 +24,7 @@ _LEAST_INODES = 4096
 
 def root_orders(layout: Layout, storage_size: int, owners: Mapping[str, int] | None) -> dict[str, Any]:
     """All but the mounts."""
-    inodes = max(storage_size // _BYTES_PER_INODE, _LEAST_INODES)
+    inodes = max(storage_size // _BYTES_PER_INODE, _LEAST_INODES, 2 * len(layout.entries))
     return {
         "hostname": HOSTNAME,
         "tmpfs_options": f"mode=755,size={storage_size},nr_inodes={inodes}",
@@ -34,6 +34,10 @@ def root_orders(layout: Layout, storage_size: int, owners: Mapping[str, int] | N
 
 
 def mount_step(mount: AnyMount) -> dict[str, Any]:
+    if isinstance(mount, Bind) and mount.again:
+        return {"kind": "again", "path": mount.path, "writable": mount.writable}
+    if isinstance(mount, Mask) and mount.granted:
+        return {"kind": "mask", "path": mount.path}
     if isinstance(mount, Bind):
         facts = {"source": mount.source, "writable": mount.writable, "device": mount.device}
         return {"kind": "host", "path": mount.path, **facts}
