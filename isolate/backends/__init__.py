@@ -29,6 +29,12 @@ _BUILT_IN = {
 }
 _DEEPEST_FIRST = ("firecracker", "gvisor", "container", "process", "landlock")
 _STRONGEST = "strongest"
+# For an error: the backend that someone means who names what it runs on.
+_BY_RUNTIME = {
+    **dict.fromkeys(("docker", "podman", "oci"), "container"),
+    **dict.fromkeys(("vm", "microvm", "kvm"), "firecracker"),
+    "runsc": "gvisor",
+}
 
 
 def __getattr__(name: str) -> type[Backend]:
@@ -67,7 +73,8 @@ def resolve(backend: str | Backend | None) -> Backend:
         built_in: Backend = pkgutil.resolve_name(_BUILT_IN[name])()
         return built_in
     if name not in installed.registered():
-        raise PolicyError(f"{field}: unknown backend {name!r}. {suggest(name, [*names(), _STRONGEST])}")
+        advice = suggest(_BY_RUNTIME.get(name.lower(), name), [*names(), _STRONGEST])
+        raise PolicyError(f"{field}: unknown backend {name!r}. {advice}")
     return installed.load(name, installed.registered()[name])
 
 

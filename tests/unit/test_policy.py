@@ -23,6 +23,7 @@ def _beside_some_data(tmp_path, monkeypatch):
     ("make", "message"),
     [
         (lambda: Sandbox("gvsior"), "backend: .*Did you mean 'gvisor'"),
+        (lambda: Sandbox("docker"), "backend: .*Did you mean 'container'"),
         (lambda: Sandbox(3), "backend: 3 is neither"),
         (lambda: Sandbox(mount=[]), "'mount'. Did you mean 'mounts'"),
         (lambda: Sandbox(timeout=60), r"'timeout'. Write limits=Limits\(timeout=...\).$"),
