@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import errno
+import re
 from collections.abc import Iterable, Iterator
 
 
@@ -52,9 +53,13 @@ class WeakerIsolationWarning(UserWarning):
     """The host holds a setting by a weaker mechanism than the best one."""
 
 
+# All but plain ASCII, and the spaces and joiners that `repr` escapes though ordinary writing needs them.
+_DOUBTFUL = re.compile("[^ -~\n\t\xa0\u2000-\u200a\u200c\u200d\u202f\u3000]")
+
+
 def printable(text: str) -> str:
-    """Escape control characters, so that the guest's text cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """Escape control and invisible characters, so that the guest's text cannot drive a terminal."""
+    return _DOUBTFUL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)

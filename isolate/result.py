@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -17,13 +18,28 @@ _LARGEST_JSON_INTEGER = 2**4096
 
 _DENIALS = {
     "not-allowed": "it is not on the list. Network(allow=[{entry!r}]) would allow it.",
-    "private-address": "its address is not public. Network(hosts={{{host!r}: ADDRESS}}) would allow it.",
+    "private-address": "its address is not public. Network(allow=[{entry!r}], "
+    "hosts={{{host!r}: {address}}}) would allow it.",
     "restricted": "restrict() took it off the list, and only a new sandbox can have it again.",
     "mismatch": "the Host header or TLS server name names it on a connection to another host.",
     "certificate": "its certificate failed verification. SSL_CERT_FILE on the host can name its authority.",
     "malformed": "the request was malformed, too long or too slow.",
 }
 _DENIALS_SHOWN = 5
+_MOST_CHARACTERS = 20_000
+
+
+class _ShortRepr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        is_huge = abs(x) > _LARGEST_JSON_INTEGER
+        return f"<int of {x.bit_length()} bits>" if is_huge else super().repr_int(x, level)
+
+
+def _repr_of_data(data: object) -> str:
+    try:
+        return repr(data)
+    except ValueError:  # Python refuses to spell an integer of thousands of digits
+        return _ShortRepr().repr(data)
 
 
 @attrs.frozen
@@ -52,16 +68,19 @@ class Denial:
         host: Empty, with port 0, if the request was too malformed to name one.
         reason: "not-allowed", "private-address", "restricted", "mismatch", "certificate" or "malformed".
             More may come.
+        address: For "private-address", what the name resolved to, if it was looked up here.
     """
 
     host: str
     port: int
     reason: str
+    address: str | None = attrs.field(default=None, eq=False)
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         entry = host if self.port in (80, 443) else f"{host}:{self.port}"
-        explanation = _DENIALS.get(self.reason, self.reason).format(entry=entry, host=host)
+        address = repr(self.address) if self.address else "ADDRESS"
+        explanation = _DENIALS.get(self.reason, self.reason).format(entry=entry, host=host, address=address)
         return f"Network access {f'to {host}:{self.port} ' if host else ''}was denied: {explanation}"
 
 
@@ -85,8 +104,8 @@ class Result:
 
     stdout_bytes: bytes = b""
     stderr_bytes: bytes = b""
-    value: Any = None
-    outputs: list[Mapping[str, Any]] = attrs.field(factory=list)
+    value: Any = attrs.field(default=None, repr=_repr_of_data)
+    outputs: list[Mapping[str, Any]] = attrs.field(factory=list, repr=_repr_of_data)
     error: ErrorInfo | None = None
     exit_code: int
     reason: str
@@ -139,11 +158,14 @@ class Result:
             "state_lost": self.state_lost,
             "out_of_memory": self.out_of_memory,
             "usage": attrs.asdict(self.usage),
-            "denials": list(map(attrs.asdict, self.denials)),
+            "denials": [attrs.asdict(each, filter=lambda _, got: got is not None) for each in self.denials],
         }
 
-    def to_text(self, max_chars: int = 20_000) -> str:
-        """What to show a model: the output, the error, and the setting that was the likely cause."""
+    def to_text(self, max_chars: int = _MOST_CHARACTERS) -> str:
+        """What to show a model: the output, the error and the hint, with control characters escaped."""
+        return self._text(max_chars, printable)
+
+    def _text(self, max_chars: int, escape: Callable[[str], str]) -> str:
         if max_chars < 1:
             raise ValueError(f"max_chars must be positive, not {max_chars}")
         stderr = self.stderr
@@ -151,11 +173,14 @@ class Result:
         if self.error and self.error.traceback not in stderr:
             parts.append(self.error.traceback)
         parts += (f"[{note}]" for note in self._notes())
-        text = _without_surrogates("\n".join(part.removesuffix("\n") for part in parts if part))
-        if len(text) <= max_chars:
+        whole = "\n".join(part.replace("\r\n", "\n").removesuffix("\n") for part in parts if part)
+        # Escaping is slow, so it is spared for what cannot be kept.
+        kept = whole if len(whole) <= 4 * max_chars else whole[: 2 * max_chars] + whole[-2 * max_chars :]
+        text = escape(_without_surrogates(kept))
+        if len(text) <= max_chars and kept is whole:
             return text
         # The notes and the error come last, so the tail is what must survive.
-        gap = f"\n[... cut from {len(text)} characters ...]\n"
+        gap = f"\n[... cut from {len(whole) + len(text) - len(kept)} characters ...]\n"
         room = max_chars - len(gap)
         if room < 2:
             return text[-max_chars:]
@@ -177,7 +202,7 @@ class Result:
         """How IPython shows it as text."""
         from .host.rendering import safe_text
 
-        printer.text(safe_text(self.to_text()))
+        printer.text(self._text(_MOST_CHARACTERS, safe_text))
 
     def _notes(self) -> list[str]:
         notes = []
@@ -227,4 +252,4 @@ class ExecutionError(SandboxError):
         self.result = result
 
     def __str__(self) -> str:
-        return printable(self.result.to_text(max_chars=2000))
+        return self.result.to_text(max_chars=2000)

@@ -16,6 +16,7 @@ import click
 
 from ..errors import PolicyError
 from ..handles.sandbox import Sandbox
+from ..host.rendering import SafeStream
 from ..policy.addresses import parse_port
 from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
@@ -43,18 +44,22 @@ _forward = click.option(
 
 
 class _Passthrough(Capture):
-    """Writes a stream out as it comes, byte for byte, and keeps only enough of it for a hint."""
+    """Writes a stream out as it comes, and keeps only enough of it for a hint.
+
+    It goes byte for byte, except to a terminal, which the code may colour but not drive.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        super().__init__(4096, self._write)
+        super().__init__(16384, self._write)
         self._file = file
+        self._for_terminal = SafeStream() if file.isatty() else None
 
     def take(self, data: bytes) -> Op[None]:
         self.keep(data)
         yield Notify(self._write, data)
 
     def _write(self, data: Any) -> None:
-        self._file.write(data)
+        self._file.write(self._for_terminal.take(data) if self._for_terminal else data)
         self._file.flush()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import functools
 import html
 import re
@@ -39,12 +40,32 @@ _PLAINER = {"b": _BOLD, "strong": _BOLD, "i": _ITALIC, "em": _ITALIC, "code": "s
 
 _LONGEST_TEXT = 100_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNFINISHED_COLOUR = re.compile(r"\x1b(\[[0-9;]{0,40})?\Z")
+_CONTROL = re.compile(
+    r"\x1b(?!\[[0-9;]*m)|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f\ud800-\udfff]"
+    r"|[\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]"  # these reorder text, or hide it
+)
 
 
 def safe_text(text: str) -> str:
     """Escape the control characters, but for colours and what a progress bar needs."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class SafeStream:
+    """`safe_text` for bytes that come in pieces, which may end within a character or a colour."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._held = ""
+
+    def take(self, data: bytes) -> bytes:
+        """No data means that the stream is over."""
+        text = self._held + self._decoder.decode(data, final=not data)
+        unfinished = _UNFINISHED_COLOUR.search(text) if data else None
+        end = unfinished.start() if unfinished else len(text)
+        self._held = text[end:]
+        return safe_text(text[:end]).encode()
 
 
 def safe_bundles(outputs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:

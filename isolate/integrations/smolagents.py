@@ -1,5 +1,6 @@
 """An executor for smolagents' `CodeAgent`: the code runs in a sandbox, and its tools stay on the host."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Self, Unpack
 
@@ -92,7 +93,7 @@ class IsolateExecutor(PythonExecutor):  # type: ignore[misc]
             self._is_prepared = False
             raise InterpreterError(f"{error} Earlier files and variables are gone.") from error
         self._is_prepared = not result.state_lost
-        logs = self.state["_print_outputs"] = truncate_content(result.stdout + result.stderr)
+        logs = self.state["_print_outputs"] = _logs(result)
         if self._answers:
             return CodeOutput(output=self._answers[0], logs=logs, is_final_answer=True)
         if not result.ok:
@@ -163,6 +164,12 @@ def _is_printable(value: object) -> bool:
         return isinstance(value, Image.Image) or str(value).encode() is not None
     except ValueError:
         return False
+
+
+def _logs(result: Result) -> str:
+    """The agent prints these on the caller's terminal, so they are escaped as a result's text is."""
+    printed = f"{truncate_content(result.stdout + result.stderr)}\n".encode()
+    return Result(stdout_bytes=printed, exit_code=0, reason="exit", usage=result.usage).to_text(sys.maxsize)
 
 
 def _last_output(result: Result) -> object:

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterator
 from typing import NoReturn
 
+import attrs
+
 from ..policy import Policy, Secret
 from ..policy.addresses import Target
 from ..policy.network import rules_of
@@ -26,7 +28,8 @@ class Refused(Exception):
     """A denial, already on record. The text is for the guest."""
 
     def __init__(self, denial: Denial, detail: str = "") -> None:
-        super().__init__(f"{denial} ({detail})" if detail else str(denial))
+        told = attrs.evolve(denial, address=None)  # the guest must not learn what inner names resolve to
+        super().__init__(f"{told} ({detail})" if detail else str(told))
         self.denial = denial
 
 
@@ -87,14 +90,18 @@ class Gate:
 
     def _check(self, route: Route) -> None:
         if reason := self.objection(route):
-            self.refuse(route.target, reason)
+            private = (each for each in route.addresses if not self._first_rules.may_dial(route.target, each))
+            address = str(next(private)) if reason == "private-address" else None
+            raise Refused(self.record(route.target, reason, address=address))
 
     def refuse(self, target: Target | None, reason: str, detail: str = "") -> NoReturn:
         """`detail` must not quote the guest or a server."""
         raise Refused(self.record(target, reason, detail), detail) from None
 
-    def record(self, target: Target | None, reason: str, detail: str = "") -> Denial:
-        denial = Denial(str(target.host), target.port, reason) if target else Denial("", 0, reason)
+    def record(
+        self, target: Target | None, reason: str, detail: str = "", *, address: str | None = None
+    ) -> Denial:
+        denial = Denial(str(target.host), target.port, reason, address) if target else Denial("", 0, reason)
         for denials in tuple(self._witnesses.values()):
             if len(denials) < _MOST_DENIALS and denial not in denials:
                 denials.append(denial)

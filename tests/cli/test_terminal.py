@@ -51,3 +51,10 @@ def test_exec_is_interactive_and_gives_the_terminal_back(terminal):
         finally:
             process.kill()
     assert termios.tcgetattr(theirs) == settings
+
+
+def test_run_lets_the_code_colour_a_terminal_but_not_drive_it(terminal):
+    ours, theirs = terminal
+    argv = [*ISOLATE, "run", "-c", r"print('\x1b[31mred\x1b[2J\u202e')"]
+    subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=theirs, check=True)
+    read_until(ours, b"\x1b[31mred" + rb"\x1b[2J\u202e")

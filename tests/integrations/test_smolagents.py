@@ -134,3 +134,7 @@ def test_the_example():
     assert "total: 230" in subprocess.check_output(
         [sys.executable, EXAMPLES / "smolagents_agent.py"], text=True
     )
+
+
+def test_logs_cannot_drive_the_terminal(executor):
+    assert executor(r"print('a\x1b[2J\u202e')").logs == r"a\x1b[2J\u202e" + "\n"

@@ -93,6 +93,8 @@ def test_every_answer_is_checked_and_the_checked_one_is_dialled(make, serve, int
         result = ask(sb, get(f"http://{name}/", CLOSE))
         assert reasons(result) == [(name, "private-address")]
         assert b"10.0.0.1" not in result.value
+        assert f"Network(allow=['{name}'], hosts={{'{name}': '10.0.0.1'}})" in result.hint
+        assert result.to_dict()["denials"][0]["address"] == "10.0.0.1"
     assert reasons(ask(sb, get("http://10.0.0.1/"))) == [("10.0.0.1", "not-allowed")]
     assert (len(api.seen), inner.connections) == (1, 0)
     assert ask(sb, get("http://granted.test/", CLOSE)).value.endswith(b"inner.test")

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from isolate import ErrorInfo, Result, Usage
-from isolate.host.rendering import safe_bundles, safe_text
+from isolate.host.rendering import SafeStream, safe_bundles, safe_text
 
 MARKUP = "<script>mark()</script><b>&"
 
@@ -84,3 +84,10 @@ def test_html_cannot_keep_the_parser_busy():
 def test_text_cannot_drive_a_terminal():
     assert safe_text("\x1b[1;31mred\x1b[0m\r\n\té") == "\x1b[1;31mred\x1b[0m\r\n\té"
     assert safe_text("\x1b]0;title\x07\x1b[2J\x9b\ud800") == r"\x1b]0;title\x07\x1b[2J\x9b\ud800"
+    assert safe_text("a\u202eb") == r"a\u202eb"
+
+
+def test_a_stream_may_be_cut_anywhere():
+    data, stream = "\x1b[31m\xe9\x1b[2J\u202e".encode() + b"\xff\x1b[", SafeStream()
+    pieces = [stream.take(data[at : at + 1]) for at in range(len(data) + 1)]
+    assert b"".join(pieces).decode() == "\x1b[31m\xe9" + r"\x1b[2J\u202e\xff\x1b["

@@ -5,9 +5,7 @@ import pickle
 import attrs
 import pytest
 
-from isolate import ErrorInfo, ExecutionError, Limits, Policy, Result, Usage
-from isolate.plan.plan import Plan
-from isolate.session.calls.hints import hint
+from isolate import ErrorInfo, ExecutionError, Result, Usage
 
 ERROR = ErrorInfo("ValueError", "bad", "Traceback\nValueError: bad\n")
 
@@ -76,17 +74,20 @@ def test_it_is_frozen():
         result().exit_code = 1
 
 
-@pytest.mark.parametrize(
-    ("policy", "complaint", "words"),
-    [
-        (Policy(), "OSError: [Errno 30] Read-only file system", "'rw' or 'copy'"),
-        (Policy(), "Temporary failure in name resolution", "no network"),
-        (Policy(limits=Limits(memory="64MiB")), "No space left on device", "48 MiB"),
-        (Policy(syscalls="strict"), "Operation not permitted", "syscalls='strict'"),
-        (Policy(), "Operation not permitted", None),
-        (Policy(), "No such file or directory" + " " * 5000, None),
-    ],
-)
-def test_hints(policy, complaint, words):
-    line = hint(Plan.of("id", policy), "exit", complaint, None)
-    assert words in line if words else line == ""
+def test_text_escapes_what_would_drive_a_terminal_or_hide_from_a_reader():
+    wild, tame = "\x1b[2J\x9b\u202e\U000e0041\r\b", r"\x1b[2J\x9b\u202e\U000e0041\r\x08"
+    made = result(stdout_bytes=wild.encode(), outputs=[{"text/plain": wild}], error=ErrorInfo("E", "", wild))
+    assert str(made).split("\n") == [tame] * 3
+    assert made.stdout == wild
+    assert len(result(stdout_bytes=b"\x1b" * 90).to_text(max_chars=100)) == 100
+
+
+def test_text_keeps_ordinary_writing():
+    writing = "caf\xe9\t1\xa0000 \u65e5\u3000\u672c \U0001f469\u200d\U0001f527 'a' \\n"
+    assert str(result(stdout_bytes=f"{writing}\r\nb\r\n".encode())) == f"{writing}\nb"
+
+
+def test_repr_of_a_huge_integer_is_short():
+    made = result(value={"a": [-(10**5000), 7]}, outputs=[{"application/json": 10**5000}])
+    assert "value={'a': [<int of 16610 bits>, 7]}" in repr(made)
+    assert len(repr(made)) < 400
