@@ -18,6 +18,7 @@ from ..backends.base import Guest
 from ..backends.support.limits import left_to_caller
 from ..backends.support.watchdog.checks import LONGEST_INTERVAL, Watched
 from ..backends.support.watchdog.slot import Slot
+from ..errors import BackendUnavailableError
 from ..policy import Limits
 from .calls.connection import DIED, Connection, Ending
 
@@ -35,6 +36,17 @@ def start_early() -> None:
         watchdog_process()
 
 
+def _try_gauge(gauge: Callable[[], int]) -> None:
+    """One that cannot work fails the start."""
+    try:
+        gauge()
+    except (FileNotFoundError, ProcessLookupError) as error:
+        raise BackendUnavailableError(
+            f"The sandbox's memory cannot be measured, most likely since it died while starting ({error}).",
+            "Check that the host has memory to spare, then try again.",
+        ) from None
+
+
 class Watchdog:
     """Make it once the wall has been read back, and before any code runs."""
 
@@ -49,7 +61,7 @@ class Watchdog:
         self._woken = math.inf
         self._timers: dict[Check, asyncio.TimerHandle] = {}
         if guest.memory_in_use:
-            guest.memory_in_use()  # a gauge that cannot work fails the start
+            _try_gauge(guest.memory_in_use)
         left = left_to_caller(guest, limits)
         if "timeout" not in left:
             self._process = watchdog_process()
