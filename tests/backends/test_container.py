@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 import subprocess
+import tarfile
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +26,11 @@ from isolate import (
     Sandbox,
     SandboxClosedError,
     UnsupportedError,
+    WeakerIsolationWarning,
 )
 from isolate.backends import Container
+from isolate.backends.container import agent_image, inside, local, spec
 from isolate.backends.container import engines as connections
-from isolate.backends.container import inside, local, spec
 from isolate.backends.container.stream import AttachStream, as_socket
 from isolate.shared import landlock
 from tests import host
@@ -251,12 +253,20 @@ def test_an_engine_that_dies_in_a_call_and_stays_stopped(kind, monkeypatch):
 
 
 def test_a_remote_engine_needs_nothing_of_linux(engine):
-    """In a new program, which takes the engine for another machine's."""
+    """In a new program, which imports isolate as on macOS, and takes the engine for another machine's."""
     script = f"""
-        from isolate.backends.container import engines
+        import docker, sysconfig
+        sysconfig.get_config_vars()
+        for name in [name for name in sys.modules if name.startswith("isolate")]:
+            del sys.modules[name]
+        sys.platform = "darwin"
+        from isolate import *
+        from isolate.backends.container import Container, engines
+        backend = Container(engine=backend.engine)
         engines.shares_kernel = lambda engine: False
         settings = dict(image={str(images.archive("python"))!r}, workdir="/usr/lib/python3.11/json")
         with Sandbox(backend, limits=Limits(memory=None), **settings) as sb:
+            assert "hostile_image" in sb.describe().not_covered
             sb.shell("echo '# more' >> tool.py && rm scanner.py").check()
             print(sb.run("import ctypes, sys; sys.executable, ctypes.CDLL(None).unshare(0x10000000)").value)
             print(sb.shell("id -un; touch /usr/x /x || echo $LANG").stdout.split(), len(sb.changes().changed))
@@ -312,14 +322,49 @@ def test_what_a_remote_engine_cannot_do_is_named(engine, tmp_path):
     for error, match, arguments in [
         (UnsupportedError, "^image.*Give an image", {}),
         (UnsupportedError, "^mounts.*mode='copy'", {"image": python, "mounts": [Mount(python, "/data")]}),
-        (PolicyError, "no python3", {"image": images.archive("busybox")}),
         (PolicyError, "no such image", {"image": "0123456789ab"}),
         (PolicyError, "truncated", {"image": tmp_path / "cut.tar"}),
         (UnsupportedError, "built for riscv64", {"image": "localhost/foreign:1"}),
     ]:
         with pytest.raises(error, match=match):
             start(backend, **arguments)
+    with pytest.raises(PolicyError, match=r"agent_image.*no python3"):
+        start(attrs.evolve(backend, agent_image=str(images.archive("busybox"))), image=python)
+    with pytest.raises(PolicyError, match="only for a remote engine"):
+        start(Container(engine=engine.url, agent_image=str(python)))
     assert containers(engine) == []
+
+
+@ordinary_user
+def test_a_remote_engine_starts_no_program_of_the_image(engine, tmp_path, monkeypatch):
+    """This image's python3 only says that it ran."""
+    with tarfile.open(images.archive("busybox", "docker")) as archive:
+        layers = json.load(archive.extractfile("manifest.json"))[0]["Layers"]
+        layers = [archive.extractfile(name).read() for name in layers]
+    (owned := archives.file("srv/owned"))[0].uid = 7
+    canaries = archives.tar(
+        *map(archives.directory, ("usr", "usr/bin", "srv", "work")),
+        archives.file("usr/bin/python3", b"#!/bin/sh\necho canary >&2", mode=0o755),
+        owned,
+        archives.file("work/given", b"text"),
+    )
+    files = archives.docker_files([*layers, canaries], env=images.ENV["busybox"])
+    engine.load(archives.write(tmp_path / "image.tar", files), "localhost/canary:1")
+    backend = Container(engine=engine.url, remote=True)
+    for each in backend, attrs.evolve(backend, agent_image=str(images.archive("python"))):
+        with Sandbox(each, image="localhost/canary:1", workdir="/work", allow_root=True) as sb:
+            assert sb.exec(["python3"]).stderr == "canary\n"
+            assert sb.shell("stat -c %u /srv/owned; ls /.isolate/runtime /usr/lib/python3").stdout == "7\n"
+            assert sb.shell("echo more >> given; cat given").stdout == "textmore\n"
+            assert "hostile_image" not in sb.describe().not_covered
+
+    # As for a caller on macOS, who names no image for the agent.
+    monkeypatch.setattr(agent_image, "_can_lend_python", lambda engine: False)
+    warned = pytest.warns(WeakerIsolationWarning, match="agent_image")
+    with warned, pytest.raises(BackendUnavailableError, match="canary"):
+        start(backend, image="localhost/canary:1")
+    with pytest.raises(PolicyError, match=r"^image.*no python3"):
+        start(backend, image=images.archive("busybox"))
 
 
 def test_options_of_the_wrong_type():

@@ -44,9 +44,10 @@ class Container:
     Attributes:
         engine: The engine's URL, such as "unix:///run/user/1000/docker.sock", if not the one that is found.
         allow_rootful: Accept an engine whose containers have the ids of its host, root included.
-        remote: Whether the engine lacks this machine's files. It is then given none, and runs the agent on
-            the image's own Python. By default, an engine is remote unless it is on a Unix socket and
-            runs on this kernel.
+        remote: Whether the engine lacks this machine's files. By default, an engine is remote unless it is
+            on a Unix socket and runs on this kernel.
+        agent_image: For a remote engine, an image that you trust, whose `python3` runs the guest agent.
+            By default the engine gets a copy of the caller's Python, if that can run there.
     """
 
     name = "container"
@@ -55,9 +56,11 @@ class Container:
     engine: str | None = None
     allow_rootful: bool = False
     remote: bool | None = None
+    agent_image: str | None = None
 
     def __attrs_post_init__(self) -> None:
-        for name, kind in ("engine", str | None), ("allow_rootful", bool), ("remote", bool | None):
+        texts = (("engine", str | None), ("agent_image", str | None))
+        for name, kind in *texts, ("allow_rootful", bool), ("remote", bool | None):
             if not isinstance(value := getattr(self, name), kind):
                 raise PolicyError(f"Container({name}=...): {value!r} is not of the type {kind}.")
 
@@ -66,7 +69,11 @@ class Container:
         gaps = self._check_privilege(engine)
         is_here = engines.shares_kernel(engine)
         if not is_here if self.remote is None else self.remote:
-            contents = remote.contents(plan, engine, cleanup)
+            contents = remote.contents(plan, engine, self.agent_image, cleanup)
+        elif is_here and self.agent_image is not None:
+            raise PolicyError(
+                "Container(agent_image=...): it is only for a remote engine. Add remote=True, or drop it."
+            )
         elif is_here:
             from . import local
 
@@ -82,7 +89,9 @@ class Container:
             stream=stream,
             plan=contents.plan,
             setup={**contents.setup, **contents.plan.landlock_setup(report["landlock"])},
-            wall=Wall(not_covered=gaps | spec.swap_gap(plan.policy.limits, report)),
+            wall=Wall(
+                not_covered={**gaps, **contents.not_covered, **spec.swap_gap(plan.policy.limits, report)}
+            ),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=lambda: stream.last_words() or container.engine_trouble(),
         )
@@ -125,7 +134,7 @@ class _Container:
             # An engine gives one status for all that its runtime refuses, so its own words have to tell.
             refusal = str(getattr(error.__cause__, "explanation", ""))
             if "executable file" in refusal and "not found" in refusal:
-                raise remote.no_python() from error
+                raise remote.no_python(is_agents_image=not contents.not_covered) from error
             # Rootless Podman is seldom delegated this controller, and then refuses rather than drops it.
             if not (limits.cpus and "cpu" in refusal):
                 raise
@@ -221,8 +230,8 @@ def _build(stream: AttachStream, contents: spec.Contents) -> dict[str, Any]:
         what = {EOFError: "exited", TimeoutError: "hung"}.get(type(error), "answered nonsense")
         raise BackendUnavailableError(
             f"The container's first process {what} while starting. {stream.last_words()}".strip(),
-            "If limits.memory is very small, raise it. On a remote engine, the image needs Python 3.8 or "
-            "later, with ctypes.",
+            "If limits.memory is very small, raise it. On a remote engine, name an image that has Python "
+            "3.8 or later, with ctypes, in Container(agent_image=...).",
         ) from None
     raise _explain(report["fault"], printable(str(report.get("message"))))
 

@@ -29,6 +29,7 @@ class ImageRoot:
 
     def __init__(self, orders: dict[str, Any]) -> None:
         self._image = orders["image"]
+        self._tree = self._image["tree"]  # where its files are; empty if they are the container's root
         self._writable = orders["writable_root"]
         self._entries = {entry["path"]: entry for entry in orders["entries"]}
         self._steps = {step["path"]: step for step in orders["mounts"]}
@@ -37,6 +38,7 @@ class ImageRoot:
             points = {
                 os.fsdecode(line.split()[4].decode("unicode_escape").encode("latin-1")) for line in file
             }
+        points = {point[len(self._tree) :] for point in points if point.startswith(f"{self._tree}/")}
         self._above_mounts = {point[:at] for point in points for at in range(len(point)) if point[at] == "/"}
         self._injected = points - set(self._image["volumes"])
         self._take_apart("")
@@ -44,7 +46,8 @@ class ImageRoot:
         orders["mounts"] = [self._steps[path] for path in sorted(self._steps)]
 
     def _take_apart(self, directory: str) -> None:
-        for name in os.listdir(directory or "/") if os.access(directory or "/", os.R_OK | os.X_OK) else ():
+        source = f"{self._tree}{directory}/"
+        for name in os.listdir(source) if os.access(source, os.R_OK | os.X_OK) else ():
             path = f"{directory}/{name}"
             if path in self._entries and self._entries[path]["kind"] == "file":
                 self._merge(self._entries[path])
@@ -53,34 +56,38 @@ class ImageRoot:
             elif path in self._entries:
                 self._share(path)
             else:
-                self._take(path, os.lstat(path))
+                self._take(path)
 
     def _merge(self, entry: dict[str, Any]) -> None:
-        if entry["path"] in accounts.MERGED and os.path.isfile(entry["path"]):
-            with open(entry["path"], "rb") as file:
+        source = self._tree + entry["path"]
+        # A link could lead to a secret that the engine has added.
+        if entry["path"] in accounts.MERGED and stat.S_ISREG(os.lstat(source).st_mode):
+            with open(source, "rb") as file:
                 theirs = os.fsdecode(file.read(_LARGEST_COPIED))
             entry["content"] = accounts.merge(entry["path"], entry["content"], theirs)
 
     def _share(self, path: str) -> None:
         """Both the image and the layout have `path`."""
-        if os.path.islink(path):
+        if os.path.islink(self._tree + path):
             if any(f"{placed}/".startswith(f"{path}/") for placed in self._image["placed"]):
                 raise libc.at_step(
                     "reach path", OSError(errno.ELOOP, f"mount on {path}: it is a link in the image")
                 )
-        elif not os.path.isdir(path) or self._entries[path]["kind"] != "directory":
+        elif not os.path.isdir(self._tree + path) or self._entries[path]["kind"] != "directory":
             return
         elif path == self._image["workdir"]:
             self._add("/.isolate", "directory", 0o755)
             self._add(_ORIGINAL_WORKDIR, "directory", 0o755)
             self._bind(_ORIGINAL_WORKDIR, path)
+            import shutil  # noqa: F401 - now, since in the new root it would be the image's
         elif path not in self._image["fresh"]:
             self._take_apart(path)
 
-    def _take(self, path: str, status: os.stat_result) -> None:
+    def _take(self, path: str) -> None:
+        status = os.lstat(source := self._tree + path)
         mode = stat.S_IMODE(status.st_mode)
         if stat.S_ISLNK(status.st_mode):
-            self._add(path, "link", mode, os.readlink(path))
+            self._add(path, "link", mode, os.readlink(source))
         elif stat.S_ISDIR(status.st_mode):
             self._add(path, "directory", mode | 0o700)
             if path in self._above_mounts:
@@ -89,7 +96,7 @@ class ImageRoot:
                 self._bind(path, path)
                 self._layered += [path] * self._writable
         elif stat.S_ISREG(status.st_mode) and self._writable and status.st_size <= _LARGEST_COPIED:
-            with open(path, "rb") as file:
+            with open(source, "rb") as file:
                 self._add(path, "file", mode, os.fsdecode(file.read()))
         elif stat.S_ISREG(status.st_mode):
             self._add(path, "file", mode)
@@ -102,7 +109,7 @@ class ImageRoot:
         self._steps[path] = {
             "kind": "host",
             "path": path,
-            "source": source,
+            "source": self._tree + source,
             "writable": False,
             "device": False,
         }

@@ -37,7 +37,7 @@ class EngineImage:
     volumes: Sequence[str] = ()
 
 
-def _name_for(digest: str) -> str:
+def name_for(digest: str) -> str:
     return f"{_REPOSITORY}:{digest.removeprefix('sha256:')[:32]}"
 
 
@@ -82,7 +82,7 @@ def _send(engine: Engine, reference: str, cleanup: ExitStack) -> EngineImage:
             f"image: this system cannot unpack {reference}. `docker load` it, and give its name."
         )
     image = resolve(reference, cleanup)
-    if image.cached and export.image_id(engine, name := _name_for(image.digest)):
+    if image.cached and export.image_id(engine, name := name_for(image.digest)):
         return EngineImage(name, image.env)
     with tempfile.TemporaryFile() as file:
         try:
@@ -94,9 +94,9 @@ def _send(engine: Engine, reference: str, cleanup: ExitStack) -> EngineImage:
             ) from error
         file.seek(0)
         # A directory may have changed since the last start, so it goes by its content.
-        name = _name_for(image.digest if image.cached else hashlib.file_digest(file, "sha256").hexdigest())
+        name = name_for(image.digest if image.cached else hashlib.file_digest(file, "sha256").hexdigest())
         file.seek(0)
-        _add(engine, file, name)
+        add(engine, file, name)
     return EngineImage(name, image.env)
 
 
@@ -109,12 +109,12 @@ def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 def of_entries(engine: Engine, entries: tuple[Entry, ...]) -> str:
     """A few kilobytes of links and mount points. It stays in the engine, for every later sandbox."""
     archive = _archive(entries)
-    name = _name_for(hashlib.sha256(archive).hexdigest())
-    _add(engine, io.BytesIO(archive), name)
+    name = name_for(hashlib.sha256(archive).hexdigest())
+    add(engine, io.BytesIO(archive), name)
     return name
 
 
-def _add(engine: Engine, archive: IO[bytes], name: str) -> None:
+def add(engine: Engine, archive: IO[bytes], name: str) -> None:
     """Make an image of one tar archive, unless it is there. Podman would drop a tag that came with it."""
     if export.image_id(engine, name):
         return

@@ -1,4 +1,4 @@
-"""For an engine that lacks this machine's files: the agent runs on the image's own Python."""
+"""For an engine that lacks this machine's files: everything comes from images."""
 
 from __future__ import annotations
 
@@ -9,20 +9,25 @@ from typing import Any
 
 import attrs
 
-from ...errors import BackendUnavailableError, PolicyError, UnsupportedError
+from ...errors import BackendUnavailableError, PolicyError, UnsupportedError, WeakerIsolationWarning
+from ...host import caller
 from ...host.engine import Engine
 from ...plan import Plan
 from ...plan.devices import device_parts
-from ...plan.host import SYSTEM_PATH
 from ...plan.layout import Bind, Layout, Scratch
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits, Policy
 from ...profiles.seccomp import compile_filter
 from ...shared.messages import BackendSetup
 from ..base import Guest
-from . import images, spec
+from . import agent_image, images, spec
 
-USE_REMOTE = "If it has other files, give an image that has Python, with backend=Container(remote=True)."
+USE_REMOTE = "If it has other files, give an image, with backend=Container(remote=True)."
+_IMAGE_RUNS_FIRST = (
+    "This Python cannot run on the engine, so the image's own python3 builds the inner wall, and a hostile "
+    "image is held only by the engine's. Name an image that you trust for that, as in "
+    "Container(agent_image='python:3.13-slim')."
+)
 
 # Each architecture's audit token, and its numbers for those of `spec.SETUP_CALLS` that it has of old.
 _ARCHITECTURES = {
@@ -34,7 +39,7 @@ _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _KILL, _EPERM, _ENOSYS, _ALLOW = 0x8000_0000, 0x5_0001, 0x5_0026, 0x7FFF_0000
 
 
-def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
+def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: ExitStack) -> spec.Contents:
     policy = plan.policy
     if plan.image is None:
         raise UnsupportedError(
@@ -44,6 +49,11 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     _check(policy)
     setup = _filters(policy, images.architecture(engine))
     image = images.obtain(engine, plan.image, cleanup)
+    if trusted := agent_image.trusted_python(engine, agents_image, cleanup):
+        python = agent_image.holding(engine, trusted, image)
+    else:
+        caller.warn(_IMAGE_RUNS_FIRST, WeakerIsolationWarning)
+        python = agent_image.Python.on_path_of(image)
     devices = (
         attrs.evolve(part, source=part.path) if isinstance(part, Bind) else part for part in device_parts()
     )
@@ -51,6 +61,7 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     targets = [mount.target for mount in policy.mounts]
     is_own = policy.workdir not in targets
     grafting = {
+        "tree": agent_image.TREE if trusted else "",
         "volumes": image.volumes,
         "workdir": policy.workdir if is_own and Scratch(policy.workdir) in layout.mounts else None,
         "placed": [policy.workdir, *targets],
@@ -58,12 +69,14 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     }
     return spec.Contents(
         plan=plan.with_image_environment(image.env),
-        image=image.name,
-        python="python3",
-        environment={"PATH": image.env.get("PATH", SYSTEM_PATH)},
+        image=python.image,
+        python=python.command[0],
+        python_arguments=python.command[1:],
+        environment=python.environment,
         user=(0, 0) if policy.allow_root else (SANDBOX_ID, SANDBOX_ID),
         orders={**spec.orders(plan, layout, sandbox_outside=SANDBOX_ID), "image": grafting},
         setup=setup,
+        not_covered={} if trusted else {"hostile_image": _IMAGE_RUNS_FIRST},
     )
 
 
@@ -113,8 +126,10 @@ def trust_cgroup(guest: Guest, limits: Limits, report: Mapping[str, Any]) -> Non
     guest.mechanisms = {**guest.mechanisms, "memory": "engine's cgroup", "cpus": "engine's cgroup"}
 
 
-def no_python() -> PolicyError:
+def no_python(*, is_agents_image: bool) -> PolicyError:
+    if is_agents_image:
+        return PolicyError("Container(agent_image=...): it has no python3 on its PATH. Name one that does.")
     return PolicyError(
-        "image: there is no python3 on its PATH, and a remote engine cannot be lent the caller's. Add Python "
-        "3.8 or later to the image, or use an engine on this machine."
+        "image: there is no python3 on its PATH, and the caller's cannot run on the engine. Name an image "
+        "that has one for the guest agent, as in Container(agent_image='python:3.13-slim')."
     )

@@ -40,20 +40,24 @@ class Contents:
     Attributes:
         plan: As for `Guest`.
         image: The engine's own name for the root that the first process starts in.
+        python: The program that it runs, with `python_arguments` before ours.
         user: The user and group that it starts as.
         binds: The host's paths, and where the first process finds them.
         orders: What `inside` is to build.
         setup: As for `Guest`.
+        not_covered: As for `Wall`.
     """
 
     plan: Plan
     image: str
     python: str
+    python_arguments: Sequence[str] = ()
     environment: Mapping[str, str]
     user: tuple[int, int]
     binds: Sequence[Bind] = ()
     orders: Mapping[str, Any]
     setup: BackendSetup
+    not_covered: Mapping[str, str] = attrs.field(factory=dict)
 
 
 def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> dict[str, Any]:
@@ -86,7 +90,8 @@ def seccomp_profile() -> dict[str, Any]:
 
 def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) -> dict[str, Any]:
     """The body of a request to create. The SDK's own helper would add the caller's proxy variables."""
-    program, *arguments = bundle.command([contents.python], "backends.container.inside:main")
+    python = [contents.python, *contents.python_arguments]
+    program, *arguments = bundle.command(python, "backends.container.inside:main")
     host: dict[str, Any] = {
         "NetworkMode": "none",
         "IpcMode": "private",
