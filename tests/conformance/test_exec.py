@@ -115,8 +115,8 @@ yes | head -n 0; echo " ${PIPESTATUS[0]}"
     assert (result.stdout, result.stderr) == ("text 141\n", "")
 
 
-def test_a_missing_file_gets_a_hint(sb):
-    assert "`mounts`" in str(sb.exec(["cat", "/absent"])).splitlines()[-1]
+def test_a_hint_is_the_last_line(sb):
+    assert "can write in" in str(sb.exec(["touch", "/usr/absent"])).splitlines()[-1]
 
 
 def test_signals_that_the_caller_ignores_are_not_ignored_inside(backend):

@@ -12,7 +12,7 @@ def test_each_failure_reaches_the_model_and_the_run_goes_on(make):
         (("execute", {"command": "seq 100000"}), "truncated"),
         (("execute", {"command": "sleep 600", "timeout": 1}), "exit code 124"),
         (("execute", {"command": "printf out; ls /absent"}), "out\nls: "),
-        (("execute", {"command": "ls /absent"}), "`mounts`"),
+        (("execute", {"command": "touch /usr/absent"}), "can write in"),
         (("write_file", {"file_path": "/usr/new", "content": ""}), "permission_denied"),
         (("execute", {"command": "echo fine"}), "fine"),
     ]

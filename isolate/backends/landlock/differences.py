@@ -30,24 +30,16 @@ TMP = Difference(
     "tmp",
     "On the landlock backend, /tmp, /var/tmp and the rest of the host are shut. Write in the workdir, the "
     "home directory or $TMPDIR, and grant other paths with `mounts`.",
-    signs=("Permission denied", "permission denied"),
 )
 LOOPBACK = Difference(
     "loopback",
     "On the landlock backend there is no network, not even loopback. Processes can meet at a Unix stream "
     "socket in $TMPDIR, and `install()` adds Python packages. For more, use a deeper backend.",
-    signs=(
-        "Address family not supported",
-        "address family not supported",
-        "Temporary failure in name resolution",
-        "Name or service not known",
-        "Could not resolve host",
-    ),
 )
 IPC = Difference(
     "ipc",
     "On the landlock backend there is no System V IPC, POSIX message queue, inotify or extended attribute.",
-    signs=("Function not implemented", "Operation not supported"),
+    signs=(r"(?is)(xattr|fattr|inotify|watch|ipc|(shm|sem|msg)get|mq_).{0,300}n not (implem|support)",),
 )
 IDENTITY = Difference("identity", "On the landlock backend, the host's name and numeric ids show.")
 QUOTAS = Difference(

@@ -17,7 +17,7 @@ from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .call import Call
 from .exchange import Capture, Feed, exchange
-from .hints import hint
+from .limit_hints import limit_hint
 from .stdin import FileFeed
 from .tools import Toolbox, ToolCalls
 
@@ -101,17 +101,15 @@ def _collect(
         error = parts["error"] = _as_timeout(error, reason)
     if reason == "exit" and error:
         reason = "exception"
-    stderr_bytes = stderr.value()
     advice = ""
     if reason != "exit" or outcome.exit_code:
-        complaint = stderr_bytes[-4096:].decode(errors="replace") + (error.message if error else "")
-        advice = hint(plan, reason, complaint, timeout if call.timed_out else None)
+        advice = limit_hint(plan.policy.limits, reason, timeout if call.timed_out else None)
         if not advice and running.connection.ending:
             advice = str(running.error())
     was_cut_short = parts.pop("truncated", False)
     return Result(
         stdout_bytes=stdout.value(),
-        stderr_bytes=stderr_bytes,
+        stderr_bytes=stderr.value(),
         exit_code=outcome.exit_code or int(reason != "exit"),
         reason=reason,
         truncated=stdout.truncated or stderr.truncated or was_cut_short,

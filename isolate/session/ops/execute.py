@@ -60,7 +60,11 @@ def finish(
     running = yield from session.running()
     result = yield from collect(running, request, streams, seconds, session.toolbox)
     yield from running.after_call()
-    return result
+    if result.ok:
+        return result
+    from ..hints.explain import with_hint  # its patterns take a while to compile
+
+    return (yield from with_hint(running, request, result))
 
 
 def interpret(

@@ -1,0 +1,52 @@
+"""Hints about connections that never reached the proxy. Those that did are the result's `denials`."""
+
+from __future__ import annotations
+
+import re
+
+from ..drivers.steps import Op, offload
+from . import on_host
+from .complaints import Complaint
+from .scene import Scene
+
+_NO_NETWORK = (
+    "The sandbox has no network, only its own loopback. `network=Network(allow=[...])` lets it reach hosts, "
+    "and `install()` adds Python packages without one."
+)
+_ONLY_BY_PROXY = "The sandbox has no DNS or direct route. It reaches hosts only by the proxy in $HTTPS_PROXY."
+STRICT = "syscalls='strict' forbids new processes and network sockets."
+_LOOPBACK_PORT = re.compile(r"(?:localhost|127\.0\.0\.1|::1)['\"\]]?(?::|,? ?port[ =]|, ?)(\d{1,5})\b")
+_MOST_PORTS = 3
+
+
+def _without_sockets(scene: Scene) -> str:
+    return STRICT if scene.policy.syscalls == "strict" else scene.difference("loopback")
+
+
+def no_sockets(scene: Scene, complaint: Complaint) -> str:
+    return _without_sockets(scene)
+
+
+def unreachable(scene: Scene, complaint: Complaint) -> str:
+    if scene.result.denials:
+        return ""
+    return _without_sockets(scene) or (_ONLY_BY_PROXY if scene.policy.network.allow else _NO_NETWORK)
+
+
+def hosts_loopback(scene: Scene, complaint: Complaint) -> Op[str]:
+    texts = (complaint.line, complaint.doing, scene.code)
+    ports = [int(port) for port in next(filter(None, map(_LOOPBACK_PORT.findall, texts)), [])[:_MOST_PORTS]]
+    if not ports:
+        # curl says the same of an address that it has no route to.
+        is_remote = re.search(r"connect to (?!127\.|0\.)\d+\.\d+\.\d+\.\d+ port", complaint.line)
+        return unreachable(scene, complaint) if is_remote else ""
+    if hint := _without_sockets(scene):
+        return hint
+    port = yield from offload(lambda: on_host.callers_listener(ports))
+    if port is None:
+        return ""
+    return (
+        f"The sandbox's loopback is its own, and port {port} is open on the host's. With "
+        f"Network(allow=['host.internal:{port}'], hosts={{'host.internal': '127.0.0.1'}}), the proxy "
+        "reaches it by that name."
+    )
