@@ -72,7 +72,7 @@ def _of_mounts(start_check: StartCheck) -> Iterator[tuple[str, str]]:
     temporary = os.path.realpath(tempfile.gettempdir())
     if any(is_within(temporary, str(grant.mount.source)) for grant in plan.grants):
         yield "temporary_files", f"A mount shows {temporary}, where other sandboxes may keep their files."
-    if start_check.wall.kernel != "shared" and plan.granted_binds:
+    if plan.granted_binds and (start_check.wall.kernel != "shared" or start_check.guest.mirror_size):
         yield (
             "file_locks",
             "The sandbox and the host do not see each other's file locks, so a database in a mount that "

@@ -1,6 +1,7 @@
 """Mounts that are not live. The guest's part is the real one, unless a test forges its answers."""
 
 import asyncio
+import errno
 import os
 import warnings
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from isolate import AsyncSandbox, Mount, ProtocolError, Sandbox
 from isolate.session.drivers.in_thread import run_blocking
 from isolate.session.mirror.remote import Remote
-from isolate.shared import frames, plain
+from isolate.shared import drafts, frames, plain
 from tests.backends import require
 from tests.backends.copying import VIEW, Copying
 from tests.host import contents, plant, token
@@ -280,3 +281,33 @@ def test_any_edits_on_both_sides_converge_and_lose_no_write(backend, tmp_path, s
             sb.sync()
         assert written <= set(contents(shared).values())
         assert guests_tree(sb, tmp_path) == tree(shared)
+
+
+@pytest.fixture
+def host_disk_is_full(monkeypatch):
+    def fail(fd, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    return lambda: monkeypatch.setattr(drafts, "write_all", fail)
+
+
+def test_a_move_that_cannot_be_brought_back_keeps_the_old_name(sb, shared, host_disk_is_full, monkeypatch):
+    host_disk_is_full()
+    with pytest.warns(UserWarning, match="No space left"):
+        sb.shell("mv dir moved; rm file").check()
+    assert contents(shared) == {"dir/inner": "old"}
+    monkeypatch.undo()
+    sb.sync()
+    assert tree(shared) == {"moved": None, "moved/inner": "old"}
+
+
+def test_a_mount_of_one_file_is_old_or_new(make, shared, host_disk_is_full, monkeypatch):
+    sb = make(mounts=[Mount(shared / "file", "/file", "rw")])
+    inode = (shared / "file").stat().st_ino
+    host_disk_is_full()
+    with pytest.warns(UserWarning, match="No space left"):
+        sb.shell("printf n > /file").check()
+    assert contents(shared) == {"file": "old", "dir/inner": "old"}
+    monkeypatch.undo()
+    sb.sync()
+    assert (contents(shared), (shared / "file").stat().st_ino) == ({"file": "n", "dir/inner": "old"}, inode)

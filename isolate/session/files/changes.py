@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ...plan.layout import Bind, Scratch
+from ...plan.layout import Bind, Scratch, is_within
 from ...shared import Violation, fingerprints, trees
 from ..drivers.steps import Op, offload
 from . import transfer
@@ -64,7 +65,17 @@ class ChangeTracker:
         if running.plan.grants or running.plan.image or restored:
             self._at_start = yield from self._survey(running, at_start=not restored)
 
-    def changes(self, running: RunningSandbox) -> Op[Changes]:
+    def changes(self, running: RunningSandbox, unlisted: Mapping[str, int]) -> Op[Changes]:
+        """`unlisted` are directories in which the host's side of a mount may be behind, with the errno."""
+        workdir = running.plan.policy.workdir
+        _check_seen(
+            {},
+            {
+                path: (fingerprints.UNSEEN, code)
+                for path, code in unlisted.items()
+                if is_within(path, workdir) or is_within(workdir, path)
+            },
+        )
         before, now = self._at_start, (yield from self._survey(running, at_start=False))
         _check_seen(_unseen(before), _unseen(now))
         return Changes(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
 
 from ...errors import PolicyError, SandboxClosedError, printable
 from ...host import caller
+from ...shared.trees import MAX_DEPTH
 from ..drivers.steps import Op, offload
 from ..files import transfer
 from ..running import RunningSandbox
@@ -58,6 +60,16 @@ class Mirror:
     def inherit(self, knowledge: list[SyncState]) -> None:
         for pair, known in zip(self._pairs, knowledge, strict=True):
             pair.host, pair.guest = known
+
+    def unlisted(self) -> dict[str, int]:
+        """The guest's directories whose changes have not been brought back, each with the error's number."""
+        return {
+            f"{pair.bind.path}/{path}".rstrip("/"): (
+                errno.ENAMETOOLONG if path.count("/") + 1 >= MAX_DEPTH else errno.EACCES
+            )
+            for pair in self._pairs
+            for path in pair.unlisted
+        }
 
     def before_call(self) -> Op[None]:
         """Send in what the host has changed. If that is nothing, the guest is not asked."""

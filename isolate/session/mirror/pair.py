@@ -50,6 +50,7 @@ class Pair:
         self.summary: int | None = None
         self.troubles: dict[str, str] = {}
         self.conflicts: dict[str, str] = {}
+        self.unlisted: list[str] = []
         self._remote = remote
         self._kind = "directory" if bind.is_directory else "file"
         self._guests_survey: dict[str, Stamp] = {}
@@ -71,7 +72,8 @@ class Pair:
         if self._guests_survey.get("", ("",))[0] not in (self._kind, "closed"):
             raise Violation("a mount has changed its kind")
         self.summary = summary
-        self._note(dict.fromkeys(self.guest.see(self._guests_survey), "The sandbox's copy cannot be listed"))
+        self.unlisted = self.guest.see(self._guests_survey)
+        self._note(dict.fromkeys(self.unlisted, "The sandbox's copy cannot be listed"))
 
     def pull(self) -> None:
         moves = decide(self.host, self.guest)

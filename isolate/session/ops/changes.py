@@ -11,4 +11,5 @@ def changes(session: Session) -> Op[Changes]:
     """Files and links added, changed and deleted since the start, in the workdir and "copy" mounts."""
     running = yield from session.running()
     yield from running.after_call()
-    return (yield from session.tracker.changes(running))
+    unlisted = session.mirror.unlisted() if session.mirror else {}
+    return (yield from session.tracker.changes(running, unlisted))
