@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 
-from . import frames, trees
+from . import frames, lock_keeping, trees
 
 _CANNOT_RENAME = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
 # A capability or a signature vouches for the old content alone.
@@ -127,7 +127,7 @@ class Draft:
     def is_same(self, parent: int) -> bool:
         """Whether the file holds what has been written here."""
         try:
-            fd = trees.open_regular(self.name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+            fd = trees.open_to_read(self.name, parent)
         except OSError:
             return False
         try:
@@ -136,7 +136,7 @@ class Draft:
                 os.pread(fd, step, at) == os.pread(self.fd, step, at) for at in range(0, size + 1, step)
             )
         finally:
-            os.close(fd)
+            lock_keeping.close(fd)
 
     def seal(self, parent: int, modified: int | None = None) -> None:
         """The content is whole. Raise now for what is known to stop `publish`."""

@@ -11,7 +11,7 @@ import os
 import stat
 import time
 
-from . import Violation, drafts, frames, plain, trees
+from . import Violation, drafts, frames, lock_keeping, plain, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ class Replica:
         if kind == "link":
             target = os.readlink(name, dir_fd=parent)
         elif kind != "directory":
-            fd = trees.open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+            fd = trees.open_to_read(name, parent)
             status = os.fstat(fd)
             content = _content(fd, status.st_size)
             next(content)
@@ -176,7 +176,7 @@ def _content(fd: int, size: int) -> Iterator[bytes]:
             size -= len(chunk)
             yield chunk
     finally:
-        os.close(fd)
+        lock_keeping.close(fd)
 
 
 def _survey(parent: int, name: str, path: str, skipped: Container[str], found: dict[str, Stamp]) -> None:

@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 
-from . import frames, plain
+from . import frames, lock_keeping, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -79,13 +79,13 @@ def _make_directory(name: str, mode: int, parent: int) -> None:
 
 
 def open_top(top: str) -> int:
-    """Open a regular file or a directory for reading."""
+    """Open a regular file or a directory for reading. Close a file with `lock_keeping.close`."""
     directory, name = os.path.split(top)
     parent = reach(directory)
     try:
         if stat.S_ISDIR(os.stat(name or ".", dir_fd=parent, follow_symlinks=False).st_mode):
             return open_to_list(name or ".", parent)
-        return open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+        return open_to_read(name, parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, top) from None
     finally:
@@ -154,6 +154,12 @@ def open_regular(path: str, flags: int, directory: int | None = None) -> int:
     raise OSError(errno.EINVAL, "Not a regular file", path)
 
 
+def open_to_read(name: str, parent: int | None) -> int:
+    """A regular file that is no link, and may be the caller's. Close it with `lock_keeping.close`."""
+    fd = lock_keeping.take_back(name, parent)
+    return fd if fd >= 0 else open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
+
+
 def is_notice(fd: int, status: os.stat_result) -> bool:
     """Whether it stands in for a hidden file, perhaps moved or copied. It must never replace the real one."""
     return status.st_size == len(HIDDEN_NOTICE) and os.pread(fd, status.st_size, 0) == HIDDEN_NOTICE.encode()
@@ -185,7 +191,7 @@ def _pack_member(
         if kind == "file":
             identity = status.st_dev, status.st_ino
             group = groups.setdefault(identity, len(groups) + 1) if status.st_nlink > 1 else 0
-            fd = open_regular(names[-1], os.O_RDONLY | os.O_NOFOLLOW, parent)
+            fd = open_to_read(names[-1], parent)
             if is_notice(fd, status):
                 os.close(fd)
             else:
@@ -203,7 +209,7 @@ def _pack_file(fd: int, names: tuple[str, ...], status: os.stat_result, group: i
             yield frames.pack(frames.DATA, payload=chunk)
         yield frames.pack(frames.END)
     finally:
-        os.close(fd)
+        lock_keeping.close(fd)
 
 
 def _entry(names: tuple[str, ...], status: os.stat_result, target: str = "", group: int = 0) -> bytes:

@@ -14,7 +14,9 @@ import warnings
 
 import pytest
 
-from isolate import AsyncSandbox, Limits, Mount
+from isolate import AsyncSandbox, Changes, Limits, Mount
+from isolate.shared import lock_keeping
+from tests import census
 from tests.host import contents, memory_below, plant
 from tests.waiting import seconds
 
@@ -158,18 +160,28 @@ def test_a_copy_keeps_links_and_modes_and_names_what_it_drops(make, tmp_path):
     assert sb.shell("test first -ef shut/second && stat -c %a shut").stdout == "555\n"
 
 
+@pytest.mark.filterwarnings("ignore:Could not synchronise")
 @pytest.mark.parametrize("mode", ["copy", "rw"])
-def test_changes_are_true_or_name_the_directory(make, tmp_path, mode):
-    project = plant(tmp_path / "project", {"sub/b": ""})
-    sb = make(mounts=[Mount(project, "/workspace", mode)])
+def test_changes_in_a_shut_directory_are_true_or_name_it(make, tmp_path, mode):
+    sb = make(mounts=[Mount(plant(tmp_path, {"sub/b": ""}), "/workspace", mode)])
     sb.shell("touch sub/new; chmod 0 sub").check()
-    if mode == "rw" and os.geteuid() and not mode_of(project / "sub"):
-        with pytest.raises(PermissionError, match=r"cannot be read.*/workspace/sub"):
-            sb.changes()
-    else:
-        assert (sb.changes().added, sb.changes().deleted) == ([f"{sb.workdir}/sub/new"], [])
+    # Only in its own copy may the sandbox open the directory for a moment.
+    try:
+        found = sb.changes()
+    except PermissionError as error:
+        found = mode, error.filename
+    assert found in (Changes([f"{sb.workdir}/sub/new"], [], []), ("rw", "/workspace/sub"))
     assert sb.files.stat("sub").mode == 0
-    sb.shell(f"chmod 700 sub; mkdir -p {'d/' * 205}; touch {'d/' * 205}file").check()
+    sb.shell("chmod 700 sub").check()
+    assert sb.changes() == Changes([f"{sb.workdir}/sub/new"], [], [])
+
+
+@pytest.mark.filterwarnings("ignore:Could not synchronise")
+@pytest.mark.unless_different("quotas")
+@pytest.mark.parametrize("mode", ["copy", "rw"])
+def test_changes_name_a_directory_that_is_too_deep(make, tmp_path, mode):
+    sb = make(mounts=[Mount(tmp_path, "/workspace", mode)])
+    sb.shell(f"mkdir -p {'d/' * 205}; touch {'d/' * 205}file").check()
     with pytest.raises(OSError, match=r"nested 200 deep.*/d/d/d") as caught:
         sb.changes()
     assert caught.value.errno == errno.ENAMETOOLONG
@@ -211,10 +223,25 @@ def test_a_shared_database_keeps_its_rows_or_the_caller_is_warned(make, tmp_path
 
 
 @pytest.mark.unless_different("paths")
-def test_a_database_that_is_mounted_without_its_log_gets_a_warning_and_keeps_its_lock(make, tmp_path):
+def test_a_database_that_is_mounted_without_its_log_gets_a_warning(make, tmp_path):
+    with wal_database(tmp_path / "db"), pytest.warns(UserWarning, match="can lose rows"):
+        make(mounts=[Mount(tmp_path / "db", "/db", "rw")])
+
+
+@pytest.mark.filterwarnings("ignore:.*can lose rows")
+@pytest.mark.parametrize("mode", ["copy", "rw"])
+def test_reading_the_callers_database_keeps_the_callers_lock(make, tmp_path, mode):
+    """Without it, the next process to close the database deletes the log that the caller writes to."""
     with wal_database(tmp_path / "db"):
-        with pytest.warns(UserWarning, match="can lose rows"):
-            sb = make(mounts=[Mount(tmp_path / "db", "/db", "rw")])
-        if not sb._core.mirror:  # which has to read the file
-            subprocess.run([sys.executable, "-c", INSERT.format(tmp_path / "db")], check=True)
-            assert (tmp_path / "db-wal").exists()
+        sb = make(
+            mounts=[Mount(tmp_path, "/workspace/a", mode), Mount(tmp_path / "db", "/workspace/db", mode)]
+        )
+        sb.files.upload(tmp_path, "b")
+        descriptors = census.descriptors()
+        sb.files.upload(tmp_path / "db", "c")
+        sb.files.download("b", tmp_path)
+        assert census.descriptors() <= descriptors
+        subprocess.run([sys.executable, "-c", INSERT.format(tmp_path / "db")], check=True)
+        assert (tmp_path / "db-wal").exists()
+    sb.files.upload(tmp_path / "db", "c")
+    assert not lock_keeping._set_aside

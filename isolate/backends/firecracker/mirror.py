@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...errors import BackendUnavailableError, printable
 from ...plan import Plan
 from ...plan.layout import Bind
-from ...shared import trees
+from ...shared import lock_keeping, trees
 from ..support.checkpoint_files import copy_sparsely
 from . import contents, temporary_files
 from .spec import MIRROR
@@ -70,5 +70,5 @@ def _sizes(source: str, skipped: list[str]) -> list[int]:
                 return [top.st_size]
             return [status.st_size for _, _, status in trees.walk(fd, set(skipped), lenient=True)]
         finally:
-            os.close(fd)
+            lock_keeping.close(fd)
     return []

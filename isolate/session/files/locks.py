@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -11,13 +10,11 @@ from ...errors import printable
 from ...host import caller
 from ...plan import Plan
 from ...plan.hard_links import regular_files
-from ...shared import trees
+from ...shared import lock_keeping, trees
 
 _SQLITE, _WAL_VERSIONS, _SMALLEST_PAGE = b"SQLite format 3\0", b"\2\2", 512
 _LOCKED_FILE = re.compile(r" ([0-9a-f]+):([0-9a-f]+):(\d+) ")
 _MOST_NAMED = 5
-
-_Identity = tuple[int, int]
 
 
 def warn_of_databases(plan: Plan, *, shares_locks: bool) -> None:
@@ -27,11 +24,11 @@ def warn_of_databases(plan: Plan, *, shares_locks: bool) -> None:
         is_file = not source.is_dir()
         if grant.mount.mode != "rw" or (shares_locks and not is_file):
             continue
-        locked, held = set() if shares_locks else _locked_files(), _open_files()
+        locked = set() if shares_locks else _locked_files()
         busy = {
             str(source / path)
             for path, status in regular_files(source, "", {*grant.hidden, *grant.protected})
-            if (status.st_dev, status.st_ino) in locked or _is_wal_database(source / path, status, held)
+            if (status.st_dev, status.st_ino) in locked or _is_wal_database(source / path, status)
         }
         found = sorted(busy - {f"{path}-shm" for path in busy})
         if not found:
@@ -51,34 +48,23 @@ def warn_of_databases(plan: Plan, *, shares_locks: bool) -> None:
         )
 
 
-def _is_wal_database(path: Path, status: os.stat_result, held: set[_Identity]) -> bool:
+def _is_wal_database(path: Path, status: os.stat_result) -> bool:
     if not status.st_size or status.st_size % _SMALLEST_PAGE:
         return False
-    if os.path.lexists(f"{path}-wal"):
-        return True
-    # To close any descriptor of a file drops all of this process's locks on it.
-    if (status.st_dev, status.st_ino) in held:
-        return False
     try:
-        with open(trees.open_regular(str(path), os.O_RDONLY | os.O_NOFOLLOW), "rb", buffering=0) as file:
-            header = file.read(20)
+        fd = trees.open_to_read(str(path), None)
+        try:
+            header = os.read(fd, 20)
+        finally:
+            lock_keeping.close(fd)
     except OSError:
         return False
     return header.startswith(_SQLITE) and header.endswith(_WAL_VERSIONS)
 
 
-def _locked_files() -> set[_Identity]:
+def _locked_files() -> set[tuple[int, int]]:
     try:
         rows = _LOCKED_FILE.findall(Path("/proc/locks").read_text())
     except (FileNotFoundError, PermissionError):
         return set()
     return {(os.makedev(int(major, 16), int(minor, 16)), int(inode)) for major, minor, inode in rows}
-
-
-def _open_files() -> set[_Identity]:
-    found = set()
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # closed since it was listed
-            status = os.fstat(int(name))
-            found.add((status.st_dev, status.st_ino))
-    return found

@@ -15,7 +15,7 @@ from ...host import caller
 from ...plan import Plan
 from ...plan.host import links_along
 from ...plan.layout import Mask, is_within
-from ...shared import Violation, frames, plain, trees
+from ...shared import Violation, frames, lock_keeping, plain, trees
 from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask, checked
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
 from ...shared.unpacking import Unpacker
@@ -202,6 +202,20 @@ def warn_left_out(names: list[str], source: str, what: str) -> None:
         caller.warn(f"Left out of the copy of {source}, as {what}: {listed}")
 
 
+def _fill(running: RunningSandbox, source: str, target: str) -> Op[None]:
+    """The target is a mount point, which can be written but not replaced."""
+    fd = trees.open_top(source)
+    try:
+        feed = Feed(_framed(iter(lambda: os.read(fd, frames.MAX_DATA), b"")), blocks=True)
+        status = os.fstat(fd)
+        mode, modified = status.st_mode & 0o777 | 0o200, status.st_mtime_ns
+        yield from request(
+            running, {"action": "fill", "path": target, "mode": mode, "modified": modified}, feed=feed
+        )
+    finally:
+        lock_keeping.close(fd)
+
+
 def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
     """Fill the "copy" mounts, but for those whose targets are in `replaced`."""
     plan = running.plan
@@ -218,18 +232,7 @@ def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
                 left_out = yield from upload(running, source, mount.target, skipped=skipped, is_copy=True)
                 warn_left_out(left_out, source, "special files")
             else:
-                # The target is a mount point, which can be written but not replaced.
-                with open(trees.open_top(source), "rb") as file:
-                    feed = Feed(_framed(iter(lambda: file.read(frames.MAX_DATA), b"")), blocks=True)
-                    status = os.fstat(file.fileno())
-                    mode, modified = status.st_mode & 0o777 | 0o200, status.st_mtime_ns
-                    task: FileTask = {
-                        "action": "fill",
-                        "path": mount.target,
-                        "mode": mode,
-                        "modified": modified,
-                    }
-                    yield from request(running, task, feed=feed)
+                yield from _fill(running, source, mount.target)
         except OSError as error:
             is_full = error.errno in OUT_OF_ROOM
             remedy = "Raise limits.disk and limits.memory, or" if is_full else "You can"
