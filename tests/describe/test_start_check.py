@@ -107,7 +107,8 @@ def test_inside_another_kernel_the_agents_report_is_checked(tmp_path):
 def test_a_filter_inherited_from_the_caller_does_not_count():
     script = f"""
         import struct
-        from isolate.guest import confine, libc
+        from isolate.guest import confine
+        from isolate.shared import libc
         from tests.support.layers import removing
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
         confine.install_filter(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
