@@ -19,7 +19,7 @@ FIND_KEEPER_AND_AGENT = """
 set -e
 subreaper=$PPID
 read _ _ _ agent _ < /proc/$subreaper/stat
-[ "$(cat /proc/$subreaper/comm /proc/$agent/comm | xargs)" = "isolate-subreaper isolate-agent" ]
+[ "$(cat /proc/$subreaper/comm /proc/$agent/comm | xargs)" = "isolate-subreap isolate-agent" ]
 """
 
 
