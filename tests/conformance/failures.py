@@ -63,13 +63,13 @@ THE_POLICYS = [
     ("plain", "bash", "python3 -c 'from absent_package.part import x'", "`install", "absent_package"),
     ("plain", "python", "import os; os.environ['CALLERS_OWN']", "`env`", "CALLERS_OWN"),
     ("plain", "bash", "set -u; echo $CALLERS_OWN", "`env`", "CALLERS_OWN"),
-    # Limits.
+    # Limits. Where a watchdog polls, the code has to wait to be seen.
     ("small", "python", "import tempfile\nwith tempfile.TemporaryFile() as f: f.write(bytes(9 << 20))",
      "disk"),
     ("small", "bash", "trap 'rm big' EXIT; head -c 9M /dev/zero > big", "limits.disk"),
     ("few", "python", "import threading as t\ne = t.Event()\ntry:\n for _ in range(60): "
-     "t.Thread(target=e.wait).start()\nfinally: e.set()", "limits.processes"),
-    ("few", "bash", "exec sh -c 'for i in $(seq 60); do sleep 0.5 & done'", "limits.processes"),
+     "t.Thread(target=e.wait).start()\n e.wait(60)\nfinally: e.set()", "limits.processes"),
+    ("few", "bash", "exec sh -c 'for i in $(seq 60); do sleep 60 & done; wait'", "limits.processes"),
     # System calls and users.
     ("strict", "python", "import subprocess; subprocess.run(['true'])", "syscalls='strict'"),
     ("strict", "python", "import socket; socket.socket()", "syscalls='strict'"),

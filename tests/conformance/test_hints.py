@@ -151,3 +151,10 @@ def test_output_that_is_made_to_confuse_gets_no_hint(sandbox, unit):
     words = "'No such ' + 'file or directory'"
     result = sandbox("plain").run(f"raise OSError(2, {words} + '''{unit} '''[:-1] * 100_000)")
     assert (result.error.name, result.hint) == ("FileNotFoundError", "")
+
+
+def test_a_declared_difference_explains_only_its_own_errors(sandbox, differences):
+    sb = sandbox("plain")
+    result = sb.run("import os; open('tagged', 'w').close(); os.setxattr('tagged', 'user.a', b'')")
+    assert result.hint == differences.get("ipc", "")
+    assert sb.run("import os; raise OSError(95, os.strerror(95))").hint == ""

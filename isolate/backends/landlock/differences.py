@@ -39,7 +39,11 @@ LOOPBACK = Difference(
 IPC = Difference(
     "ipc",
     "On the landlock backend there is no System V IPC, POSIX message queue, inotify or extended attribute.",
-    signs=(r"(?is)(xattr|fattr|inotify|watch|ipc|(shm|sem|msg)get|mq_).{0,300}n not (implem|support)",),
+    signs=tuple(
+        f"{call}...{error}"
+        for call in ("xattr", "fattr", "inotify", "watch", "ipc", "shmget", "semget", "msgget", "mq_")
+        for error in ("not implemented", "not supported")
+    ),
 )
 IDENTITY = Difference("identity", "On the landlock backend, the host's name and numeric ids show.")
 QUOTAS = Difference(

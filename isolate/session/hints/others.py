@@ -40,10 +40,12 @@ _HIGHEST_ID = 65535
 
 
 def declared_difference(scene: Scene, complaint: Complaint) -> str:
+    """A sign is an error's words. In "xattr...not supported", the failure also has to mention xattr."""
     for difference in () if scene.limits_itself else scene.plan.differences:
         for sign in difference.signs:
-            found = re.search(sign, f"{complaint.doing}\n{complaint.line}")
-            if found and found[0] not in scene.code:
+            *about, words = sign.split("...")
+            is_told = words in complaint.line and words not in scene.code
+            if is_told and all(complaint.mentions(re.escape(part)) for part in about):
                 return difference.text
     return ""
 
