@@ -41,7 +41,7 @@ def helpers():
         for pid in children(os.getpid())
         if any(name in host.read_process(pid, "cmdline") for name in _HELPERS)
         and host.status(pid).get("NSpid", [])[1:] == []
-        and host.status(pid).get("Name") != ["isolate-supervisor"]
+        and host.status(pid).get("Name") != ["isolate-supervi"]  # the kernel keeps 15 bytes
     }
 
 

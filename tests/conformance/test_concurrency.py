@@ -77,7 +77,7 @@ def test_the_async_class_has_the_same_members():
         plain, awaitable = getattr(Sandbox, name), getattr(AsyncSandbox, name)
         if callable(plain):
             assert inspect.iscoroutinefunction(awaitable)
-            assert inspect.signature(plain) == inspect.signature(awaitable)
+            assert str(inspect.signature(plain)) == str(inspect.signature(awaitable)).replace("Async", "")
 
 
 def test_async_calls(asb):

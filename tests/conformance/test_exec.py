@@ -15,7 +15,7 @@ from tests.conformance.sleepers import Sleeper
 from tests.waiting import eventually, time_to_get_going
 
 # It names the two only after checking them, so that no other process can get a signal.
-FIND_KEEPER_AND_AGENT = """
+FIND_SUBREAPER_AND_AGENT = """
 set -e
 subreaper=$PPID
 read _ _ _ agent _ < /proc/$subreaper/stat
@@ -143,7 +143,7 @@ def test_background_children_live_on_and_may_go_on_writing(sb):
 
 def test_calls_leave_no_process_behind(sb):
     def subreapers():
-        return sb.shell("cat /proc/[0-9]*/comm").stdout.count("isolate-subreaper")
+        return sb.shell("cat /proc/[0-9]*/comm").stdout.count("isolate-subreap")
 
     before = subreapers()
     for _ in range(3):
@@ -153,7 +153,7 @@ def test_calls_leave_no_process_behind(sb):
 
 def test_a_command_that_kills_its_subreaper_is_ended(sb):
     sleeper = Sleeper()
-    result = sb.shell(f"{FIND_KEEPER_AND_AGENT} setsid {sleeper} & kill -KILL $subreaper; exec {sleeper}")
+    result = sb.shell(f"{FIND_SUBREAPER_AND_AGENT} setsid {sleeper} & kill -KILL $subreaper; exec {sleeper}")
     assert (result.reason, result.exit_code) == ("signal", 137)
     assert sleeper.count(sb) == 0
 
@@ -161,7 +161,7 @@ def test_a_command_that_kills_its_subreaper_is_ended(sb):
 def test_a_command_that_stops_its_subreaper_still_times_out(sb):
     sleeper = Sleeper()
     result = sb.shell(
-        f"{FIND_KEEPER_AND_AGENT} kill -STOP $subreaper; {sleeper}", timeout=time_to_get_going(sb)
+        f"{FIND_SUBREAPER_AND_AGENT} kill -STOP $subreaper; {sleeper}", timeout=time_to_get_going(sb)
     )
     assert result.reason == "timeout"
     assert sleeper.count(sb) == 0
@@ -170,14 +170,14 @@ def test_a_command_that_stops_its_subreaper_still_times_out(sb):
 def test_ordinary_signals_pass_the_agent_and_the_subreaper_by(sb):
     sb.run("kept = 1")
     script = "for name in HUP INT QUIT TERM USR1 SEGV TSTP CHLD; do kill -$name $agent $subreaper; done"
-    assert sb.shell(FIND_KEEPER_AND_AGENT + script).ok
+    assert sb.shell(FIND_SUBREAPER_AND_AGENT + script).ok
     assert sb.run("kept").value == 1
 
 
 def test_killing_the_agent_harms_at_most_the_sandbox(make):
     """Linux shields PID 1 from its own namespace. Not every kernel does."""
     sandbox = make()
-    result = sandbox.shell(f"{FIND_KEEPER_AND_AGENT} kill -KILL $agent || true; sleep 0.2")
+    result = sandbox.shell(f"{FIND_SUBREAPER_AND_AGENT} kill -KILL $agent || true; sleep 0.2")
     if result.ok:
         assert sandbox.run("1 + 1").value == 2
     else:

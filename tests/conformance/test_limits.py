@@ -198,8 +198,9 @@ def test_input_past_a_limit_is_refused_and_nothing_is_lost(make):
     }.items():
         with pytest.raises(ValueError, match=words):
             call()
+    before = sb.files.list(sb._core.plan.tmp)  # the way to the caller's Python, if that lies there
     with pytest.raises(OSError, match=r"No space|too large"):
         sb.shell("#" * (5 << 20))
-    assert sb.files.list(sb._core.plan.tmp) == []
+    assert sb.files.list(sb._core.plan.tmp) == before
     fits, passes = (sb.run(f"[None] * {count}") for count in (1024, 1025))
     assert (len(fits.value), passes.value, passes.truncated, sb.run("kept").value) == (1024, None, True, 1)

@@ -87,8 +87,9 @@ def check_allow_root(make, tmp_path):
     assert sb.shell("id -u; echo ~", user="root").stdout == "0\n/root\n"
     assert sb.exec(["id", "-u"], user=4321).stdout == "4321\n"
     too_long_for_an_argument = "stat -c %U $BASH_SOURCE #" + "x" * 200_000
+    before = sb.files.list("/tmp")  # the way to the caller's Python, if that lies there
     assert sb.shell(too_long_for_an_argument, user="root").stdout == "root\n"
-    assert sb.files.list("/tmp") == []
+    assert sb.files.list("/tmp") == before
     assert "unknown user" in sb.exec(["true"], user="absent").stderr
 
     roots = ["echo ann:x:1500:1500::/home/ann:/bin/sh >> /etc/passwd", "install -d -o ann -m 700 /home/ann"]

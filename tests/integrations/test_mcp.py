@@ -107,7 +107,7 @@ async def test_a_dead_sandbox_is_reported_and_replaced(backend):
     async with Client(create_server(backend)) as client:
         await say(client, "write_file", path="a", content="")
         # The host destroys a sandbox that sends an output of a forbidden kind.
-        forge = "display.__globals__['screen']._outputs.append({'made/up': ''})"
+        forge = "display.__globals__['collector']._outputs.append({'made/up': ''})"
         assert "next call gets a new sandbox" in await say(client, "run_code", code=forge, fails=True)
         assert await say(client, "list_files") == "[empty]"
 

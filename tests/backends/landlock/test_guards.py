@@ -179,7 +179,7 @@ def test_a_host_process_gets_no_sigio(sb, canary, owner):
 
 def test_the_supervisor_is_out_of_reach(sb):
     (supervisor,) = host.status(sb.describe().host_pids[0])["PPid"]
-    assert host.status(supervisor)["Name"] == ["isolate-supervisor"]
+    assert host.status(supervisor)["Name"] == ["isolate-supervi"]
     attempts = [
         f"os.kill({supervisor}, 0)",
         f"resource.prlimit({supervisor}, resource.RLIMIT_NOFILE)",

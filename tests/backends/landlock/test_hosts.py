@@ -121,7 +121,7 @@ def in_docker(available, tmp_path_factory):
         pytest.skip("a rootless engine's users have to be able to read this Python")
     checkout = tmp_path_factory.mktemp("checkout")
     checkout.chmod(0o755)
-    for name in ("isolate", "tests"):
+    for name in ("isolate", "tests", "tools"):
         shutil.copytree(host.CHECKOUT / name, checkout / name)
     shutil.copy(host.CHECKOUT / "pyproject.toml", checkout)
     links = (archives.symlink(name, f"usr/{name}") for name in ("bin", "sbin", "lib", "lib64"))
