@@ -187,8 +187,9 @@ def _show_figures(*arguments: object, **options: object) -> None:
     collector.show_figures()
 
 
-# How each library is told to show things here, where there is no window to open.
-_ADAPTATIONS: dict[str, Callable[[Any], None]] = {
+# How each library is told to show things here, where there is no window to open. MPLBACKEND would not do:
+# child processes inherit it, and `use("Agg")` overrides it.
+ADAPTATIONS: dict[str, Callable[[Any], None]] = {
     "matplotlib.pyplot": lambda module: setattr(module, "show", _show_figures),
     "matplotlib.figure": lambda module: setattr(module.Figure, "show", _show_self),
     "PIL.Image": lambda module: setattr(module.Image, "show", _show_self),
@@ -196,36 +197,5 @@ _ADAPTATIONS: dict[str, Callable[[Any], None]] = {
 }
 
 
-class _Adapter:
-    """An import hook. MPLBACKEND would not do: child processes inherit it, and `use("Agg")` overrides it."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _ADAPTATIONS:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, specs), None)
-        if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _AdaptingLoader(spec.loader)
-        return spec
-
-
-class _AdaptingLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _ADAPTATIONS[module.__name__](module)
-
-
 def install() -> None:
     vars(builtins)["display"] = display
-    sys.meta_path.insert(0, _Adapter())
-    for name, adapt in _ADAPTATIONS.items():
-        if name in sys.modules:  # preloaded
-            adapt(sys.modules[name])

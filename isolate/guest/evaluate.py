@@ -10,7 +10,7 @@ import time
 
 from ..shared import plain
 from ..shared.c_modules import signal
-from . import display
+from . import display, import_hooks, spawning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def become_main(on_interrupt: Callable[[int, Any], None]) -> dict[str, Any]:
     signal.signal(signal.SIGINT, on_interrupt)
     renew_stdin()
     display.install()
+    import_hooks.install({**display.ADAPTATIONS, "multiprocessing.spawn": spawning.adapt})
     # Line buffering lets output stream, and keeps it if the process is killed.
     encoding, errors = _stream_encoding()
     streams = {"stdout": (1, errors), "stderr": (2, "backslashreplace")}
@@ -100,10 +101,11 @@ def evaluate(
         parts.append(compile(expression, filename, "eval", flags, dont_inherit=True))
     if tree.body or not parts:
         parts.insert(0, compile(tree, filename, "exec", flags, dont_inherit=True))
-    if wait and (parts[0].co_flags | parts[-1].co_flags) & _CO_COROUTINE:
-        return wait(_run_in_loop(parts, namespace))
-    for part in parts:
-        value = eval(part, namespace)
+    with spawning.Definitions(tree, filename, namespace):
+        if wait and (parts[0].co_flags | parts[-1].co_flags) & _CO_COROUTINE:
+            return wait(_run_in_loop(parts, namespace))
+        for part in parts:
+            value = eval(part, namespace)
     # A cell that defined no function will be in no later traceback, and a sandbox may run millions.
     if wait and not any(type(constant) is type(part) for part in parts for constant in part.co_consts):
         _sources.pop(filename, None)

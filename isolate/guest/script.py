@@ -10,7 +10,7 @@ import sys
 
 from ..shared import libc, plain
 from ..shared.c_modules import signal
-from . import display, evaluate, preload, tools
+from . import display, evaluate, preload, spawning, tools
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -57,6 +57,7 @@ def main() -> int:
 
 def _run(request: ScriptRequest, namespace: dict[str, Any]) -> tuple[int, PythonReply]:
     filename = namespace["__file__"] = request["argv"][0]
+    spawning.note_script(request["code"], filename)
     try:
         value = evaluate.evaluate(request["code"], filename, namespace, None)
         return 0, evaluate.describe_value(value if request["wants_value"] else None, request["max_output"])

@@ -99,7 +99,7 @@ def test_outputs_fit_in_the_output_limit(make):
 )
 def test_the_host_checks_outputs_itself(make, forged):
     sb = make(limits=Limits(output=10_000))
-    add = "display.__globals__['screen']._outputs.append(%s)"
+    add = "display.__globals__['collector']._outputs.append(%s)"
     assert sb.run(add % "{'text/html': 'x'}").outputs == [{"text/html": "x"}]
     with pytest.raises(ProtocolError, match="an output"):
         sb.run(add % forged)
