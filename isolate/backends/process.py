@@ -15,6 +15,7 @@ from ..linux.meter import Meter
 from ..plan import Plan
 from ..plan.devices import device_parts
 from ..plan.layout import Bind, Entry, Layout
+from ..plan.sizing import sized
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
@@ -89,9 +90,10 @@ def _blueprint(plan: Plan) -> LaunchSpec:
         )
     for device in policy.devices:
         _check_device(device)
+    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
     return LaunchSpec(
         name=plan.id,
-        layout=Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)]),
+        layout=sized(layout, limits),
         kernel_mounts=(PROC, DEVPTS),
         storage_size=plan.storage_size,
         ids=ids,

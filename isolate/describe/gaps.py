@@ -83,6 +83,8 @@ def _of_mounts(start_check: StartCheck) -> Iterator[tuple[str, str]]:
     if any(grant.mount.mode != "copy" and (grant.hidden or grant.protected) for grant in plan.grants):
         yield "replaced_files", "If the host replaces a hidden or protected file, the new one is not covered."
     is_live = any(isinstance(m, Bind) and m.granted and m.is_directory for m in plan.layout.mounts)
+    if plan.granted_binds and start_check.wall.kernel == "user-space":
+        yield "file_watchers", "A file watcher does not hear the host's changes to a mount. Have it poll."
     if is_live and start_check.wall.kernel == "shared":
         if abi < LANDLOCK_STOPS_SOCKETS and not start_check.wall.grants:
             yield (

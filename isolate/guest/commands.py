@@ -9,7 +9,7 @@ import struct
 from ..shared import Violation, frames, libc, plain, processes
 from ..shared.c_modules import signal
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import files, mirror, script, workload
+from . import files, mirror, own_terminal, script, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
@@ -152,6 +152,7 @@ class Command(Worker):
         environment = workload.enter(setup, request.get("user"), request.get("cwd"), request.get("env"))
         if request.get("terminal"):
             fcntl.ioctl(0, _TIOCSCTTY, 0)
+            own_terminal.pass_on(0)
         workload.expose(setup)
         if request["op"] == "script":
             script.hand_over(request)

@@ -10,7 +10,7 @@ import struct
 
 from ..shared import landlock, libc
 from ..shared.constants import ROOT_CAPABILITIES
-from . import label, storage
+from . import label, other_ids, own_terminal, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ def apply(setup: StartRequest) -> None:
     if setup.get("proc_options"):
         libc.mount("proc", "/proc", "proc", 0, setup["proc_options"])
     new_root = storage.mount_scratch(**setup["storage"]) if setup.get("storage") else None
+    for path, source in setup.get("covers", {}).items():
+        if os.path.exists(path):
+            libc.mount(source, (new_root or "") + path, flags=libc.MS_BIND)
+    if setup.get("mend_tty"):
+        own_terminal.replace_if_broken()
     for path in filter(os.path.exists, setup.get("disown", ())):
         os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)
     if setup.get("swap_ids"):
@@ -46,7 +51,8 @@ def apply(setup: StartRequest) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if rules := setup.get("landlock"):
         landlock.restrict(**rules)
-    install_filter(setup["seccomp"])
+    has_one_id = not (allow_root or setup.get("supervised"))  # under a supervisor, the ids are the host's
+    install_filter((other_ids.for_this_process() if has_one_id else b"") + setup["seccomp"])
 
 
 def report(setup: StartRequest) -> ConfinementReport:

@@ -10,6 +10,7 @@ import sys
 
 from ..shared import libc
 from ..shared.c_modules import signal
+from ..shared.constants import GEMS_AT_HOME, HOME, PROGRAMS_AT_HOME
 from . import confine, packages, preload
 
 TYPE_CHECKING = False
@@ -102,6 +103,7 @@ def enter(
         user = User(name or "sandbox")
         if user.uid != confine.SANDBOX_ID:
             environment.update(HOME=user.home, USER=user.name, LOGNAME=user.name)
+            _move_home(environment, user.home)
         _become(user)
     if setup["processes"] is not None:
         limit_processes(setup["processes"] + _HELPERS)
@@ -112,6 +114,13 @@ def enter(
         raise Refused(f"cannot start in {directory}: {error.strerror}") from None
     environment.update(env or {})
     return environment
+
+
+def _move_home(environment: dict[str, str], home: str) -> None:
+    """`sandbox` must not be able to plant what a root then runs."""
+    moved = {f"{HOME}/{folder}": f"{home}/{folder}" for folder in (*PROGRAMS_AT_HOME, GEMS_AT_HOME)}
+    for name in environment.keys() & {"PATH", "GEM_HOME"}:
+        environment[name] = ":".join(moved.get(path, path) for path in environment[name].split(":"))
 
 
 def _become(user: User) -> None:
@@ -141,8 +150,17 @@ def expose(setup: StartRequest) -> None:
     libc.prctl(libc.PR_SET_DUMPABLE, 1)
     libc.write_setting("/proc/self/oom_score_adj", "1000")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    if setup["cores"]:
+        _keep_to_cores(setup["cores"], setup["first_core"])
     if setup["workload_seccomp"]:
         confine.install_filter(setup["workload_seccomp"])
+
+
+def _keep_to_cores(count: int, first: int) -> None:
+    """Most runtimes size their pools of threads by this. It enforces nothing: the code may widen it again."""
+    cores = sorted(os.sched_getaffinity(0))
+    if count < len(cores):
+        os.sched_setaffinity(0, [cores[(first + step) % len(cores)] for step in range(count)])
 
 
 def execute(programs: list[str], arguments: list[str], environment: dict[str, str]) -> int:

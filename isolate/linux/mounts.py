@@ -20,13 +20,13 @@ _RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 2, 4
 _ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_IDMAP = 1, 2, 4, 0x100000
 
 
-def open_path(path: str) -> int:
+def open_path(path: str, directory: int = _AT_FDCWD) -> int:
     """A descriptor for `path`, which may have no link anywhere along it."""
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
     return libc.call(
         "syscall",
         _OPENAT2,
-        _AT_FDCWD,
+        directory,
         os.fsencode(path),
         how,
         len(how),

@@ -3,41 +3,35 @@
 from __future__ import annotations
 
 import functools
-import glob
 import os
 import site
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
 
+from ..shared.constants import GEMS_AT_HOME, PROGRAMS_AT_HOME
 from .layout import AnyMount, Bind, Entry, Mask, is_within
-from .skeleton import PRIVATE
+from .skeleton import HOME, PRIVATE
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Container images often keep the application, and its secrets, here.
 _NOT_PROGRAMS = ("/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/app")
-# What programs need from /etc in order to run. None of it is private.
-_ETC = (
-    "alternatives",
-    "fonts",
-    "java-*",
-    "ld.so.cache",
-    "matplotlibrc",
-    "mime.types",
-    "os-release",
-    "pki/ca-trust/extracted",
-    "protocols",
-    "services",
-    "ssl/certs",
-)
+# Tools keep these in step with /usr, so they are shown live, as /usr is. The rest of /etc is in `etc`.
+_LIVE_ETC = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/pki/ca-trust/extracted")
+# Indexes and caches of what is installed, which packages' own tools derive from /usr. The rest of dpkg's
+# folder stays out, since the scripts of a private package may hold credentials.
+INDEXES = ("/var/cache/fontconfig", "/var/lib/dpkg/status", "/var/lib/ghostscript", "/var/lib/texmf")
 # A prefix may be a project's root, or conda's with every other environment in it, so it is never taken whole.
 _PREFIX_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _ENVIRONMENT_PARTS = ("libexec", "share", "ssl")
 _MAX_LINKS = 40
+# /usr is read-only, so what would be installed there for everyone goes beneath the home directory.
+_NPM_SETTINGS = Entry("/etc/npmrc", "file", "prefix=${HOME}/.local\n", mode=0o644)
+_INSTALL_AT_HOME = {"NPM_CONFIG_GLOBALCONFIG": _NPM_SETTINGS.path, "GEM_HOME": f"{HOME}/{GEMS_AT_HOME}"}
 
 
 @attrs.frozen
@@ -77,10 +71,28 @@ def _user_packages() -> list[str]:
 @functools.cache
 def host_userland() -> Userland:
     python = list(filter(os.path.exists, _python_paths()))
-    wanted = [*_SYSTEM, *(path for pattern in _ETC for path in glob.glob(f"/etc/{pattern}")), *python]
     masks = [Mask(path) for path in _NOT_PROGRAMS if _has_content(path)]
+    parts = shown([*_SYSTEM, *_LIVE_ETC, *filter(_is_open_to_all, INDEXES), *python], masks)
+    parts.append(_NPM_SETTINGS)
+    # A system's Python often has no `python`. A virtual environment has both, and a link would escape it.
+    parts += (Entry(f"{PRIVATE}/bin/{name}", "link", sys.executable) for name in ("python", "python3"))
+    own = os.path.dirname(sys.executable)
+    first = [own, f"{PRIVATE}/bin"] if sys.prefix != sys.base_prefix else [f"{PRIVATE}/bin", own]
+    search = [path for path in first if path not in SYSTEM_PATH.split(":")]
+    at_home = [f"{HOME}/{folder}" for folder in PROGRAMS_AT_HOME]
+    path = ":".join([*search, at_home[0], SYSTEM_PATH, *at_home[1:]])
+    environment = {**python_environment(), **_INSTALL_AT_HOME, "PATH": path}
+    interpreter = {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *python)}
+    prefix = os.path.realpath(sys.prefix)
+    is_own = sys.prefix != sys.base_prefix and not any(is_within(prefix, path) for path in _SYSTEM)
+    venv = prefix if is_own else None
+    return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)), venv)
+
+
+def shown(paths: Iterable[str], masks: Iterable[Mask] = ()) -> list[Entry | AnyMount]:
+    """What shows those of `paths` that exist, each at its own place."""
     parts: list[Entry | AnyMount] = [*masks]
-    for path in filter(os.path.exists, wanted):
+    for path in filter(os.path.exists, paths):
         parts += links_along(path)
         source = os.path.realpath(path)
         enclosing = [p for p in parts if not isinstance(p, Entry) and is_within(source, p.path)]
@@ -88,17 +100,11 @@ def host_userland() -> Userland:
             status = os.stat(source)
             private = not status.st_mode & stat.S_IROTH
             parts.append(Bind(source, source, stat.S_ISDIR(status.st_mode), as_sandbox=private))
-    # A system's Python often has no `python`. A virtual environment has both, and a link would escape it.
-    parts += (Entry(f"{PRIVATE}/bin/{name}", "link", sys.executable) for name in ("python", "python3"))
-    own = os.path.dirname(sys.executable)
-    first = [own, f"{PRIVATE}/bin"] if sys.prefix != sys.base_prefix else [f"{PRIVATE}/bin", own]
-    search = [path for path in first if path not in SYSTEM_PATH.split(":")]
-    environment = {**python_environment(), "PATH": ":".join([*search, SYSTEM_PATH])}
-    interpreter = {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *python)}
-    prefix = os.path.realpath(sys.prefix)
-    is_own = sys.prefix != sys.base_prefix and not any(is_within(prefix, path) for path in _SYSTEM)
-    venv = prefix if is_own else None
-    return Userland(tuple(parts), environment, sys.executable, tuple(sorted(interpreter)), venv)
+    return parts
+
+
+def _is_open_to_all(path: str) -> bool:
+    return os.path.exists(path) and bool(os.lstat(path).st_mode & stat.S_IROTH) and not os.path.islink(path)
 
 
 def callers_code() -> tuple[str, ...]:

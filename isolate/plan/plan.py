@@ -9,16 +9,18 @@ from contextlib import ExitStack
 import attrs
 
 from ..errors import PolicyError, UnsupportedError
+from ..host.etc_copy import EtcCopy
 from ..policy import Network, Policy
 from ..policy.network import rules_of
 from ..shared import messages
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
-from . import proxy_settings
+from . import etc, proxy_settings
 from .grants import Grant, check_placement, pins
-from .host import Userland, host_userland
+from .host import INDEXES, Userland, host_userland
 from .image import UNSEEN, check_reachable, image_userland
 from .layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
+from .sizing import with_java_options
 from .skeleton import HOME, skeleton
 
 _FIXED_ENVIRONMENT = {
@@ -53,6 +55,7 @@ class Plan:
         image_id: Its digest, if it is the cache's.
         tmp: The guest's directory for temporary files.
         own_root: The host directory beneath which its writable places lie, if it has no root of its own.
+        etc: The copy of the host's public settings that the layout shows, if it shows one.
     """
 
     id: str
@@ -71,10 +74,13 @@ class Plan:
     own_root: str = ""
     package_directory: str = PACKAGE_DIRECTORY
     differences: tuple[Difference, ...] = ()
+    etc: EtcCopy | None = None
 
     @classmethod
     def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
-        plan = cls._over(host_userland() if image is None else UNSEEN, id, policy, image)
+        userland = host_userland() if image is None else UNSEEN
+        # SELinux lets the sandbox read nothing that is labelled as part of a home directory.
+        plan = cls._over(userland, id, policy, image, copies_etc=image is None and not policy.selinux)
         if policy.network.allow:
             plan.check_sockets("network")
         return attrs.evolve(plan, preload=preload) if preload else plan
@@ -105,23 +111,38 @@ class Plan:
         )
 
     @classmethod
-    def _over(cls, userland: Userland, id: str, policy: Policy, image: str | None) -> Plan:
+    def _over(
+        cls, userland: Userland, id: str, policy: Policy, image: str | None, *, copies_etc: bool = False
+    ) -> Plan:
+        grants: list[Grant] = []
+        for mount in sorted(policy.mounts, key=lambda mount: mount.target):
+            grants.append(Grant.of(mount, grants))
+        copy = etc.current_copy() if copies_etc else None
         own = skeleton(policy.allow_root and image is None)
         system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
         system += _for_the_outside(policy, userland)
+        if image is None:
+            targets = [policy.workdir, *(mount.target for mount in policy.mounts)]
+            system = etc.with_etc(system, copy, targets, is_writable=policy.allow_root)
         granted: list[AnyMount] = []
-        grants: list[Grant] = []
-        for mount in sorted(policy.mounts, key=lambda mount: mount.target):
-            grant = Grant.of(mount, grants)
-            grants.append(grant)
+        for grant in grants:
             system = [part for part in system if _survives(part, grant)]
-            granted = [*(part for part in granted if not is_within(part.path, mount.target)), *grant.parts()]
+            granted = [part for part in granted if not is_within(part.path, grant.mount.target)]
+            granted += grant.parts()
         parts = [*system, *granted]
         if grants:
             parts += pins(Layout.of(parts))
         parts += _workdir(policy, parts, grants)
         environment = _environment(policy, userland.environment)
-        return cls(id, policy, Layout.of(parts), tuple(grants), environment, userland.python, image)
+        layout = Layout.of(parts)
+        return cls(id, policy, layout, tuple(grants), environment, userland.python, image, etc=copy)
+
+    def without_copy_of_etc(self) -> Plan:
+        """For a backend whose runtime cannot read the caller's cache."""
+        if self.etc is None:
+            return self
+        plan = self._over(host_userland(), self.id, self.policy, None)
+        return attrs.evolve(self, layout=plan.layout, grants=plan.grants, etc=None)
 
     def as_template(self, id: str) -> Plan:
         """The same wall and files, with no secret and no way out. A copy gets those as it starts."""
@@ -214,7 +235,7 @@ class Plan:
 
 
 def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, str]:
-    variables = {**_FIXED_ENVIRONMENT, **of_userland}
+    variables = with_java_options({**_FIXED_ENVIRONMENT, **of_userland}, policy.limits)
     variables["PATH"] = f"{PACKAGE_DIRECTORY}/bin:{variables['PATH']}"
     if policy.network.allow:
         variables |= proxy_settings.environment(rules_of(policy.network))
@@ -244,7 +265,7 @@ def _survives(part: Entry | AnyMount, grant: Grant) -> bool:
         return mount.mode == "copy" or (part.kind == "link" and on_host == part.path)
     if not isinstance(part, Bind):
         return False
-    if on_host != part.source and not is_within(part.path, "/etc"):
+    if on_host != part.source and not is_within(part.path, "/etc") and part.path not in INDEXES:
         raise PolicyError(
             f"mounts: the target {mount.target} would cover {part.path}, which the sandbox needs in order to "
             "run. Choose another target, such as /data."

@@ -61,11 +61,19 @@ def check_reach(mount: Mount, hidden: Collection[str]) -> None:
             view.refuse(place, "through which code can control the host", " Or use mode='copy'.")
     with contextlib.suppress(BackendUnavailableError):  # there is no home directory, and so no cache
         cache = cache_location()
-        is_at_stake = mount.mode != "copy" or os.path.exists(cache)
+        is_at_stake = mount.mode != "copy" or _holds_more_than_etc(cache)
         if is_at_stake and (view.lies_in(cache) or view.shows(cache) is not None):
             view.refuse(cache, "where isolate keeps what it runs", " Or move that with ISOLATE_CACHE.")
     if not mount.allow_credentials:
         _check_credentials(view)
+
+
+def _holds_more_than_etc(cache: str) -> bool:
+    """Every start leaves a copy of /etc there, and all of that is public."""
+    try:
+        return os.listdir(cache) != ["etc"]
+    except _OUT_OF_REACH:
+        return os.path.exists(cache)
 
 
 def _check_credentials(view: _View) -> None:

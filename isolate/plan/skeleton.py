@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from ..shared.constants import HOME as HOME
 from .layout import AnyMount, Entry, Scratch
 
 HOSTNAME = "sandbox"
-HOME = "/home/sandbox"
 SANDBOX_ID = 1000
 # Ours inside the sandbox. No mount may go there.
 PRIVATE = "/.isolate"

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+
 from ..backends.base import Guest
 from ..plan import Plan
+from ..plan.sizing import cores
 from ..profiles.seccomp import compile_filter
 from ..shared.messages import BackendSetup, StartRequest
+
+# Sandboxes with a few cores each take turns, so that they spread over the host's.
+_turns = itertools.count()
 
 
 def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartRequest:
     """The agent's first request. The backend's own settings replace the common ones."""
-    policy = plan.policy
+    policy, count = plan.policy, cores(plan.policy.limits)
     request: StartRequest = {
         "op": "start",
         "env": dict(plan.environment),
@@ -22,6 +29,8 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
         "python": plan.pythons if plan.needs_new_python else None,
         "reply_timeout": guest.reply_timeout,
         "measured": measured,
+        "cores": count,
+        "first_core": os.getpid() + next(_turns) * count if count else 0,
     }
     setup: BackendSetup = request
     if "seccomp" not in guest.setup:

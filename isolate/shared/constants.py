@@ -3,6 +3,12 @@
 # Where `install` puts packages.
 PACKAGE_DIRECTORY = "/.isolate/packages"
 
+# Beneath the home directory, where installers put programs, since /usr is read-only. The first goes ahead of
+# the system's on PATH, so that a newer release takes the place of the host's.
+HOME = "/home/sandbox"
+PROGRAMS_AT_HOME = (".local/bin", ".gem/bin", ".cargo/bin", "go/bin")
+GEMS_AT_HOME = ".gem"
+
 # A reply holds the outputs, and a value or an error's name, message and traceback.
 REPLY_PARTS = 4
 

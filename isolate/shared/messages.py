@@ -67,13 +67,18 @@ class BackendSetup(TypedDict, total=False):
     swap_ids: bool
     disown: list[str]
     proc_options: str
+    covers: dict[str, str]
+    mend_tty: bool
     supervised: bool
     oom_counter: str
     mirror: str | None
 
 
 class StartRequest(BackendSetup):
-    """`measured` is a path on the file system whose size is to be reported."""
+    """`measured` is a path on the file system whose size is to be reported.
+
+    The workload runs on `cores` of those that there are, from the `first_core` on.
+    """
 
     op: Literal["start"]
     env: dict[str, str]
@@ -84,6 +89,8 @@ class StartRequest(BackendSetup):
     python: list[str] | None
     reply_timeout: float
     measured: str | None
+    cores: int | None
+    first_core: int
     proxy: NotRequired[ProxySettings]
 
 

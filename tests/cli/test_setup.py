@@ -86,7 +86,8 @@ def publish_firecracker(server, text=VMM):
 
 
 def installed(cache):
-    return {str(p.relative_to(cache / "programs")): p.stat().st_mode for p in cache.rglob("*") if p.is_file()}
+    files = (p for p in cache.rglob("*") if p.is_file() and not p.is_relative_to(cache / "etc"))
+    return {str(p.relative_to(cache / "programs")): p.stat().st_mode for p in files}
 
 
 def test_firecracker_and_its_jailer_are_taken_from_the_release(server, cache):
@@ -307,4 +308,4 @@ def test_a_sandbox_names_the_command_instead_of_downloading(cache, monkeypatch):
     for backend in ("gvisor", "firecracker"):
         with pytest.raises(BackendUnavailableError, match=f"isolate setup {backend}"), Sandbox(backend):
             pass
-    assert not cache.exists()
+    assert not installed(cache)

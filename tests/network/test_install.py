@@ -69,7 +69,7 @@ def test_progress_the_cache_and_privacy(make, index, capsys):
     assert second.run("import tool").ok
     assert lines[-1] == "Installing tool 1.0\n"
     assert index.downloads() == ["tool-1.0-py3-none-any.whl"]
-    assert os.listdir(os.environ["ISOLATE_CACHE"]) == ["wheels"]
+    assert set(os.listdir(os.environ["ISOLATE_CACHE"])) == {"etc", "wheels"}
 
 
 def test_what_the_guest_has_is_kept_unless_more_is_asked_of_it(make, index):

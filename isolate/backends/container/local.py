@@ -15,6 +15,7 @@ from ...plan import Plan
 from ...plan.devices import device_parts
 from ...plan.host import host_userland, python_environment
 from ...plan.layout import Bind, Layout, ancestors, is_within
+from ...plan.sizing import sized
 from ...plan.skeleton import PRIVATE, skeleton
 from ..support.wrapped import open_source
 from . import engines, images, spec
@@ -45,8 +46,11 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
         _check_access(bind, host_id)
     # As a lent tree, an image is the same as at other depths, and none of it runs before the agent is done.
     plan = plan.unpacked(cleanup)
+    if host_id != os.geteuid():  # the cache is the caller's alone
+        plan = plan.without_copy_of_etc()
     image = [Bind("/", plan.image_root)] if plan.image_root else []
     layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
+    layout = sized(layout, policy.limits)
     layout = attrs.evolve(layout, mounts=(*image, *layout.mounts))
     orders = spec.orders(plan, layout, sandbox_outside=0)
     for mount, step in zip(layout.mounts, orders["mounts"], strict=False):

@@ -15,6 +15,7 @@ from ...host.engine import Engine
 from ...plan import Plan
 from ...plan.devices import device_parts
 from ...plan.layout import Bind, Layout, Scratch
+from ...plan.sizing import sized
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits, Policy
 from ...profiles.seccomp import compile_filter
@@ -57,7 +58,7 @@ def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: Exit
     devices = (
         attrs.evolve(part, source=part.path) if isinstance(part, Bind) else part for part in device_parts()
     )
-    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *devices])
+    layout = sized(Layout.of([*plan.layout.entries, *plan.layout.mounts, *devices]), policy.limits)
     targets = [mount.target for mount in policy.mounts]
     is_own = policy.workdir not in targets
     grafting = {

@@ -91,7 +91,7 @@ class Firecracker:
         plan = plan.unpacked(cleanup)
         linux = kernel.find(self.kernel, self.modules)
         # With an image, the caller's Python is there only to run the agent.
-        layers = disks.root_disks(self.include, with_packages=plan.image is None)
+        layers = disks.root_disks(self.include, with_packages=plan.image is None, etc=plan.etc)
         python = [plan.python] if plan.python else [contents.base_python(), "-I", "-S"]
         read_only = {f"layer{number}": layer for number, layer in enumerate(layers)}
         if plan.image and plan.image_root:

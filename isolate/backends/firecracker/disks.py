@@ -9,7 +9,11 @@ import stat
 import sys
 from collections.abc import Iterable, Mapping
 
+import attrs
+
 from ...errors import printable
+from ...host.etc_copy import EtcCopy
+from ...plan.etc import current_copy
 from ...plan.host import package_times
 from ...plan.layout import ancestors
 from ...plan.skeleton import SANDBOX_ID
@@ -22,17 +26,24 @@ _NOBODY = 65534
 _compared: dict[tuple[object, ...], tuple[list[int], list[cache.Record]]] = {}
 
 
-def root_disks(extra: tuple[str, ...], *, with_packages: bool = True) -> list[cache.Record]:
+def root_disks(
+    extra: tuple[str, ...], *, with_packages: bool = True, etc: EtcCopy | None = None
+) -> list[cache.Record]:
     """The disks of the caller's environment, lowest layer first, built again if it has changed.
 
     Every file is looked at once in a process, and again whenever a package has been installed or removed.
+    `etc` is the copy of /etc that a plan shows.
     """
-    times = package_times("/usr/bin", "/etc/ld.so.cache")
+    etc = etc or current_copy()
+    copies = (etc.path,) if etc else ()
+    times = package_times("/usr/bin", "/etc/ld.so.cache", *copies)
     key = cache.directory(), extra, with_packages
     seen, records = _compared.get(key, ([], []))
     if seen != times or not all(record.path("disk").exists() for record in records):
         wanted = (s for s in contents.selections(extra) if with_packages or s.kind != "environment")
-        records = [_up_to_date(selection) for selection in wanted]
+        records = [
+            _up_to_date(attrs.evolve(s, tops=s.tops + copies) if s.kind == "settings" else s) for s in wanted
+        ]
         _compared[key] = times, records
     for record in records:
         record.check()

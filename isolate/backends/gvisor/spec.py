@@ -19,6 +19,7 @@ from ...plan.devices import device_parts
 from ...plan.host import python_environment
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
 from ...plan.runtime import portable_runtime
+from ...plan.sizing import CGROUP, sizing_entries, sizing_files
 from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from ...shared.constants import ROOT_CAPABILITIES
 from ...shared.messages import BackendSetup, Storage, StorageMount
@@ -32,6 +33,7 @@ CHECKPOINT = "/checkpoint"
 
 _GVISORS_OWN = ("/proc", "/sys", "/dev", "/dev/pts")
 _STORAGE = f"{PRIVATE}/storage"
+_SIZING = f"{PRIVATE}/sizing"
 # By default a thousand entries stay cached, and each keeps its dead process: 100 MiB of gVisor's heap in all.
 # runsc drops the options of a /proc in the bundle, so the agent mounts another.
 _PROC_OPTIONS = "dentry_cache_limit=0"
@@ -97,6 +99,7 @@ def _bind(path: str, writable: bool) -> dict[str, Any]:
 def runtime_layout(plan: Plan, runsc: str, *, kvm: bool, saved: Iterable[Bind] = ()) -> Layout:
     """The root that `runsc` itself sees. `saved` are the files of a checkpoint to restore."""
     guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
+    guest += sizing_entries(plan.policy.limits, _SIZING)
     guest += portable_runtime().binds if plan.image else ()
     for mount in plan.layout.mounts:
         if not isinstance(mount, Scratch):
@@ -155,4 +158,15 @@ def agent_setup(plan: Plan) -> BackendSetup:
     # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's
     # stream can be opened through /proc by whoever owns it, whether or not the agent is dumpable.
     disown = ["/dev", "/dev/net", *(f"/proc/self/fd/{fd}" for fd in range(3))]
-    return {"storage": storage, "swap_ids": True, "disown": disown, "proc_options": _PROC_OPTIONS}
+    # gVisor's /proc and /sys tell of the whole host, and no file can be added to them.
+    covered = sorted(
+        {CGROUP if path.startswith(CGROUP) else path for path in sizing_files(plan.policy.limits)}
+    )
+    return {
+        "storage": storage,
+        "swap_ids": True,
+        "disown": disown,
+        "proc_options": _PROC_OPTIONS,
+        "covers": {path: _SIZING + path for path in covered},
+        "mend_tty": True,
+    }

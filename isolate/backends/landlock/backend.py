@@ -182,6 +182,7 @@ def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
         "calls": dict(calls),
         "writable": [*writable, where.shared_memory],
         "shared_memory": where.shared_memory,
+        "etc": plan.etc.path if plan.etc else None,
         "made_up": places.made_up_files(plan, ids.users.own, ids.groups.own),
         "watched": {"disk": limits.disk, "processes": watched, "spare": SPARE_PROCESSES},
         # These two bound what can happen between two looks. Files in an "rw" mount may have any size.

@@ -16,10 +16,12 @@ from ...host import leftovers
 from ...linux.idmap import is_privileged
 from ...plan import Difference, Plan
 from ...plan.devices import HARMLESS
+from ...plan.etc import without_copy
 from ...plan.grants import Grant
 from ...plan.host import host_userland
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors, is_within
-from ...plan.skeleton import PRIVATE, skeleton
+from ...plan.sizing import sizing_files
+from ...plan.skeleton import HOME, PRIVATE, skeleton
 from ...policy import Policy
 from ...shared import messages
 from .differences import HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
@@ -28,14 +30,8 @@ WORKSPACE = Policy().workdir
 
 # Elsewhere these are absent. Here they exist, and programs complain or stop if they cannot be read.
 _SETTINGS = (
-    "/etc/bash.bashrc",
-    "/etc/debian_version",
-    "/etc/inputrc",
     "/etc/localtime",
-    "/etc/profile",
-    "/etc/python3*",
-    "/etc/ssl/openssl.cnf",
-    "/etc/pki/tls/openssl.cnf",
+    "/etc/python3*/sitecustomize.py",
     "/etc/crypto-policies",
     "/etc/terminfo",
     "/sys/devices/system/cpu",
@@ -96,17 +92,17 @@ def relocated(plan: Plan) -> Plan:
         parts.append(Scratch(workdir))
     parts += (Entry(f"{places.programs}/{name}", "link", sys.executable) for name in ("python", "python3"))
     parts.append(Entry(places.shared_memory))
-    # Both lead to what is beneath PRIVATE elsewhere, under the same names as here.
-    searched = {
-        name: plan.environment[name].replace(f"{PRIVATE}/", f"{places.top}/")
-        for name in ("PATH", "PYTHONPATH")
+    # These lead to what is beneath HOME and PRIVATE elsewhere, under the same names as here.
+    moved = {
+        name: plan.environment[name].replace(f"{HOME}/", f"{home}/").replace(f"{PRIVATE}/", f"{places.top}/")
+        for name in ("PATH", "PYTHONPATH", "GEM_HOME")
     }
     return attrs.evolve(
         plan,
         policy=attrs.evolve(policy, workdir=workdir, mounts=mounts),
         layout=Layout.of(parts),
         grants=grants,
-        environment={**plan.environment, "HOME": home, "TMPDIR": tmp, **policy.env, **searched},
+        environment={**plan.environment, "HOME": home, "TMPDIR": tmp, **policy.env, **moved},
         home=home,
         tmp=tmp,
         own_root=places.top,
@@ -168,7 +164,11 @@ def grants(plan: Plan) -> dict[str, str]:
     """Each path that the sandbox may reach, with no link in it, and how."""
     places, userland = Places.of(plan), host_userland()
     masks = [part.path for part in userland.parts if isinstance(part, Mask)]
-    system = [part.source for part in userland.parts if isinstance(part, Bind)]
+    system = [
+        part.source
+        for part in (*userland.parts, *(() if plan.etc else without_copy()))
+        if isinstance(part, Bind)
+    ]
     system += (os.path.realpath(path) for pattern in _SETTINGS for path in glob.glob(pattern))
     readable = [part for path in filter(os.path.exists, system) for part in _without(path, masks)]
     live = {
@@ -195,13 +195,13 @@ def _without(path: str, masks: list[str]) -> Iterator[str]:
 
 
 def made_up_files(plan: Plan, uid: int, gid: int) -> dict[str, str]:
-    """The /etc that other backends have, with the ids and the home directory that the sandbox has here."""
-    files = {
-        part.path: part.content for part in skeleton(False) if isinstance(part, Entry) and part.kind == "file"
-    }
+    """What other backends make up, with the ids and the home directory that the sandbox has here."""
+    parts = (*skeleton(False), *host_userland().parts)
+    files = {part.path: part.content for part in parts if isinstance(part, Entry) and part.kind == "file"}
     account = f"sandbox:x:{uid}:{gid}:sandbox:{Places.of(plan).own[1]}:/bin/bash\n"
     for path, first in (("/etc/passwd", account), ("/etc/group", f"sandbox:x:{gid}:\n")):
         others = (line for line in files[path].splitlines(True) if not line.startswith("sandbox:"))
         files[path] = first + "".join(others)
+    files |= sizing_files(plan.policy.limits)
     mounted = [mount.target for mount in plan.policy.mounts]
     return {path: text for path, text in files.items() if not any(is_within(path, top) for top in mounted)}

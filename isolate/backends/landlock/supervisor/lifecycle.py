@@ -36,6 +36,8 @@ def main(setup_fd: int) -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     os.dup2(fds[2], 2)
     try:
+        # It lies in the caller's cache, which the id of a root caller's code cannot enter.
+        orders["etc_fd"] = mounts.open_path(orders["etc"]) if orders["etc"] else None
         _step_down(orders)
         if not _take_charge(server):
             return 0

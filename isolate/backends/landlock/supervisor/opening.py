@@ -1,6 +1,6 @@
-"""The sandbox's own part of /proc, /dev/pts, /dev/shm and /etc, which a Landlock rule cannot name.
+"""The sandbox's own part of /proc, /sys, /dev/pts, /dev/shm and /etc, which a Landlock rule cannot name.
 
-This only ever adds to what Landlock allows. Any other call proceeds, and Landlock judges it.
+This only ever adds to what Landlock allows, or words its refusal. Any other call proceeds, for it to judge.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import struct
 from ....linux.process_tree import ProcessTree
 from ....shared import libc, processes
 from .notify import AT_FDCWD, Call, is_number, own_descriptor, refusal
+from .settings import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,16 +36,19 @@ _READABLE = {
 _STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _SHARED_MEMORY = "/dev/shm"
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECTORY
+_NOT_JUST_READING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
 _MOST_TERMINALS = 256
 _TIOCGPTN = 0x80045430
 
 
 class Opening:
-    def __init__(self, family: ProcessTree, shared_memory: str, made_up: dict[str, str]) -> None:
+    def __init__(
+        self, family: ProcessTree, shared_memory: str, made_up: dict[str, str], settings: Settings
+    ) -> None:
         self._family = family
         # Only we can make anything here, and we make only regular files.
         self._shared_memory = shared_memory
-        self._made_up = made_up
+        self._made_up, self._settings = made_up, settings
         self._terminals: dict[str, int] = {}
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:
@@ -59,7 +63,13 @@ class Opening:
 
     def _open(self, call: Call, directory: int, index: int) -> None:
         path, flags = _absolute(call, directory, index), call.integer(index + 1)
-        fd = self._stand_in(call, path, flags) if path.startswith(("/proc", "/dev/", "/etc/")) else None
+        fd = (
+            self._stand_in(call, path, flags)
+            if path.startswith(("/proc", "/sys/", "/dev/", "/etc/"))
+            else None
+        )
+        if fd is None and path.startswith(("/etc/", "/usr/")) and not flags & _NOT_JUST_READING:
+            fd = self._settings.open(call, path, flags)
         if fd is None:
             call.proceed()
         else:

@@ -11,6 +11,7 @@ from .attributes import Attributes
 from .notify import Call, Listener
 from .opening import Opening
 from .peers import NotYet, Processes, Sockets
+from .settings import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,8 +26,9 @@ class SyscallHandler:
         self._listener = listener
         self._stopped = False
         self._postponed: list[Call] = []
+        settings = Settings(orders["etc_fd"], list(orders["grants"]))
         handlers: dict[str, Callable[[Call], None]] = {
-            **Opening(family, orders["shared_memory"], orders["made_up"]).handlers(),
+            **Opening(family, orders["shared_memory"], orders["made_up"], settings).handlers(),
             **Attributes(orders["writable"]).handlers(),
             **Processes(family).handlers(),
             "connect": Sockets(orders["top"]).connect,

@@ -132,7 +132,8 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
         if step["kind"] == "layered":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)
     libc.mount(_STAGE, _STAGE, flags=libc.MS_BIND | mounts.MS_REC)  # only a mount can become the root
-    for index, step in steps.items():
+    # A container's /proc is among the last steps, and what goes in it has to follow.
+    for index, step in sorted(steps.items(), key=lambda item: item[1]["path"].startswith("/proc/")):
         target = _STAGE + step["path"]
         if step["kind"] == "proc":
             _mount_proc(target, step["hidden"], step["read_only"])

@@ -29,7 +29,16 @@ MODULES = (
     "linux.process_tree",
     *(
         f"backends.landlock.supervisor.{name}"
-        for name in ("attributes", "lifecycle", "notify", "opening", "peers", "quotas", "syscalls")
+        for name in (
+            "attributes",
+            "lifecycle",
+            "notify",
+            "opening",
+            "peers",
+            "quotas",
+            "settings",
+            "syscalls",
+        )
     ),
 )
 
