@@ -3,7 +3,6 @@
 The server's paths follow the makers' install instructions. No test here meets the makers' own servers.
 """
 
-import contextlib
 import errno
 import hashlib
 import http.server
@@ -14,13 +13,15 @@ import subprocess
 import tarfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 
 from isolate import BackendUnavailableError, PolicyError, Sandbox
+from isolate.backends import Firecracker
 from isolate.backends.firecracker import cache as firecracker_cache
-from isolate.backends.firecracker import initramfs, kernel, programs
+from isolate.backends.firecracker import control, disks, initramfs, kernel, programs
 from isolate.backends.firecracker import setup as firecracker_setup
 from isolate.backends.gvisor import runsc
 from isolate.backends.gvisor import setup as gvisor_setup
@@ -275,15 +276,18 @@ def test_packages_without_a_kernel(tmp_path, monkeypatch):
         ("1.14.0", "6.17.0", False),
     ],
 )
-def test_a_pair_that_corrupts_vsock_data_is_refused(tmp_path, release, linux, is_refused):
+def test_a_pair_that_corrupts_vsock_data_is_refused(tmp_path, monkeypatch, release, linux, is_refused):
     """The pair is the one in Firecracker's changelog for 1.14.0. Both are stand-ins here."""
     (vmm := tmp_path / "firecracker").write_text(f"#!/bin/sh\necho Firecracker v{release}")
     vmm.chmod(0o755)
     (tmp_path / "vmlinux").write_bytes(ELF + f"\0Linux version {linux} (gcc)\0".encode())
-    image = kernel.find(str(tmp_path / "vmlinux"), None).path("image")
-    refusal = pytest.raises(BackendUnavailableError, match=r"(?s)can corrupt.*setup firecracker --download")
-    with refusal if is_refused else contextlib.nullcontext():
-        programs.check_kernel(str(vmm), image)
+    monkeypatch.setattr(programs, "check_kvm", lambda: None)
+    monkeypatch.setattr(control, "client_module", lambda: None)
+    monkeypatch.setattr(disks, "root_disks", mock.Mock(side_effect=BackendUnavailableError("Accepted", "")))
+    words = r"(?s)can corrupt.*setup firecracker --download" if is_refused else "Accepted"
+    backend = Firecracker(firecracker=str(vmm), kernel=str(tmp_path / "vmlinux"))
+    with pytest.raises(BackendUnavailableError, match=words), Sandbox(backend):
+        pass
 
 
 @test_firecracker.pytestmark

@@ -90,6 +90,7 @@ class Firecracker:
         control.client_module()
         plan = plan.unpacked(cleanup)
         linux = kernel.find(self.kernel, self.modules)
+        programs.check_kernel(program, linux.path("image"))
         # With an image, the caller's Python is there only to run the agent.
         layers = disks.root_disks(self.include, with_packages=plan.image is None, etc=plan.etc)
         python = [plan.python] if plan.python else [contents.base_python(), "-I", "-S"]
