@@ -59,7 +59,8 @@ class Definitions:
         members = vars(value).values() if issubclass(type(value), type) else ()
         codes = [member.__code__ for member in members if type(member) is type(note_script)]
         lines = [code.co_firstlineno for code in codes if code.co_filename == self._filename]
-        return not lines or any(statement.lineno <= line <= statement.end_lineno for line in lines)
+        first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+        return not lines or any(first <= line <= statement.end_lineno for line in lines)
 
 
 def _definitions(statements: list[Any]) -> Iterator[tuple[str, Any]]:
