@@ -415,5 +415,5 @@ def test_what_an_engines_defaults_or_host_would_change_is_set_or_declared(versio
 def test_whether_swap_is_limited_is_read_from_the_cgroup(monkeypatch, files, gaps):
     texts = {f"/sys/fs/cgroup/{name}": f"{value}\n".encode() for name, value in files.items()}
     monkeypatch.setattr(inside, "processes", types.SimpleNamespace(read=lambda path: texts.get(path, b"")))
-    assert list(spec.swap_gap(Limits(memory="1GiB"), inside._cgroup_limits())) == gaps
-    assert not spec.swap_gap(Limits(memory=None), inside._cgroup_limits())
+    assert list(spec.swap_gap(Limits(memory="1GiB"), inside._report())) == gaps
+    assert not spec.swap_gap(Limits(memory=None), inside._report())

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import attrs
 
@@ -19,9 +18,12 @@ from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits
 from ...shared import Violation, plain
-from ..base import Guest, Wall
+from ...shared.messages import checked
+from ..base import Backend, Guest, Wall
 from ..support import bundle
 from ..support.launcher.orders import unreachable_mount
+from ..support.messages import ContainerReport
+from ..support.override import override
 from . import engines, reaper, reaper_client, remote, spec
 from .stream import AttachStream, as_socket
 
@@ -38,7 +40,7 @@ _PROFILE = "seccomp.json"
 
 
 @attrs.frozen(kw_only=True)
-class Container:
+class Container(Backend):
     """A rootless Podman or Docker container, with the agent's own namespaces, seccomp and Landlock inside.
 
     Attributes:
@@ -64,6 +66,7 @@ class Container:
             if not isinstance(value := getattr(self, name), kind):
                 raise PolicyError(f"Container({name}=...): {value!r} is not of the type {kind}.")
 
+    @override
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         engine = engines.connect(self.engine, cleanup)
         gaps = self._check_privilege(engine)
@@ -218,14 +221,14 @@ class _Container:
                 reaper.remove_without_service(self._podman, self._name)
 
 
-def _build(stream: AttachStream, contents: spec.Contents) -> dict[str, Any]:
+def _build(stream: AttachStream, contents: spec.Contents) -> ContainerReport:
     """Have the first process build its root. No code has run when it reports."""
-    orders = plain.encode(dict(contents.orders))
+    orders = plain.encode(contents.orders)
     try:
         line = stream.exchange(bundle.pack(*_MODULES) + len(orders).to_bytes(4) + orders, _SECONDS_TO_START)
         report = plain.decode_record(bytes.fromhex(line.decode()))
         if "fault" not in report:
-            return {name: int(report[name]) for name in ("landlock", "memory", "swap_is_held", "cpu_quota")}
+            return checked(ContainerReport, report)
     except (EOFError, TimeoutError, Violation, ValueError, KeyError, TypeError, OverflowError) as error:
         what = {EOFError: "exited", TimeoutError: "hung"}.get(type(error), "answered nonsense")
         raise BackendUnavailableError(

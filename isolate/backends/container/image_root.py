@@ -16,7 +16,10 @@ from ...shared import accounts, libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Literal
+
+    from ...shared.messages import Entry
+    from ..support.messages import ContainerOrders
 
 _LEFT_OUT = ("/proc", "/sys", "/dev", "/.isolate")
 _ORIGINAL_WORKDIR = "/.isolate/workdir"
@@ -27,7 +30,8 @@ _LARGEST_COPIED = 1024 * 1024
 class ImageRoot:
     """Making one adds to `orders`. `finish` follows once they have been carried out."""
 
-    def __init__(self, orders: dict[str, Any]) -> None:
+    def __init__(self, orders: ContainerOrders) -> None:
+        assert orders["image"]
         self._image = orders["image"]
         self._tree = self._image["tree"]  # where its files are; empty if they are the container's root
         self._writable = orders["writable_root"]
@@ -58,7 +62,7 @@ class ImageRoot:
             else:
                 self._take(path)
 
-    def _merge(self, entry: dict[str, Any]) -> None:
+    def _merge(self, entry: Entry) -> None:
         source = self._tree + entry["path"]
         # A link could lead to a secret that the engine has added.
         if entry["path"] in accounts.MERGED and stat.S_ISREG(os.lstat(source).st_mode):
@@ -102,7 +106,9 @@ class ImageRoot:
             self._add(path, "file", mode)
             self._bind(path, path)
 
-    def _add(self, path: str, kind: str, mode: int, content: str = "") -> None:
+    def _add(
+        self, path: str, kind: Literal["directory", "file", "link"], mode: int, content: str = ""
+    ) -> None:
         self._entries[path] = {"path": path, "kind": kind, "mode": mode, "content": content, "owner": "root"}
 
     def _bind(self, path: str, source: str) -> None:
@@ -125,6 +131,7 @@ class ImageRoot:
         import shutil
 
         workdir = self._image["workdir"]
+        assert workdir
 
         def covered(directory: str, names: list[str]) -> list[str]:
             inside = workdir + directory[len(_ORIGINAL_WORKDIR) :]

@@ -17,7 +17,14 @@ from .image_root import ImageRoot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from ..support.messages import (
+        ContainerFault,
+        ContainerOrders,
+        ContainerReport,
+        FaultKind,
+        HostMount,
+        ProcMount,
+    )
 
 _NAMESPACES = namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER & ~namespaces.CLONE_NEWPID
 _VMSPLICE = {"x86_64": 278, "aarch64": 75}
@@ -25,26 +32,28 @@ _ENVIRONMENT_FIELDS = slice(47, 49)  # of /proc/PID/stat, after the name
 
 
 class Fault(Exception):
-    """A kind, for the host to find the remedy by, and a message."""
+    """The host finds the remedy by the kind."""
+
+    def __init__(self, kind: FaultKind, message: str) -> None:
+        self.answer: ContainerFault = {"fault": kind, "message": message}
 
 
 def main() -> int:
-    orders = plain.decode_record(_read(int.from_bytes(_read(4), "big")))
+    orders: ContainerOrders = plain.decode(_read(int.from_bytes(_read(4), "big")))
     try:
         _check_engine()
-        report = {"landlock": landlock.abi(), **_cgroup_limits()}
+        report = _report()
         _forget_environment()
         _prepare(orders)
     except (Fault, OSError) as error:
-        fault, message = _describe(error) if isinstance(error, OSError) else error.args
-        _answer({"fault": fault, "message": message})
+        _answer((_as_fault(error) if isinstance(error, OSError) else error).answer)
         return 1
     _answer(report)
     libc.close_all_but(0, 1, 2)
     return agent.main()
 
 
-def _answer(record: dict[str, Any]) -> None:
+def _answer(record: ContainerReport | ContainerFault) -> None:
     os.write(1, plain.encode(record).hex().encode() + b"\n")
 
 
@@ -55,9 +64,9 @@ def _read(size: int) -> bytes:
     return data
 
 
-def _describe(error: OSError) -> tuple[str, str]:
+def _as_fault(error: OSError) -> Fault:
     failure = records.failure_of(error)
-    return "mount" if failure["step"] == "reach path" else "other", failure["message"]
+    return Fault("mount" if failure["step"] == "reach path" else "other", failure["message"])
 
 
 def _check_engine() -> None:
@@ -73,8 +82,8 @@ def _check_engine() -> None:
     raise Fault("other", "the engine did not apply the seccomp profile")
 
 
-def _cgroup_limits() -> dict[str, int]:
-    """What the engine has really set, under v2 or v1. No limit is 0, or else very large."""
+def _report() -> ContainerReport:
+    """The cgroup may be of v2 or v1."""
 
     def number(*names: str) -> int:
         words = b" ".join(processes.read(f"/sys/fs/cgroup/{name}") for name in names).split()
@@ -83,6 +92,7 @@ def _cgroup_limits() -> dict[str, int]:
     memory = number("memory.max", "memory/memory.limit_in_bytes")
     is_swap_shut = processes.read("/sys/fs/cgroup/memory.swap.max").strip() == b"0"
     return {
+        "landlock": landlock.abi(),
         "memory": memory,
         "swap_is_held": is_swap_shut or 0 < number("memory/memory.memsw.limit_in_bytes") <= memory,
         "cpu_quota": number("cpu.max", "cpu/cpu.cfs_quota_us"),
@@ -96,7 +106,7 @@ def _forget_environment() -> None:
     ctypes.memset(start, 0, end - start)
 
 
-def _prepare(orders: dict[str, Any]) -> None:
+def _prepare(orders: ContainerOrders) -> None:
     try:
         confine.enter_user_namespace(all_ids=orders["all_ids"], outside=orders["sandbox_outside"])
     except OSError as error:
@@ -105,7 +115,7 @@ def _prepare(orders: dict[str, Any]) -> None:
         ) from None
     libc.call("unshare", _NAMESPACES | namespaces.CLONE_NEWCGROUP)
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
-    image_root = ImageRoot(orders) if "image" in orders else None
+    image_root = ImageRoot(orders) if orders["image"] else None
     orders["mounts"] += _proc(orders["proc"])
     trees = {index: _open(step) for index, step in enumerate(orders["mounts"]) if step["kind"] == "host"}
     if orders["all_ids"]:
@@ -116,7 +126,7 @@ def _prepare(orders: dict[str, Any]) -> None:
     libc.prctl(libc.PR_SET_DUMPABLE, 1)  # for the host's read-back. The agent clears it before any code
 
 
-def _proc(proc: dict[str, list[str]]) -> list[dict[str, Any]]:
+def _proc(proc: ProcMount) -> list[HostMount]:
     """The kernel gives no fresh /proc where parts of one are covered, so the engine's is kept."""
     hidden = {f"/proc/{name}": os.devnull for name in proc["hidden"]}
     read_only = {f"/proc/{name}": f"/proc/{name}" for name in proc["read_only"]}
@@ -127,7 +137,7 @@ def _proc(proc: dict[str, list[str]]) -> list[dict[str, Any]]:
     ]
 
 
-def _open(step: dict[str, Any]) -> int:
+def _open(step: HostMount) -> int:
     """The engine finds a source by its name, following links. It has to be the file that the host saw."""
     tree = mounts.clone_tree(step["source"], writable=step["writable"], device=step["device"])
     status = os.fstat(tree)

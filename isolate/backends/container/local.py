@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -19,6 +19,9 @@ from ...plan.sizing import sized
 from ...plan.skeleton import PRIVATE, skeleton
 from ..support.wrapped import open_source
 from . import engines, images, spec
+
+if TYPE_CHECKING:
+    from ..support.messages import HostMount
 
 # For a root caller's guest on a rootful engine: in a block that neither useradd nor systemd hands out.
 _UNUSED_ID = 0x7FF0_0000
@@ -56,7 +59,8 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     for mount, step in zip(layout.mounts, orders["mounts"], strict=False):
         if isinstance(mount, Bind) and (not mount.device or mount.path in policy.devices):
             _check_access(mount, host_id)
-            step.update(_lend(mount, lent))
+            if step["kind"] == "host":
+                _lend(mount, step, lent)
     return spec.Contents(
         plan=plan,
         image=images.of_entries(engine, first_root.entries),
@@ -79,15 +83,15 @@ def _ids(engine: Engine) -> tuple[tuple[int, int], int | None]:
     return user, user[0]
 
 
-def _lend(mount: Bind, lent: list[Bind]) -> dict[str, Any]:
-    """Where the first process finds a source. Unless it lies in one that is lent already, it is added."""
+def _lend(mount: Bind, step: HostMount, lent: list[Bind]) -> None:
+    """Tell `step` where the first process finds a source. It is added, unless a lent one holds it."""
     status = _status(mount.source)
     holders = (b for b in lent if is_within(mount.source, b.source) and b.writable >= mount.writable)
     holder = None if mount.device else next(holders, None)
     if holder is None:
         lent.append(holder := attrs.evolve(mount, path=f"{PRIVATE}/lent/{len(lent)}"))
-    source = holder.path + mount.source[len(holder.source) :]
-    return {"source": source, "identity": f"{status.st_dev}:{status.st_ino}"}
+    step["source"] = holder.path + mount.source[len(holder.source) :]
+    step["identity"] = f"{status.st_dev}:{status.st_ino}"
 
 
 def _status(source: str) -> os.stat_result:

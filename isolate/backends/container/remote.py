@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -22,6 +21,9 @@ from ...profiles.seccomp import compile_filter
 from ...shared.messages import BackendSetup
 from ..base import Guest
 from . import agent_image, images, spec
+
+if TYPE_CHECKING:
+    from ..support.messages import ContainerReport, ImageOrders
 
 USE_REMOTE = "If it has other files, give an image, with backend=Container(remote=True)."
 _IMAGE_RUNS_FIRST = (
@@ -61,7 +63,7 @@ def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: Exit
     layout = sized(Layout.of([*plan.layout.entries, *plan.layout.mounts, *devices]), policy.limits)
     targets = [mount.target for mount in policy.mounts]
     is_own = policy.workdir not in targets
-    grafting = {
+    from_image: ImageOrders = {
         "tree": agent_image.TREE if trusted else "",
         "volumes": image.volumes,
         "workdir": policy.workdir if is_own and Scratch(policy.workdir) in layout.mounts else None,
@@ -75,7 +77,7 @@ def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: Exit
         python_arguments=python.command[1:],
         environment=python.environment,
         user=(0, 0) if policy.allow_root else (SANDBOX_ID, SANDBOX_ID),
-        orders={**spec.orders(plan, layout, sandbox_outside=SANDBOX_ID), "image": grafting},
+        orders={**spec.orders(plan, layout, sandbox_outside=SANDBOX_ID), "image": from_image},
         setup=setup,
         not_covered={} if trusted else {"hostile_image": _IMAGE_RUNS_FIRST},
     )
@@ -112,7 +114,7 @@ def closing_filter(architecture: str) -> bytes:
     return b"".join(struct.pack("<HBBI", *step) for step in [*program, (_RETURN, 0, 0, _ALLOW)])
 
 
-def trust_cgroup(guest: Guest, limits: Limits, report: Mapping[str, Any]) -> None:
+def trust_cgroup(guest: Guest, limits: Limits, report: ContainerReport) -> None:
     """No watchdog can reach the container, so its cgroup has to hold, as the first process saw it."""
     quota = limits.cpus and limits.cpus * spec.CPU_PERIOD
     for name, found, asked in (

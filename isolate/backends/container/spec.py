@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -20,6 +20,9 @@ from ...shared.constants import SPARE_PROCESSES
 from ...shared.messages import BackendSetup
 from ..support import bundle
 from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
+
+if TYPE_CHECKING:
+    from ..support.messages import ContainerOrders, ContainerReport
 
 LABEL = "isolate.sandbox"
 OWNER_LABEL = "isolate.owner"
@@ -55,12 +58,12 @@ class Contents:
     environment: Mapping[str, str]
     user: tuple[int, int]
     binds: Sequence[Bind] = ()
-    orders: Mapping[str, Any]
+    orders: ContainerOrders
     setup: BackendSetup
     not_covered: Mapping[str, str] = attrs.field(factory=dict)
 
 
-def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> dict[str, Any]:
+def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> ContainerOrders:
     """With `allow_root`, `sandbox_outside` is the container's id that becomes the guest user."""
     allow_root = plan.policy.allow_root
     return {
@@ -68,10 +71,10 @@ def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> dict[str, Any
         "all_ids": allow_root,
         "sandbox_outside": sandbox_outside,
         "proc": PROC,
+        "image": None,
         "mounts": [*map(mount_step, layout.mounts), DEVPTS],
         "first_is_image": plan.image_root is not None,
         "writable_root": plan.has_writable_root,
-        "argv": [],
     }
 
 
@@ -156,7 +159,7 @@ def _resources(engine: Engine, limits: Limits) -> dict[str, int]:
     return {} if engine.info.get("CgroupDriver") == "none" else resources
 
 
-def swap_gap(limits: Limits, report: Mapping[str, int]) -> dict[str, str]:
+def swap_gap(limits: Limits, report: ContainerReport) -> dict[str, str]:
     """An engine that cannot limit swap drops `MemorySwap`, and keeps `Memory`.
 
     The container's cgroup tells, since Podman's `SwapLimit` is always false on cgroup v2.

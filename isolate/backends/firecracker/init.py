@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ..support.messages import VmOrders
+
 PORT, ORDERS_PORT = 1024, 1025
 # Whether to freeze; and if not, the time and a seed.
 ORDER = struct.Struct("!?Q32s")
@@ -52,9 +54,10 @@ _OPEN_FILES = (4096, 524288)
 def main() -> int:
     try:
         with open(0, "rb", closefd=False) as stdin:
-            orders = plain.decode_record(stdin.read())
+            orders: VmOrders = plain.decode(stdin.read())
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        _seed(orders.pop("seed"))
+        _seed(orders["seed"])
+        orders["seed"] = b""  # the agent has no use for it
         listener = _needing("vmw_vsock_virtio_transport", lambda: _listen(ORDERS_PORT))
         _make_mount_points(orders["mount_points"])
         _needing("the cgroup v2 controllers memory and pids", lambda: _make_cgroup(orders["cgroup"]))
@@ -100,18 +103,18 @@ def _seed(entropy: bytes) -> None:
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
 
 
-def _become_agent(orders: dict[str, Any]) -> int:
+def _become_agent(orders: VmOrders) -> int:
     listener = _listen(PORT)
     libc.write_setting(f"{_GROUP}/cgroup.procs", "0")
     _keep(os.open(f"{_GROUP}/memory.events", os.O_RDONLY), OOM_COUNTER_FD)
     if orders["image_device"]:
         libc.mount(orders["image_device"], IMAGE, "squashfs", _MS_RDONLY)
-    if orders["mirror"]:
-        _needing("ext4", lambda: libc.mount(orders["mirror"]["device"], MIRROR, "ext4", 0, "noinit_itable"))
-        storage.create(MIRROR, orders["mirror"]["entries"], orders["owners"])
+    if mirror := orders["mirror"]:
+        _needing("ext4", lambda: libc.mount(mirror["device"], MIRROR, "ext4", 0, "noinit_itable"))
+        storage.create(MIRROR, mirror["entries"], orders["owners"])
         _keep(mounts.clone_tree(MIRROR, writable=True), MIRROR_FD)
     mounts.make_read_only("/")
-    child.furnish(orders, child.open_sources(orders, []))
+    child.furnish(orders, child.open_sources(orders, []), owns_kernel=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     # The agent alone goes first, or with one CPU it could lose the race against code that keeps forking.
     os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))

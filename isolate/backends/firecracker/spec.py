@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -18,6 +18,9 @@ from ...shared.constants import SPARE_PROCESSES
 from ...shared.messages import BackendSetup
 from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 from . import init
+
+if TYPE_CHECKING:
+    from ..support.messages import VmOrders
 
 MIB = 1024 * 1024
 
@@ -53,7 +56,7 @@ class Size:
         return cls(cpus, math.ceil((memory + memory // _TABLES + _KERNEL_MEMORY) / MIB))
 
 
-def orders(plan: Plan, devices: Mapping[str, str]) -> dict[str, Any]:
+def orders(plan: Plan, devices: Mapping[str, str]) -> VmOrders:
     """`devices` are the guest's names for the drives.
 
     The root disk has each of the system's files at its host path, and the mirror each at its guest path.
@@ -66,13 +69,11 @@ def orders(plan: Plan, devices: Mapping[str, str]) -> dict[str, Any]:
         **root_orders(layout, plan.storage_size, {"root": 0, "sandbox": SANDBOX_ID}),
         "mounts": [*image, PROC, DEVPTS, *map(mount_step, layout.mounts)],
         "first_is_image": bool(image),
-        "owns_kernel": True,
         "writable_root": plan.has_writable_root,
         "image_device": devices.get(IMAGE),
         "id": 0 if plan.policy.allow_root else SANDBOX_ID,
-        "argv": [],
         "mount_points": _mount_points(plan.layout),
-        "mirror": mirror_device and {"device": mirror_device, "entries": plan.mirror_entries()},
+        "mirror": {"device": mirror_device, "entries": plan.mirror_entries()} if mirror_device else None,
         "cgroup": {
             "memory.max": str(min(limits.memory, 2**62)) if limits.memory else "max",
             "pids.max": str(min(limits.processes + SPARE_PROCESSES, 2**22)) if limits.processes else "max",

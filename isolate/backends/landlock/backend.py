@@ -7,7 +7,7 @@ import functools
 import os
 import posixpath
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -31,6 +31,9 @@ from ..support.override import override
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
 from .supervisor.quotas import remove_tree
+
+if TYPE_CHECKING:
+    from ..support.messages import Supervising, SupervisorOrders
 
 # Room for the user's other programs to grow, under a limit that counts all of the user's threads.
 _OTHER_TASKS = 4096
@@ -137,7 +140,7 @@ def _sweep(parent: str) -> None:
 
 
 def _start_supervisor(
-    server: ForkServer, orders: dict[str, Any], cgroup: Cgroup | None, stream: int, cleanup: ExitStack
+    server: ForkServer, orders: SupervisorOrders, cgroup: Cgroup | None, stream: int, cleanup: ExitStack
 ) -> tuple[Compartment, int]:
     """Return the supervisor, and the agent's pid."""
     root = os.open("/", os.O_PATH)
@@ -151,14 +154,12 @@ def _start_supervisor(
             handed_over.callback(os.close, fd)
         deputy = server.spawn(0, cleanup)
         records.send(deputy.setup, orders, [stream, stream, theirs, *entrances])
-    answer = records.receive(deputy.setup)[0]
+    answer: Supervising = records.receive_answer(deputy.setup)[0]
     deputy.setup.close()
-    if "errno" in answer:
-        raise records.error_of(answer)
     return Compartment(answer["supervisor"], root, cgroup, stderr), answer["agent"]
 
 
-def _orders(plan: Plan, *, counts_processes: bool) -> dict[str, Any]:
+def _orders(plan: Plan, *, counts_processes: bool) -> SupervisorOrders:
     limits, abi, where = plan.policy.limits, landlock.abi(), places.Places.of(plan)
     ids = IdMap.choose(with_pool=False)
     grants = places.grants(plan)

@@ -1,13 +1,15 @@
 """Every message between the caller and its helpers, and the first that it sends to a container or a microVM.
 
-Only the type checker loads this module. Those of the guest agent are in `shared.messages`.
+The helpers never load this module. Those of the guest agent are in `shared.messages`.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict, final
 
-from ...shared.libc import Step
 from ...shared.messages import Entry
+
+if TYPE_CHECKING:
+    from ...shared.libc import Step
 
 
 class Nothing(TypedDict):
@@ -19,7 +21,7 @@ class Failure(TypedDict):
 
     errno: int | None
     message: str
-    step: Step | None
+    step: "Step | None"
 
 
 # The fork server.
@@ -33,6 +35,12 @@ class ServerOrders(TypedDict):
     preload: Sequence[str]
 
 
+class Preloaded(TypedDict):
+    """`failure` names the module that could not be imported, and why."""
+
+    failure: str | None
+
+
 class SpawnRequest(TypedDict):
     """It comes with the child's end of a setup socket. The answer repeats `number`."""
 
@@ -40,6 +48,7 @@ class SpawnRequest(TypedDict):
     number: int
 
 
+@final
 class Spawned(TypedDict):
     """It comes with a pidfd. The signal `ending` ends all of the child's sandbox."""
 
@@ -48,9 +57,9 @@ class Spawned(TypedDict):
     ending: int
 
 
-class NotSpawned(TypedDict):
+@final
+class NotSpawned(Failure):
     number: int
-    failure: Failure
 
 
 class Marshalled(TypedDict):
@@ -87,6 +96,21 @@ class LayeredMount(TypedDict):
     path: str
 
 
+class MaskMount(TypedDict):
+    """An empty entry of the root's own, over a hidden part of a mount."""
+
+    kind: Literal["mask"]
+    path: str
+
+
+class RepeatedMount(TypedDict):
+    """A part of an earlier mount, mounted over itself."""
+
+    kind: Literal["again"]
+    path: str
+    writable: bool
+
+
 class ProcMount(TypedDict):
     kind: Literal["proc"]
     path: str
@@ -100,16 +124,19 @@ class DevptsMount(TypedDict):
     options: str
 
 
-MountStep = HostMount | OwnMount | LayeredMount | ProcMount | DevptsMount
+MountStep = HostMount | OwnMount | LayeredMount | MaskMount | RepeatedMount | ProcMount | DevptsMount
 
 
-class RootOrders(TypedDict):
-    """With `first_is_image`, the first of `mounts` is laid beneath the entries."""
-
+class StorageOrders(TypedDict):
     hostname: str
     tmpfs_options: str
     entries: list[Entry]
     owners: dict[str, int] | None
+
+
+class RootOrders(StorageOrders):
+    """With `first_is_image`, the first of `mounts` is laid beneath the entries."""
+
     mounts: list[MountStep]
     first_is_image: bool
     writable_root: bool
@@ -136,6 +163,7 @@ class ChildOrders(RootOrders):
 class ImageOrders(TypedDict):
     """For a remote engine. `placed` may not lie behind a link, and `fresh` start empty."""
 
+    tree: str
     volumes: Sequence[str]
     workdir: str | None
     placed: list[str]
@@ -148,7 +176,7 @@ class ContainerOrders(RootOrders):
     all_ids: bool
     sandbox_outside: int
     proc: ProcMount
-    image: NotRequired[ImageOrders]
+    image: ImageOrders | None
 
 
 class ContainerReport(TypedDict):
@@ -209,6 +237,7 @@ class SupervisorOrders(TypedDict):
     calls: dict[str, int]
     writable: list[str]
     shared_memory: str
+    etc: str | None
     made_up: dict[str, str]
     watched: Quotas
     most_tasks: int | None
@@ -218,6 +247,22 @@ class SupervisorOrders(TypedDict):
 class Supervising(TypedDict):
     supervisor: int
     agent: int
+
+
+# All that travels through `launcher.records`.
+Record = (
+    Nothing
+    | Failure
+    | ServerOrders
+    | Preloaded
+    | SpawnRequest
+    | Spawned
+    | NotSpawned
+    | Marshalled
+    | ChildOrders
+    | SupervisorOrders
+    | Supervising
+)
 
 
 # The watchdog.

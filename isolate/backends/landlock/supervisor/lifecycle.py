@@ -24,20 +24,22 @@ from .syscalls import SyscallHandler
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from ...support.messages import SupervisorOrders
 
 
 def main(setup_fd: int) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
     server = os.getppid()
+    orders: SupervisorOrders
     orders, fds = records.receive(setup)
     # Until here a signal ends us, and there is nothing to clean up.
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     os.dup2(fds[2], 2)
     try:
         # It lies in the caller's cache, which the id of a root caller's code cannot enter.
-        orders["etc_fd"] = mounts.open_path(orders["etc"]) if orders["etc"] else None
+        etc = mounts.open_path(orders["etc"]) if orders["etc"] else None
         _step_down(orders)
         if not _take_charge(server):
             return 0
@@ -48,7 +50,7 @@ def main(setup_fd: int) -> int:
         elif _take_charge(deputy):
             os.mkdir(orders["top"], 0o700)
             try:
-                _keep(orders, fds, setup)
+                _keep(orders, fds, setup, etc)
             finally:
                 quotas.remove_tree(orders["top"])
     except OSError as error:
@@ -81,7 +83,7 @@ def _own_family() -> ProcessTree:
     return ProcessTree(os.open("/proc", os.O_RDONLY | os.O_DIRECTORY), os.getpid())
 
 
-def _step_down(orders: dict[str, Any]) -> None:
+def _step_down(orders: SupervisorOrders) -> None:
     libc.prctl(libc.PR_SET_NAME, b"isolate-supervisor")
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError(0, "/proc belongs to another PID namespace")
@@ -100,7 +102,7 @@ def _restrict(grants: dict[str, str], abi: int) -> None:
     landlock.restrict(grants, abi, reach=mounts.open_path)
 
 
-def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
+def _keep(orders: SupervisorOrders, fds: list[int], setup: socket.socket, etc: int | None) -> None:
     """Start the agent, and return when nothing of the sandbox runs any more."""
     storage.create(orders["top"], orders["entries"], None)
     family = _own_family()
@@ -113,10 +115,8 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
         theirs.close()
         for fd in fds:
             os.close(fd)
-        answer, listener = records.receive(ours)
-        if not listener:
-            raise records.error_of(answer)
-        handler = SyscallHandler(notify.Listener(listener[0], pid), family, orders)
+        listener = records.receive_answer(ours)[1]
+        handler = SyscallHandler(notify.Listener(listener[0], pid), family, orders, etc)
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
         _start_thread(handler.serve)
         _start_thread(lambda: quotas.watch(family, orders["top"], **orders["watched"]))
@@ -129,7 +129,7 @@ def _keep(orders: dict[str, Any], fds: list[int], setup: socket.socket) -> None:
         _end_all(family)
 
 
-def _become_agent(orders: dict[str, Any], fds: list[int], supervisor: socket.socket) -> int:
+def _become_agent(orders: SupervisorOrders, fds: list[int], supervisor: socket.socket) -> int:
     try:
         os.setsid()
         for target in (0, 1):

@@ -16,17 +16,20 @@ from .settings import Settings
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from ...support.messages import SupervisorOrders
 
 _SECONDS_TO_RETRY = 0.01
 
 
 class SyscallHandler:
-    def __init__(self, listener: Listener, family: ProcessTree, orders: dict[str, Any]) -> None:
+    def __init__(
+        self, listener: Listener, family: ProcessTree, orders: SupervisorOrders, etc: int | None
+    ) -> None:
         self._listener = listener
         self._stopped = False
         self._postponed: list[Call] = []
-        settings = Settings(orders["etc_fd"], list(orders["grants"]))
+        settings = Settings(etc, list(orders["grants"]))
         handlers: dict[str, Callable[[Call], None]] = {
             **Opening(family, orders["shared_memory"], orders["made_up"], settings).handlers(),
             **Attributes(orders["writable"]).handlers(),

@@ -14,7 +14,8 @@ from . import records
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from ..messages import ChildOrders, HostMount, RootOrders
 
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
 _STORAGE = "/tmp"
@@ -23,15 +24,15 @@ _BARE_STAGE = f"{_STORAGE}/bare"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 
 
-def _agent_or_runtime(orders: dict[str, Any]) -> Callable[[], int]:
+def _agent_or_runtime(orders: ChildOrders) -> Callable[[], int]:
     argv = orders["argv"]
     return (lambda: os.execve(argv[0], argv, orders["environment"])) if argv else agent.main
 
 
 def main(
     setup_fd: int,
-    receive: Callable[[socket.socket], tuple[dict[str, Any], list[int]]] = records.receive_orders,
-    choose: Callable[[dict[str, Any]], Callable[[], int]] = _agent_or_runtime,
+    receive: Callable[[socket.socket], tuple[ChildOrders, list[int]]] = records.receive_orders,
+    choose: Callable[[ChildOrders], Callable[[], int]] = _agent_or_runtime,
 ) -> int:
     setup = socket.socket(fileno=fcntl.fcntl(setup_fd, fcntl.F_DUPFD_CLOEXEC, 3))
     libc.close_all_but(0, 1, 2, setup.fileno())
@@ -62,7 +63,7 @@ def _outlast_runtime(id: int) -> int:
     return 0
 
 
-def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
+def _prepare(orders: ChildOrders, fds: list[int]) -> None:
     for target in (0, 1, 2):
         os.dup2(fds[target], target)
     for index in orders["cgroup_entrances"]:
@@ -72,23 +73,31 @@ def _prepare(orders: dict[str, Any], fds: list[int]) -> None:
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     trees = open_sources(orders, fds)
     _take_id(orders["id"], orders["may_set_groups"])
-    furnish(orders, trees)
+    # A jailer makes its own device nodes.
+    furnish(orders, trees, loopback=not orders["argv"], devices=bool(orders["parent_uid"]))
 
 
-def furnish(orders: dict[str, Any], trees: dict[int, int]) -> None:
+def furnish(
+    orders: RootOrders,
+    trees: dict[int, int],
+    *,
+    loopback: bool = True,
+    devices: bool = False,
+    owns_kernel: bool = False,
+) -> None:
     """Set up new namespaces. `trees` has the source of each of the host's mounts, by its index."""
     try:
-        _build_root(orders, trees)
+        _build_root(orders, trees, devices, owns_kernel)
     except OSError as error:
         failure = records.failure_of(error)
         failure["message"] = failure["message"].replace(_STAGE + "/", "/", 1)
         raise records.error_of(failure) from None
     namespaces.set_names(orders["hostname"])
-    if not orders["argv"]:
+    if loopback:
         namespaces.bring_up_loopback()
 
 
-def open_sources(orders: dict[str, Any], fds: list[int]) -> dict[int, int]:
+def open_sources(orders: RootOrders, fds: list[int]) -> dict[int, int]:
     return {
         index: fds[step["fd"]] if "fd" in step else _open_source(step)
         for index, step in enumerate(orders["mounts"])
@@ -96,7 +105,7 @@ def open_sources(orders: dict[str, Any], fds: list[int]) -> dict[int, int]:
     }
 
 
-def _open_source(step: dict[str, Any]) -> int:
+def _open_source(step: HostMount) -> int:
     return mounts.clone_tree(step["source"], writable=step["writable"], device=step["device"])
 
 
@@ -111,8 +120,7 @@ def _take_id(id: int, may_set_groups: bool) -> None:
     libc.prctl(libc.PR_SET_DUMPABLE, 1)
 
 
-def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
-    devices = bool(orders.get("parent_uid"))  # a jailer makes its own device nodes
+def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_kernel: bool) -> None:
     libc.mount("tmpfs", _STORAGE, "tmpfs", mounts.MS_NOSUID if devices else _SAFE, orders["tmpfs_options"])
     os.mkdir(_STAGE)
     os.chmod(_STAGE, 0o755)
@@ -127,7 +135,7 @@ def _build_root(orders: dict[str, Any], trees: dict[int, int]) -> None:
         os.mkdir(_BARE_STAGE)
         libc.mount(_STAGE, _BARE_STAGE, flags=libc.MS_BIND)
     if orders["first_is_image"]:
-        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], orders.get("owns_kernel", False))
+        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], owns_kernel)
     for index, step in steps.items():
         if step["kind"] == "layered":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -18,6 +19,9 @@ from ....linux.cgroups import CgroupParent
 from ....plan.host import python_environment
 from .. import bundle
 from . import records
+
+if TYPE_CHECKING:
+    from ..messages import NotSpawned, Preloaded, Spawned
 
 # Generous, since a loaded or emulated machine is slow rather than broken.
 SECONDS_TO_ANSWER = 120
@@ -95,7 +99,8 @@ class ForkServer(lifeline.Helper):
         parents, prefix = (self.cgroups.paths, self.cgroups.prefix) if self.cgroups else ((), "")
         records.send(self._control, {"parents": parents, "prefix": prefix, "preload": preload})
         try:
-            failure = records.receive(self._control)[0]["failure"]
+            preloaded: Preloaded = records.receive(self._control)[0]
+            failure = preloaded["failure"]
         except (EOFError, OSError):
             if not preload:
                 raise
@@ -112,6 +117,7 @@ class ForkServer(lifeline.Helper):
             # An exchange that is abandoned would leave its answer for the next. Hence the numbering.
             number = self._exchanges = self._exchanges + 1
             records.send(self._control, {"flags": flags, "number": number}, [theirs.fileno()])
+            answer: Spawned | NotSpawned
             while True:
                 answer, fds = records.receive(self._control)
                 if answer["number"] == number:
@@ -119,7 +125,7 @@ class ForkServer(lifeline.Helper):
                 for fd in fds:
                     os.close(fd)
         if "errno" in answer:
-            raise OSError(answer["errno"], answer["message"])
+            raise records.error_of(answer)
         child = Child(answer["pid"], fds[0], setup, answer["ending"])
         cleanup.callback(os.close, child.pidfd)
         cleanup.callback(child.kill)

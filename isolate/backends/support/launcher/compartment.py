@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -29,6 +29,9 @@ from . import installation, records
 from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
 from .orders import mount_step, root_orders, unreachable_mount
 
+if TYPE_CHECKING:
+    from ..messages import ChildOrders, DevptsMount, ProcMount
+
 # A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
 _FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
 _CAP_SYS_ADMIN = 21
@@ -39,7 +42,6 @@ class LaunchSpec:
     """What to launch.
 
     Attributes:
-        kernel_mounts: Steps of kind "proc" or "devpts", as `child` takes them.
         owner_inside: What the guest user's host id is called in the new namespace.
         id: The id that the process runs under there.
         owners: The ids for the layout's entries, if they differ.
@@ -53,7 +55,7 @@ class LaunchSpec:
 
     name: str
     layout: Layout
-    kernel_mounts: Sequence[Mapping[str, Any]]
+    kernel_mounts: Sequence[ProcMount | DevptsMount]
     storage_size: int
     ids: IdMap
     owner_inside: int
@@ -150,15 +152,15 @@ def _launch(
     is_privileged = idmap.is_privileged()
     image = [attrs.evolve(launch_spec.image, writable=False)] if launch_spec.image else []
     for mount in (*image, *launch_spec.layout.mounts):
-        steps.append(mount_step(mount))
-        if isinstance(mount, Bind) and not mount.again and is_privileged:
+        steps.append(step := mount_step(mount))
+        if isinstance(mount, Bind) and step["kind"] == "host" and is_privileged:
             # Only here can root still reach every source, and map its owner.
-            steps[-1]["fd"] = hand_over(
+            step["fd"] = hand_over(
                 mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)
             )
             if mount.as_sandbox:
                 _show_as_sandbox(fds[-1], mount, launch_spec.ids, server)
-    orders = {
+    orders: ChildOrders = {
         "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
         "id": launch_spec.id,
         "may_set_groups": launch_spec.ids.may_set_groups,
@@ -177,10 +179,8 @@ def _launch(
         child = server.spawn(namespaces.SANDBOX, cleanup)
         launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
     (records.send if installed else records.send_orders)(child.setup, orders, fds)
-    answer, received = records.receive(child.setup)
+    received = records.receive_answer(child.setup)[1]
     child.setup.close()
-    if "errno" in answer:
-        raise records.error_of(answer)
     cleanup.callback(os.close, received[0])
     return Compartment(child.pid, received[0], cgroup, stderr)
 

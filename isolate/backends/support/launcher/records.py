@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
+    from ..messages import ChildOrders, Failure, Record
+
 _SIZES = struct.Struct("II")
 _DESCRIPTORS_AT_ONCE = 200
 
 
-def send(peer: socket.socket, record: dict[str, Any], fds: Sequence[int] = ()) -> None:
+def send(peer: socket.socket, record: Record, fds: Sequence[int] = ()) -> None:
     body = plain.encode(record)
     message = _SIZES.pack(len(body), len(fds)) + body
     # The first descriptors go with the record, so that the peer is woken once.
@@ -30,13 +32,13 @@ def send(peer: socket.socket, record: dict[str, Any], fds: Sequence[int] = ()) -
         peer.sendmsg([b"."], _rights(fds[start : start + _DESCRIPTORS_AT_ONCE]))
 
 
-def failure_of(error: OSError) -> dict[str, Any]:
+def failure_of(error: OSError) -> Failure:
     """The answer of a helper that has failed."""
     message = f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror)
     return {"errno": error.errno, "message": message, "step": libc.step_of(error)}
 
 
-def error_of(failure: dict[str, Any]) -> OSError:
+def error_of(failure: Failure) -> OSError:
     return libc.at_step(failure["step"], OSError(failure["errno"], failure["message"]))
 
 
@@ -44,18 +46,26 @@ def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
 
 
-def send_orders(peer: socket.socket, orders: dict[str, Any], fds: Sequence[int]) -> None:
+def send_orders(peer: socket.socket, orders: ChildOrders, fds: Sequence[int]) -> None:
     """Orders are long, and go from the caller to its own Python. So `marshal` is safe, and far quicker."""
-    send(peer, {"orders": marshal.dumps(orders)}, fds)
+    send(peer, {"orders": marshal.dumps(orders)}, fds)  # type: ignore[arg-type]
 
 
-def receive_orders(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
+def receive_orders(peer: socket.socket) -> tuple[ChildOrders, list[int]]:
     record, fds = receive(peer)
     return marshal.loads(record["orders"]), fds
 
 
-def receive(peer: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    """Raise `EOFError` if the peer has gone."""
+def receive_answer(peer: socket.socket) -> tuple[Any, list[int]]:
+    """Raise the helper's error, if it answers with a `Failure`."""
+    record, fds = receive(peer)
+    if "errno" in record:
+        raise error_of(record)
+    return record, fds
+
+
+def receive(peer: socket.socket) -> tuple[Any, list[int]]:
+    """The receiver names the `Record` that it expects. Raise `EOFError` if the peer has gone."""
     fds: list[int] = []
     try:
         head, is_whole = _read_with_rights(peer, _SIZES.size, fds)

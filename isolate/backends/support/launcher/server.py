@@ -18,7 +18,9 @@ from . import child, priming, records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
+
+    from ..messages import ServerOrders, SpawnRequest
 
     Only = Callable[[int], int] | None
 
@@ -41,7 +43,7 @@ def main(only: Only = None) -> int:
     owner = libc.pidfd_open(os.getppid())
     control = socket.socket(fileno=os.dup2(1, _CONTROL_FD, inheritable=False))
     records.send(control, {})
-    orders = records.receive(control)[0]
+    orders: ServerOrders = records.receive(control)[0]
     silence = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(silence, fd)
@@ -65,7 +67,7 @@ def main(only: Only = None) -> int:
     return 0
 
 
-def _preload(names: list[str]) -> str | None:
+def _preload(names: Sequence[str]) -> str | None:
     os.environ["HOME"] = os.devnull  # or a module would read the caller's settings into every sandbox
     failure = preload.import_all(names)
     evaluate.flush()
@@ -122,6 +124,7 @@ def _spawn(
     obstacle: OSError | None,
     only: Only,
 ) -> None:
+    request: SpawnRequest
     request, (setup,) = records.receive(control)
     flags = namespaces.SANDBOX if only else request["flags"]
     become, ending = (only or child.main, signal.SIGKILL) if flags else (lifecycle.main, signal.SIGTERM)
@@ -131,7 +134,7 @@ def _spawn(
         pid = namespaces.clone(flags) if flags else os.fork()
     except OSError as error:
         os.close(setup)
-        records.send(control, {**request, "errno": error.errno, "message": error.strerror})
+        records.send(control, {"number": request["number"], **records.failure_of(error)})
         return
     if pid == 0:
         workload.finish(lambda: become(setup))
@@ -139,10 +142,10 @@ def _spawn(
     pidfd = libc.pidfd_open(pid)
     children[pidfd] = pid, ending
     poll.register(pidfd, select.EPOLLIN)
-    records.send(control, {**request, "pid": pid, "ending": ending}, [pidfd])
+    records.send(control, {"number": request["number"], "pid": pid, "ending": ending}, [pidfd])
 
 
-def _remove_cgroups(parents: list[str], prefix: str) -> None:
+def _remove_cgroups(parents: Sequence[str], prefix: str) -> None:
     deadline = time.monotonic() + _SECONDS_TO_EMPTY
     for parent in parents:
         for name in os.listdir(parent):

@@ -18,7 +18,8 @@ from . import child, records, server
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+
+    from ..messages import ChildOrders
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
     os._exit(server.main(only=lambda setup: child.main(setup, records.receive, _choose_program)))
 
 
-def _choose_program(orders: dict[str, Any]) -> Callable[[], int]:
+def _choose_program(orders: ChildOrders) -> Callable[[], int]:
     """Called while paths still are the host's."""
     argv = orders["argv"]
     if not argv:
@@ -51,6 +52,6 @@ def _choose_program(orders: dict[str, Any]) -> Callable[[], int]:
     return run_runsc
 
 
-def _run_program(orders: dict[str, Any]) -> int:
+def _run_program(orders: ChildOrders) -> int:
     namespaces.bring_up_loopback()
     os.execve(orders["argv"][0], orders["argv"], orders["environment"])
