@@ -123,7 +123,7 @@ def _relocate(grant: Grant, plan: Plan, places: Places) -> Grant:
         if grant.protected:
             raise _refusal(f"mounts: {mount.target}/{grant.protected[0]} would be writable", HOLES)
         return attrs.evolve(grant, mount=attrs.evolve(mount, target=places.top + mount.target))
-    if os.path.realpath(mount.target) != source or is_within(mount.target, WORKSPACE):
+    if source not in (mount.target, os.path.realpath(mount.target)) or is_within(mount.target, WORKSPACE):
         raise _refusal(f"mounts: {source} cannot appear at {mount.target}", PATHS)
     if is_within(places.top, source):
         raise UnsupportedError(
