@@ -17,9 +17,10 @@ from ...plan.layout import Bind
 from ...policy import values
 from ...policy.mount import StrPath
 from ...shared import plain
-from ..base import Guest, Stream
+from ..base import Backend, Checkpointing, Guest, HasStartTimeout, Stream
 from ..support import bundle
 from ..support.launcher.compartment import explaining_failures
+from ..support.override import override
 from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec
 from .machine import KERNEL, Machine, Silence
 from .vmm import Parts, Vmm
@@ -52,7 +53,7 @@ def _seconds(value: float | str) -> float:
 
 
 @attrs.frozen(kw_only=True)
-class Firecracker:
+class Firecracker(Backend, Checkpointing, HasStartTimeout):
     """A microVM: the guest has a kernel of its own, and reaches the host only through KVM and a jailed VMM.
 
     Attributes:
@@ -73,13 +74,16 @@ class Firecracker:
     include: tuple[str, ...] = attrs.field(default=(), converter=_names)
     boot_timeout: float = attrs.field(default=30, converter=_seconds)
 
+    @override
     def with_start_timeout(self, seconds: float) -> Firecracker:
         """Half of the time is left for what comes before the boot."""
         return attrs.evolve(self, boot_timeout=min(self.boot_timeout, seconds / 2))
 
+    @override
     def can_checkpoint(self) -> bool:
         return True
 
+    @override
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         limits = plan.policy.limits
