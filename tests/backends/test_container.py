@@ -29,7 +29,7 @@ from isolate import (
     WeakerIsolationWarning,
 )
 from isolate.backends import Container
-from isolate.backends.container import agent_image, inside, local, spec
+from isolate.backends.container import agent_image, inside, local, spec, watch
 from isolate.backends.container import engines as connections
 from isolate.backends.container.stream import AttachStream, as_socket
 from isolate.shared import landlock
@@ -310,6 +310,14 @@ def test_an_image_of_a_remote_engine_has_its_env_and_a_private_layer(engine, tmp
         assert host.succeeding(sb, [*edits, too_large], user="root") == edits
     with engine.client() as api:
         assert not api.volumes()["Volumes"]
+
+
+@ordinary_user
+def test_a_container_out_of_the_watchdogs_reach_has_its_lifetime_from_the_caller(engine, monkeypatch):
+    monkeypatch.setattr(watch, "from_host", lambda *arguments: False)
+    with Sandbox(Container(engine=engine.url), limits=Limits(memory=None, lifetime=seconds(2))) as sb:
+        assert sb.describe().not_covered["absent_caller"].endswith("holds lifetime, timeout.")
+        assert (sb.shell("sleep 300").reason, sb.alive) == ("timeout", False)
 
 
 @ordinary_user
