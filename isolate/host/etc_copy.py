@@ -27,7 +27,7 @@ from .paths import cache_directory, cache_location
 ROOT = ""
 
 # Raise it when the rule for what is public changes.
-_FORMAT = 1
+_FORMAT = 2
 # One of these changes when a package, a font or a certificate is installed or removed.
 _WATCHED = ("/var/lib/dpkg/status", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/fonts/conf.d")
 # Hosts or containers that share a cache each have a copy.

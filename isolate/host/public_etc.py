@@ -8,12 +8,13 @@ What is returned is the very bytes that were judged, so a later edit cannot slip
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import hashlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..shared.trees import open_regular
@@ -67,7 +68,8 @@ def public_etc(root: str, left_out: Collection[str]) -> dict[str, File | str]:
     `root` is "" for the host's own. `left_out` are paths that are not looked at. One that ends in a slash is
     a directory that is shown in another way, so links may lead into it.
     """
-    digests = _shipped_digests(root)
+    siblings = _ucf_siblings(root)
+    digests = _shipped_digests(root, siblings)
     found: dict[str, File | str] = {}
     links = {}
     for name, entry in _walk(f"{root}/etc", "", {name.rstrip("/") for name in left_out}):
@@ -77,6 +79,8 @@ def public_etc(root: str, left_out: Collection[str]) -> dict[str, File | str]:
                 links[name] = real.removeprefix(root)
         elif file := _if_public(name, entry, digests.get(name, ())):
             found[name] = file
+        elif name in siblings and (template := _template(name, siblings[name])):
+            links[name] = template
     shown = (*_PROGRAMS, *(f"/etc/{name}" for name in left_out if name.endswith("/")))
     found |= {name: target for name, target in links.items() if target.startswith(shown)}
     places = {f"/etc/{name}" for name in found}
@@ -121,20 +125,34 @@ def _has_credential(content: bytes) -> bool:
     return bool(_CREDENTIAL.search(_COMMENT.sub(b"", b"\n" + content).lower()))
 
 
-def _shipped_digests(root: str) -> dict[str, Collection[str]]:
+def _shipped_digests(root: str, siblings: Mapping[str, Mapping[str, str]]) -> dict[str, Collection[str]]:
     """What dpkg knows. By path relative to /etc: the MD5 digests that its content may have."""
-    digests: dict[str, Collection[str]] = {}
-    # ucf installs a file from a template elsewhere in the package, or in its sibling, such as php8.2-common
-    # for php8.2-cli. Its own digest is no proof: it is taken after the administrator's answers are filled in.
-    families: dict[str, set[str]] = {}
-    for package, name in re.findall(r"(?m)^(\S+)\s+/etc/(.+)$", _text(f"{root}/var/lib/ucf/registry")):
-        family = package.partition("-")[0]
-        if family not in families:
-            lists = glob.glob(glob.escape(f"{root}/var/lib/dpkg/info/{family}") + "[-:.]*md5sums")
-            families[family] = {line[:32] for path in lists for line in _text(path).splitlines()}
-        digests[name] = families[family]
+    # ucf's own digest is no proof: it is taken after the administrator's answers are filled in.
+    digests: dict[str, Collection[str]] = {name: files.values() for name, files in siblings.items()}
     conffiles = _CONFFILE.findall(_text(f"{root}/var/lib/dpkg/status"))
     return digests | {name: [digest] for name, digest in conffiles}
+
+
+def _ucf_siblings(root: str) -> dict[str, Mapping[str, str]]:
+    """For each file that ucf has installed: the paths and digests among which its template is.
+
+    That is in the same package, or in one of its family, such as php8.2-common for php8.2-cli.
+    """
+
+    @functools.cache
+    def files_of(family: str) -> dict[str, str]:
+        lists = glob.glob(glob.escape(f"{root}/var/lib/dpkg/info/{family}") + "[-:.]*md5sums")
+        return {f"/{line[34:]}": line[:32] for path in lists for line in _text(path).splitlines()}
+
+    registered = re.findall(r"(?m)^(\S+)\s+/etc/(.+)$", _text(f"{root}/var/lib/ucf/registry"))
+    return {name: files_of(package.partition("-")[0]) for package, name in registered}
+
+
+def _template(name: str, siblings: Collection[str]) -> str | None:
+    """It stands in for a file that was filled in or edited. It lies in /usr, so it shows nothing new."""
+    endings = tuple(f"/{os.path.basename(name)}{suffix}" for suffix in (".ucf", ".dist", ".default"))
+    found = [path for path in siblings if path.endswith(endings) and path.startswith("/usr/")]
+    return found[0] if len(found) == 1 else None
 
 
 def _text(path: str) -> str:

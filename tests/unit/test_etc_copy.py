@@ -1,5 +1,6 @@
 """Which of the host's /etc is public, and the life of its copy in the cache."""
 
+import errno
 import gc
 import os
 import shutil
@@ -34,6 +35,21 @@ def install_a_package(root):
 
 def test_only_what_is_public_is_taken(root):
     assert public_etc.public_etc(str(root), ()).keys() == etc.PUBLIC.keys()
+
+
+def test_a_file_with_answers_filled_in_gives_way_to_its_template(root):
+    with open(root / "var/lib/dpkg/info/lang-common:amd64.md5sums", "a") as digests:
+        digests.write(f"{'0' * 32}  usr/lib/lang/answers.ini.ucf\n")
+    assert public_etc.public_etc(str(root), ())["lang/answers.ini"] == "/usr/lib/lang/answers.ini.ucf"
+
+
+def test_a_copy_that_cannot_be_finished_leaves_nothing(root, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "symlink", full)
+    assert etc_copy.current(OWN) is None
+    assert not any(path.is_dir() for path in Path(os.environ["ISOLATE_CACHE"], "etc").iterdir())
 
 
 def test_without_a_package_database_only_harmless_formats_are_taken(root):
