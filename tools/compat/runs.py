@@ -20,7 +20,7 @@ _DRIVER = Path(__file__).with_name("driver.py")
 _REPORT = "report"
 _SECONDS = 900
 # The capabilities last only until the loopback is up.
-_OWN_NETWORK = [
+OWN_NETWORK = [
     *("unshare", "--user", "--map-current-user", "--net", "--keep-caps", "sh", "-c"),
     'ip link set lo up && exec setpriv --inh-caps=-all --ambient-caps=-all env --default-signal "$@"',
     "sh",
@@ -36,7 +36,7 @@ def outside(suite, module, cases=()):
         env = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", "HOME": home, "TMPDIR": home, "PYTHONPATH": suite}
         shutil.copy(_DRIVER, home)
         done = subprocess.run(
-            [*_OWN_NETWORK, *_command(module, cases)],
+            [*OWN_NETWORK, *_command(module, cases)],
             cwd=home,
             env=env,
             input=b"",
