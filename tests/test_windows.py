@@ -47,13 +47,12 @@ def test_a_policy_is_the_same_as_on_linux(python, tmp_path):
     text = '\ufeffworkdir = "/work"\r\n[env]\r\nCITY = "Zürich"\r\n[limits]\r\nmemory = "256MiB"\r\n'
     (tmp_path / "policy.toml").write_bytes(text.encode())
     script = """
-import json
 from isolate import Limits, Policy
 policy = Policy(workdir="/work", env={"CITY": "Z\\xfcrich"}, limits=Limits(memory="256MiB"))
 assert Policy.from_file("policy.toml") == policy
-print(json.dumps(policy.to_dict()))
+print(ascii(policy))
 """
-    assert json.loads(python("-c", script).stdout) == Policy.from_file(tmp_path / "policy.toml").to_dict()
+    assert python("-c", script).stdout.strip() == ascii(Policy.from_file(tmp_path / "policy.toml"))
 
 
 def test_each_backend_says_that_it_needs_linux(python):
@@ -68,7 +67,9 @@ for name in [None, *sys.argv[1:]]:
 """
     names = [*backends.names_by_depth(), "strongest"]
     done = python("-c", script, *names)
-    assert ["needs Linux" in line for line in done.stdout.splitlines()] == [True] * (len(names) + 1), done
+    for name, line in zip([None, *names], done.stdout.splitlines(), strict=True):
+        # An engine may be on another machine, so that backend asks only for its extra.
+        assert ("Install the extra" if name == "container" else "needs Linux") in line
     assert done.stderr == ""
 
 

@@ -13,6 +13,7 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 
 # A link, since its target is written in the same step as its name.
@@ -34,7 +35,7 @@ def _read(path: str) -> str:
 
 def stamp() -> str:
     """This process, as version:machine and user:boot:PID namespace:pid. Empty where /proc cannot tell."""
-    if not _read(_BOOT_ID):
+    if sys.platform != "linux" or not _read(_BOOT_ID):
         return ""
     home = os.fsencode(f"{os.uname().nodename} {_read('/etc/machine-id')} {os.geteuid()}")
     boot, namespace = _read(_BOOT_ID), os.stat("/proc/self/ns/pid").st_ino
