@@ -6,6 +6,7 @@ import functools
 import glob
 import os
 import stat
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -30,7 +31,7 @@ _PAGE = 4096
 
 
 def current_copy() -> EtcCopy | None:
-    return etc_copy.current(_own())
+    return etc_copy.current(_own()) if sys.platform == "linux" else None
 
 
 @functools.cache
