@@ -156,7 +156,8 @@ def _why_unwritable(plan: Plan, path: str) -> str:
 def _where(plan: Plan) -> str:
     own = [plan.policy.workdir, plan.home, plan.tmp, *(mount.target for mount in plan.policy.mounts)]
     writable = [path for path in dict.fromkeys(own) if _is_writable(plan, path)]
-    return f"The code cannot write there. It can write in {', '.join(writable[:_MOST_NAMED])}."
+    named = [f"{path} ($TMPDIR)" if path == plan.tmp != "/tmp" else path for path in writable[:_MOST_NAMED]]
+    return f"The code cannot write there. It can write in {', '.join(named)}."
 
 
 def no_room(scene: Scene, complaint: Complaint) -> Op[str]:
