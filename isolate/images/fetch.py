@@ -11,7 +11,7 @@ import attrs
 
 from ..errors import BackendUnavailableError
 from ..host import engine as engines
-from . import blobs, export, manifests, progress, skopeo
+from . import blobs, export, manifests, originals, progress, skopeo
 from .budget import Budget
 from .image import Defect, Image
 from .layers import check_layer, unpack_layer
@@ -74,7 +74,8 @@ class Fetch:
         return self._only_from_engine(engine)
 
     def _from_engine(self, engine: engines.Engine, image_id: str) -> Image:
-        if image := self.store.open_by_engine_id(image_id, self.cleanup):
+        image = self.store.open_by_engine_id(image_id, self.cleanup)
+        if image and originals.are_beside(image.root):
             return image
         progress.say(f"Exporting {self.reference} from {engine.kind}")
         path = f"{self.work}/export.tar"
@@ -88,7 +89,8 @@ class Fetch:
 
     def _unpack(self, files: blobs.Blobs, manifest: manifests.Manifest) -> Image:
         budget = Budget()
-        if image := self.store.open(manifest.digest, self.cleanup):
+        image = self.store.open(manifest.digest, self.cleanup)
+        if image and originals.are_beside(image.root):
             # A bad copy is refused whether or not a good one happens to be cached.
             for layer in manifest.layers:
                 check_layer(files, layer, budget)
@@ -100,4 +102,8 @@ class Fetch:
                 progress.say(f"Unpacking {self.reference}: layer {number} of {len(manifest.layers)}")
                 unpack_layer(files, layer, tree, budget)
             size = tree.finish()
+            originals.write(staged, manifest.settings, tree.attributes())
+        if image:
+            originals.move(staged, image.root)
+            return image
         return self.store.add(manifest.digest, staged, manifest.env, size, self.cleanup)

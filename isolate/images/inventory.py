@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 from ..host.locks import lock
-from .store import Store
+from .store import OWNED, Store
 
 
 @attrs.frozen
@@ -70,6 +70,7 @@ def _remove(store: Store, digest: str) -> bool:
 
 def _size(directory: Path) -> int:
     try:
-        return int(json.loads((directory / "image.json").read_bytes())["size"])
+        trees = 1 + len(list(directory.glob(f"{OWNED}*")))
+        return trees * int(json.loads((directory / "image.json").read_bytes())["size"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return 0  # A damaged image has to be listed, or it could not be pruned.

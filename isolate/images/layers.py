@@ -12,6 +12,7 @@ from .blobs import Blobs, open_blob, verify
 from .budget import Budget
 from .image import Defect
 from .manifests import Layer
+from .originals import Attributes
 from .streams import TarStream
 from .tree import Tree
 
@@ -69,17 +70,26 @@ def _apply(tree: Tree, member: tarfile.TarInfo, content: Iterator[bytes]) -> Non
             raise Defect(f"the whiteout {member.name!r} names no file")
         tree.hide((*path[:-1], name))
     elif member.isdir():
-        tree.add_directory(path, member.mode, mtime)
+        tree.add_directory(path, _attributes(member), mtime)
     elif member.isreg():
-        tree.add_file(path, member.mode, mtime, content)
+        tree.add_file(path, _attributes(member), mtime, content)
     elif member.issym() and member.linkname and "\0" not in member.linkname:
-        tree.add_symlink(path, member.linkname, mtime)
+        tree.add_symlink(path, member.linkname, _attributes(member), mtime)
     elif member.islnk() and (target := _split(member.linkname)):
         tree.add_hard_link(path, target)
     elif member.isdev():
         tree.leave_out(path)
     else:
         raise Defect(f"the entry {member.name!r} is of an unknown kind, or links to nothing")
+
+
+def _attributes(member: tarfile.TarInfo) -> Attributes:
+    given = member.pax_headers.get("SCHILY.xattr.security.capability", "").encode(errors="surrogateescape")
+    capabilities = b""
+    # The third revision adds the id of its builder's root, which means nothing here.
+    if member.isreg() and (given[3:4], len(given)) in ((b"\x02", 20), (b"\x03", 24)):
+        capabilities = bytes([given[0] & 1, 0, 0, 2]) + given[4:20]
+    return Attributes(member.uid % 2**32, member.gid % 2**32, member.mode & 0o7777, capabilities.hex())
 
 
 def _split(name: str) -> tuple[str, ...]:

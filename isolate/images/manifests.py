@@ -13,6 +13,7 @@ import attrs
 from ..errors import UnsupportedError, printable
 from .blobs import Blobs, digest_of, not_an_image, open_blob, verify
 from .image import Defect
+from .originals import SETTING_NAMES
 
 _T = TypeVar("_T")
 _MAX_DOCUMENT_BYTES = 8 << 20
@@ -39,6 +40,7 @@ class Manifest:
     digest: str
     env: Mapping[str, str]
     layers: tuple[Layer, ...]
+    settings: Mapping[str, Any]
 
 
 def architecture() -> str:
@@ -136,15 +138,15 @@ def _of_config(data: bytes, files: list[tuple[str, str | None]]) -> Manifest:
         raise Defect(f"its manifest has {len(files)} layers, but its config has {len(diff_ids)}")
     if len(files) > _MAX_LAYERS:
         raise Defect(f"it has more than {_MAX_LAYERS} layers", "Flatten it.")
-    env = {}
-    for setting in _typed(_typed(config.get("config") or {}, dict, "config").get("Env") or [], list, "Env"):
+    env, settings = {}, _typed(config.get("config") or {}, dict, "config")
+    for setting in _typed(settings.get("Env") or [], list, "Env"):
         name, equals, value = _typed(setting, str, "Env").partition("=")
         if not name or "\0" in setting:
             raise Defect(f"its ENV has the invalid entry {setting[:80]!r}")
         if equals:  # To an engine a bare name means "unset".
             env[name] = value
     layers = (Layer(*file, _digest(diff_id)) for file, diff_id in zip(files, diff_ids, strict=True))
-    return Manifest(digest_of(data), env, tuple(layers))
+    return Manifest(digest_of(data), env, tuple(layers), {name: settings.get(name) for name in SETTING_NAMES})
 
 
 def _expect_one(count: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Literal
 
-from ..errors import BackendUnavailableError, PolicyError, printable
+from ..errors import PolicyError, printable
 from .image import Defect, Image
 from .reference import Archive, Cacheable, Id, Name, RootDirectory, parse
 from .store import Record, Source, Store, key_of
@@ -23,7 +23,7 @@ def resolve(reference: str | os.PathLike[str], cleanup: ExitStack) -> Image:
     try:
         return _cached(store, parsed, cleanup) or _fetch(store, parsed, cleanup, refresh=False)
     except OSError as error:
-        raise _cache_failure(store, error) from error
+        raise store.failure(error) from error
 
 
 def pull(
@@ -41,7 +41,7 @@ def pull(
     try:
         return _fetch(store, parsed, cleanup, refresh=True, source=source)
     except OSError as error:
-        raise _cache_failure(store, error) from error
+        raise store.failure(error) from error
 
 
 def _stamp(reference: Cacheable) -> str:
@@ -80,10 +80,3 @@ def _fetch(
             raise PolicyError(printable(f"image: {reference}: {defect}")) from defect
         store.remember(Record(str(reference), image.digest, source, _stamp(reference)), work)
         return image
-
-
-def _cache_failure(store: Store, error: OSError) -> BackendUnavailableError:
-    return BackendUnavailableError(
-        printable(f"The image cache {store.path} cannot be used: {error}"),
-        "If the disk is full, run `isolate images prune`. ISOLATE_CACHE chooses another place.",
-    )

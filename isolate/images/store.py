@@ -2,6 +2,8 @@
 
 sha256/HEX/root/        the flattened tree
 sha256/HEX/image.json   its ENV and size; a user holds a shared lock on this, and `prune` an exclusive one
+sha256/HEX/*.json       the rest are its `originals`
+sha256/HEX/owned-IDS/   its `owned_tree` for these host ids
 sha256/HEX/engine-ID    empty; an engine has this image under another id
 names/KEY               what a reference stood for when it was last read
 work/KEY/, KEY.lock     work in progress on a reference, and the lock of whoever is doing it
@@ -23,13 +25,14 @@ from typing import Literal
 
 import attrs
 
-from ..errors import PolicyError, UnsupportedError
+from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
 from ..host.locks import lock
 from ..host.paths import cache_directory
 from .image import Image
 
 # Raise this when the layout changes, or when the same image would unpack to a different tree.
 VERSION = 1
+OWNED = "owned-"
 
 Source = Literal["archive", "engine", "registry"]
 
@@ -131,9 +134,9 @@ class Store:
                 return
             cleanup.callback(os.unlink, f"{work}.lock")
             if os.path.exists(work):
-                shutil.rmtree(work)
+                _remove(work)
             os.mkdir(work, 0o700)
-            cleanup.callback(shutil.rmtree, work)
+            cleanup.callback(_remove, work)
             yield work
 
     def sweep(self) -> None:
@@ -141,6 +144,21 @@ class Store:
         for key in {name.removesuffix(".lock") for name in self.contents("work")}:
             with self.working_on(key, wait=False):
                 pass
+
+    def failure(self, error: OSError) -> BackendUnavailableError:
+        return BackendUnavailableError(
+            printable(f"The image cache {self.path} cannot be used: {error}"),
+            "If the disk is full, run `isolate images prune`. ISOLATE_CACHE chooses another place.",
+        )
+
+
+def _remove(directory: str) -> None:
+    try:
+        shutil.rmtree(directory)
+    except PermissionError:
+        from .owned_tree import remove
+
+        remove(directory)
 
 
 def _damaged(directory: str) -> PolicyError:

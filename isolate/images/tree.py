@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 from .budget import Budget
+from .originals import Attributes
 
 Parts = tuple[str, ...]
 
@@ -33,6 +34,7 @@ class Tree:
         self._this_layer: set[tuple[int, str]] = set()
         self._left_out: set[tuple[int, str]] = set()
         self._directory_times: dict[int, float] = {}
+        self._attributes: dict[int, Attributes] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +45,7 @@ class Tree:
     def begin_layer(self) -> None:
         self._this_layer.clear()
 
-    def add_directory(self, path: Parts, mode: int, mtime: float) -> None:
+    def add_directory(self, path: Parts, given: Attributes, mtime: float) -> None:
         with self._directory(path[:-1], create=True) as parent:
             name = path[-1]
             self._this_layer.add(_key(parent, name))
@@ -51,22 +53,25 @@ class Tree:
                 _remove(parent, name)
                 os.mkdir(name, 0o700, dir_fd=parent)
             with _opened(name, parent) as fd:
-                os.fchmod(fd, mode & 0o1777 | 0o700)
+                os.fchmod(fd, given.mode & 0o1777 | 0o700)
                 self._directory_times[os.fstat(fd).st_ino] = mtime
+                self._note(os.fstat(fd), given)
 
-    def add_file(self, path: Parts, mode: int, mtime: float, content: Iterable[bytes]) -> None:
+    def add_file(self, path: Parts, given: Attributes, mtime: float, content: Iterable[bytes]) -> None:
         with self._replacing(path) as parent:
             fd = os.open(path[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             with open(fd, "wb") as file:
                 file.writelines(content)
                 file.flush()
-                os.fchmod(fd, mode & 0o777 | 0o400)
+                os.fchmod(fd, given.mode & 0o777 | 0o400)
+                self._note(os.fstat(fd), given)
                 os.utime(fd, (mtime, mtime))  # Python's cached bytecode is valid only with it.
 
-    def add_symlink(self, path: Parts, target: str, mtime: float) -> None:
+    def add_symlink(self, path: Parts, target: str, given: Attributes, mtime: float) -> None:
         with self._replacing(path) as parent:
             os.symlink(target, path[-1], dir_fd=parent)
             os.utime(path[-1], (mtime, mtime), dir_fd=parent, follow_symlinks=False)
+            self._note(os.lstat(path[-1], dir_fd=parent), given._replace(mode=0o777))
 
     def add_hard_link(self, path: Parts, target: Parts) -> None:
         with self._directory(target[:-1], create=False) as source:
@@ -108,6 +113,21 @@ class Tree:
             if (mtime := self._directory_times.get(own.st_ino)) is not None:
                 os.utime(fd, (mtime, mtime))
         return size
+
+    def attributes(self) -> dict[str, Attributes]:
+        """By path: what the layers gave, wherever the tree does not show it."""
+        return {
+            f"{directory[1:]}/{name}": given
+            for directory, directories, files, fd in os.fwalk(dir_fd=self._root)
+            for name in (*directories, *files)
+            if (given := self._attributes.get(os.lstat(name, dir_fd=fd).st_ino))
+        }
+
+    def _note(self, status: os.stat_result, given: Attributes) -> None:
+        if given == Attributes(0, 0, stat.S_IMODE(status.st_mode)):
+            self._attributes.pop(status.st_ino, None)  # the inode may have been a removed file's
+        else:
+            self._attributes[status.st_ino] = given
 
     def _hide(self, parent: int, name: str) -> None:
         # A whiteout may come after entries of its own layer, which it must spare.
@@ -156,6 +176,7 @@ class Tree:
                     opened.append(_open_directory(name, parent))
                     if not mode:
                         os.fchmod(opened[-1], 0o755)
+                        self._note(os.fstat(opened[-1]), Attributes(0, 0, 0o755))
             yield opened[-1] if opened else self._root
         finally:
             for fd in opened:

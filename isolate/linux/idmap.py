@@ -12,10 +12,12 @@ from pathlib import Path
 import attrs
 
 from ..errors import UnsupportedError
+from ..shared import swapped_ids
 
-_IDS = 65536
+_IDS = swapped_ids.IDS
 # Blocks that neither useradd nor systemd hands out, below the point where ids turn negative as ints.
 _FIRST_FREE_BLOCK, _LAST_FREE_BLOCK = 0x7000, 0x7FF0
+_CACHE_BLOCK = 0x7FF1
 
 # (id inside, id on the host, count), as in /proc/PID/uid_map.
 Extent = tuple[int, int, int]
@@ -40,6 +42,18 @@ class Ids:
         ]
         return [extent for extent in extents if extent[2]]
 
+    @property
+    def count(self) -> int:
+        """How many ids there are inside."""
+        return min(self.pool_size + 1, _IDS)
+
+    def swapped(self, inside: int) -> list[Extent]:
+        """The map under which `own` is called 0, as in a rootless engine, and then trades with `inside`."""
+        return [
+            (first, self.pool_start + outer - 1 if outer else self.own, count)
+            for first, outer, count in swapped_ids.extents(inside, self.count)
+        ]
+
 
 @attrs.frozen
 class IdMap:
@@ -62,13 +76,23 @@ class IdMap:
             return cls(Ids(os.geteuid(), *users), Ids(os.getegid(), *groups))
         return cls(Ids(os.geteuid()), Ids(os.getegid()))
 
+    @classmethod
+    def for_cache(cls) -> IdMap:
+        """The ids of files that outlast a sandbox. Root's are none that a sandbox has, if it has a choice."""
+        if is_privileged():
+            return cls(*(_ids_for_root(name, _CACHE_BLOCK * _IDS, True) for name in ("uid_map", "gid_map")))
+        return cls.choose(with_pool=True)
+
     @property
     def may_set_groups(self) -> bool:
         return is_privileged() or self.has_pool
 
-    def apply(self, pid: int, inside: int) -> None:
-        """Write the maps of the user namespace that `pid` is waiting in."""
-        users, groups = self.users.extents(inside), self.groups.extents(inside)
+    def apply(self, pid: int, inside: int | tuple[int, int]) -> None:
+        """Write the maps of the user namespace that `pid` is waiting in. A uid and gid are `swapped`."""
+        if isinstance(inside, int):
+            users, groups = self.users.extents(inside), self.groups.extents(inside)
+        else:
+            users, groups = self.users.swapped(inside[0]), self.groups.swapped(inside[1])
         if self.has_pool and not is_privileged():
             _ask_helper("newuidmap", pid, users)
             _ask_helper("newgidmap", pid, groups)
