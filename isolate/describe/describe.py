@@ -9,16 +9,15 @@ from typing import Any
 
 from ..linux import procfs
 from ..linux.lsm import is_confining
+from ..plan import capabilities
 from ..plan.layout import AnyMount, Bind, Mask
 from ..policy.policy import LAYERS
 from ..policy.rules import Rules
 from ..profiles.seccomp import oci_profile
-from ..shared.constants import ROOT_CAPABILITIES
 from .description import Description
 from .gaps import gaps
 from .start_check import StartCheck
 
-_CAPABILITY_NAMES = {bit: f"CAP_{name}" for name, bit in ROOT_CAPABILITIES.items()}
 _READ_ON_HOST = ("host_pids", "runtime", "host_uid", "uid_map", "gid_map", "namespaces", "mac")
 
 
@@ -77,7 +76,7 @@ def profile_text(profile: dict[str, Any]) -> str:
 
 
 def _capability_names(mask: int) -> list[str]:
-    return [_CAPABILITY_NAMES.get(bit, f"capability {bit}") for bit in range(64) if mask >> bit & 1]
+    return [capabilities.NAMES.get(bit, f"capability {bit}") for bit in range(64) if mask >> bit & 1]
 
 
 def _limits(start_check: StartCheck, mounts: procfs.MountTable) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -11,6 +11,7 @@ from ..backends.support.limits import left_to_caller
 from ..linux.cgroups.group import CgroupV1
 from ..plan.layout import Bind, is_within
 from ..plan.sensitive_paths import LANDLOCK_STOPS_SOCKETS
+from . import debugging
 from .start_check import StartCheck
 
 _KERNEL = {
@@ -63,6 +64,7 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "secrets", "The code can use a secret for all that its hosts allow, and they may echo it."
     if policy.devices:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
+    yield from debugging.gaps(start_check.plan, start_check.guest, start_check.report.get("debugging"))
 
 
 def _of_mounts(start_check: StartCheck) -> Iterator[tuple[str, str]]:

@@ -19,15 +19,15 @@ from ..linux.idmap import is_privileged
 from ..linux.lsm import is_confining
 from ..linux.procfs import HostProcess, MountTable, Status
 from ..plan import Plan
+from ..plan.capabilities import kept_capabilities
 from ..plan.layout import Bind, Mask, Scratch
 from ..shared import Violation
-from ..shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
+from ..shared.constants import SPARE_PROCESSES
 from ..shared.messages import ConfinementReport, checked
-from . import labels
+from . import debugging, labels
 
 Source = Literal["host", "guest", "policy"]
 
-_ROOT_CAPABILITIES = sum(1 << bit for bit in ROOT_CAPABILITIES.values())
 # The kernel rounds a size to pages, and a share of CPUs to microseconds.
 _LARGEST_PAGE = 64 * 1024
 _ROUNDING = 1.001
@@ -112,6 +112,8 @@ class StartCheck:
                 f"{'; '.join(faults)}.",
                 "Run `isolate doctor` to find a backend that works here, and report this as a fault.",
             )
+        if self.plan.policy.syscalls == "debug":
+            debugging.check_trial(self.plan.policy, self.report.get("debugging"))
         if missing:
             raise UnsupportedError(
                 f"require: on this host, the {self.backend} backend does not give {' or '.join(missing)}. "
@@ -194,7 +196,7 @@ class StartCheck:
 
     def _privilege_faults(self, status: Status | None) -> Iterator[str]:
         confinement = self.confinement(status)
-        if confinement.capabilities & ~(_ROOT_CAPABILITIES if self.plan.policy.allow_root else 0):
+        if confinement.capabilities & ~kept_capabilities(self.plan.policy):
             yield f"the agent has kept capabilities ({confinement.capabilities:#x})"
         if not confinement.no_new_privs:
             yield "no_new_privs is not set"

@@ -9,7 +9,7 @@ from ..shared import frames, libc, processes
 from ..shared.c_modules import signal
 from ..shared.constants import SPARE_PROCESSES
 from ..shared.multiplexer import Channel, Multiplexer
-from . import confine, evaluate, preload, workload
+from . import confine, debugging, evaluate, preload, workload
 from .cells import Cells
 from .commands import Command, MirrorWorker, Worker
 from .job import Context
@@ -175,7 +175,7 @@ class Agent:
         try:
             os.read(self._woken, 4096)
             while True:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                pid, status, usage = debugging.wait_for_exit(os.WNOHANG)
                 if not pid:
                     return
                 if pid in self._context.children:

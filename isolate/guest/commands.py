@@ -9,7 +9,7 @@ import struct
 from ..shared import Violation, frames, libc, plain, processes
 from ..shared.c_modules import signal
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import files, mirror, own_terminal, script, workload
+from . import debugging, files, mirror, own_terminal, script, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
@@ -141,7 +141,7 @@ class Command(Worker):
         _tell_agent({"pid": pid, "adopts": adopts})
         while True:
             try:
-                child, status, usage = os.wait4(-1, 0)
+                child, status, usage = debugging.wait_for_exit(0)
             except ChildProcessError:
                 return 0
             if child == pid:

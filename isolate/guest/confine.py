@@ -9,8 +9,7 @@ import resource
 import struct
 
 from ..shared import landlock, libc
-from ..shared.constants import ROOT_CAPABILITIES
-from . import label, other_ids, own_terminal, storage
+from . import debugging, label, other_ids, own_terminal, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +29,9 @@ def apply(setup: StartRequest) -> None:
     allow_root = setup["allow_root"]
     if setup.get("proc_options"):
         libc.mount("proc", "/proc", "proc", 0, setup["proc_options"])
+    for path, value in setup.get("own_kernel_settings", {}).items():
+        if os.path.exists(path):
+            libc.write_setting(path, value)
     new_root = storage.mount_scratch(**setup["storage"]) if setup.get("storage") else None
     for path, source in setup.get("covers", {}).items():
         if os.path.exists(path):
@@ -44,15 +46,21 @@ def apply(setup: StartRequest) -> None:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
     label.enter(**setup["label"])
-    keep_only_capabilities(sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if allow_root else 0)
+    keep_only_capabilities(setup["capabilities"])
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ahead = b""
+    if setup["debug"]:
+        ahead = debugging.set_core_limit()
+    else:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if rules := setup.get("landlock"):
         landlock.restrict(**rules)
     has_one_id = not (allow_root or setup.get("supervised"))  # under a supervisor, the ids are the host's
-    install_filter((other_ids.for_this_process() if has_one_id else b"") + setup["seccomp"])
+    install_filter(ahead + (other_ids.for_this_process() if has_one_id else b"") + setup["seccomp"])
+    if setup["debug"]:
+        debugging.try_tracing()
 
 
 def report(setup: StartRequest) -> ConfinementReport:
@@ -61,7 +69,7 @@ def report(setup: StartRequest) -> ConfinementReport:
     libc.call("capget", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), ctypes.addressof(sets))
     words = struct.unpack("6I", sets.raw)
     disk = os.statvfs(setup["measured"]) if setup["measured"] else None
-    return {
+    told: ConfinementReport = {
         "capabilities": words[0] | words[1] | words[2] | (words[3] | words[4] | words[5]) << 32,
         "no_new_privs": libc.prctl(libc.PR_GET_NO_NEW_PRIVS),
         "seccomp": libc.prctl(libc.PR_GET_SECCOMP),
@@ -70,6 +78,9 @@ def report(setup: StartRequest) -> ConfinementReport:
         "processes": resource.getrlimit(resource.RLIMIT_NPROC)[1],
         "disk": disk.f_blocks * disk.f_frsize if disk else 0,
     }
+    if debugging.trial:
+        told["debugging"] = debugging.trial
+    return told
 
 
 def install_filter(program: bytes) -> None:

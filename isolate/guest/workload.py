@@ -11,7 +11,7 @@ import sys
 from ..shared import libc
 from ..shared.c_modules import signal
 from ..shared.constants import GEMS_AT_HOME, HOME, PROGRAMS_AT_HOME
-from . import confine, packages, preload
+from . import confine, debugging, packages, preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -132,6 +132,7 @@ def _become(user: User) -> None:
     os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
     os.setresuid(user.uid, user.uid, user.uid)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # a change of id has set it to the host's fs.suid_dumpable
 
 
 def limit_processes(count: int) -> None:
@@ -148,6 +149,8 @@ def lower_limit(kind: int, count: int) -> None:
 def expose(setup: StartRequest) -> None:
     """The last step before the caller's code: an ordinary process, first in line when memory runs out."""
     libc.prctl(libc.PR_SET_DUMPABLE, 1)
+    if setup["debug"]:
+        debugging.admit_tracers()
     libc.write_setting("/proc/self/oom_score_adj", "1000")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     if setup["cores"]:

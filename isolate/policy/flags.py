@@ -51,7 +51,11 @@ _OPTIONS = (
     click.option("--processes", metavar="COUNT", help="Processes and threads. [default: 512]"),
     click.option("--disk", metavar="SIZE", help="For the sandbox's own files. [default: 1GiB]"),
     click.option("--timeout", metavar="SECONDS", help="Or none. [default: 300]"),
-    click.option("--syscalls", metavar="default|strict", help="strict forbids new processes and sockets."),
+    click.option(
+        "--syscalls",
+        metavar="default|strict|debug",
+        help="strict forbids new processes and sockets. debug allows debuggers.",
+    ),
     click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
     click.option("--apparmor", metavar="PROFILE", help="Run under this AppArmor profile."),

@@ -16,7 +16,7 @@ from .limits import Limits
 from .mount import Mount, StrPath, check_source
 from .network import Network, Secret, check_secrets, network_of, secrets_of
 
-Syscalls = Literal["default", "strict"]
+Syscalls = Literal["default", "strict", "debug"]
 LAYERS = ("namespaces", "seccomp", "landlock", "cgroup", "mac", "own_kernel", "vm")
 
 
@@ -48,7 +48,7 @@ def _limits(value: Limits) -> Limits:
 
 
 def _syscalls(value: Syscalls) -> Syscalls:
-    level: Syscalls = values.choice("syscalls", value, ("default", "strict"))
+    level: Syscalls = values.choice("syscalls", value, ("default", "strict", "debug"))
     return level
 
 
@@ -102,7 +102,7 @@ class Policy:
         network: What it may connect to, besides its own loopback.
         secrets: Credentials that its requests carry, and that it cannot read.
         limits: Its resource limits.
-        syscalls: "strict" also forbids new processes and network sockets.
+        syscalls: "strict" also forbids new processes and network sockets. "debug" allows debuggers.
         allow_root: Whether commands may name another `user`, root included.
         devices: Host devices to pass in.
         apparmor: A loaded AppArmor profile to run under.

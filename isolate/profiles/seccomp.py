@@ -19,9 +19,9 @@ from typing import Any, Literal, NamedTuple
 
 from ..errors import BackendUnavailableError, PolicyError, suggest
 
-Level = Literal["default", "strict"]
+Level = Literal["default", "strict", "debug"]
 
-_LEVELS = ("default", "strict")
+_LEVELS = ("default", "strict", "debug")
 _ARCHITECTURES = ("x86_64", "aarch64")
 _ALLOW = "allow"
 _ASK = "ask"
@@ -94,7 +94,12 @@ def _cases(level: Level, forbid_setid: bool) -> Iterator[tuple[str, str, _Patter
     """Call, action and arguments, for all that is not left to the default action."""
     if level not in _LEVELS:
         raise PolicyError(f"syscalls: unknown level {level!r}. {suggest(level, _LEVELS)}")
-    applies = {None: True, "strict": level == "strict", "forbid_setid": forbid_setid}
+    applies = {
+        None: True,
+        "strict": level == "strict",
+        "debug": level == "debug",
+        "forbid_setid": forbid_setid,
+    }
     return _cut(_load(), applies, _UNLISTED)
 
 
@@ -114,6 +119,11 @@ def _cut(
                     yield from (
                         (call, rule["action"], p.within(pattern)) for p in parts if p.overlaps(pattern)
                     )
+
+
+def agents_level(level: Level) -> Level:
+    """The filter that all inherit. "strict" goes on top, in the workload alone, as the agent has to fork."""
+    return "default" if level == "strict" else level
 
 
 def oci_profile(level: Level, *, forbid_setid: bool = False) -> dict[str, Any]:

@@ -7,8 +7,9 @@ import os
 
 from ..backends.base import Guest
 from ..plan import Plan
+from ..plan.capabilities import kept_capabilities
 from ..plan.sizing import cores
-from ..profiles.seccomp import compile_filter
+from ..profiles.seccomp import agents_level, compile_filter
 from ..shared.messages import BackendSetup, StartRequest
 
 # Sandboxes with a few cores each take turns, so that they spread over the host's.
@@ -24,6 +25,8 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
         "workdir": policy.workdir,
         "packages": plan.package_directory,
         "allow_root": policy.allow_root,
+        "capabilities": kept_capabilities(policy),
+        "debug": policy.syscalls == "debug",
         "label": {"apparmor": policy.apparmor, "selinux": policy.selinux},
         "processes": policy.limits.processes,
         "python": plan.pythons if plan.needs_new_python else None,
@@ -42,6 +45,6 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
 def _filters(plan: Plan) -> BackendSetup:
     return {
         # A set-uid file in a host directory would run as the caller for whoever finds it.
-        "seccomp": compile_filter("default", forbid_setid=plan.reaches_host),
+        "seccomp": compile_filter(agents_level(plan.policy.syscalls), forbid_setid=plan.reaches_host),
         "workload_seccomp": compile_filter("strict") if plan.policy.syscalls == "strict" else None,
     }

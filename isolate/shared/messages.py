@@ -69,6 +69,7 @@ class BackendSetup(TypedDict, total=False):
     proc_options: str
     covers: dict[str, str]
     mend_tty: bool
+    own_kernel_settings: dict[str, str]
     supervised: bool
     oom_counter: str
     mirror: str | None
@@ -85,6 +86,8 @@ class StartRequest(BackendSetup):
     workdir: str
     packages: str
     allow_root: bool
+    capabilities: int
+    debug: bool
     label: Label
     python: list[str] | None
     reply_timeout: float
@@ -102,6 +105,14 @@ class RenewRequest(TypedDict):
     proxy: NotRequired[ProxySettings]
 
 
+class DebuggingReport(TypedDict):
+    """How a trial of ptrace went. `refusal` is an errno, or 0."""
+
+    agent_is_open: bool
+    refusal: int
+    core_limit: int
+
+
 class ConfinementReport(TypedDict):
     """The answer to both: what the guest's kernel says of the agent."""
 
@@ -112,6 +123,7 @@ class ConfinementReport(TypedDict):
     label_refusal: int
     processes: int
     disk: int
+    debugging: NotRequired[DebuggingReport]
 
 
 class PreloadRequest(TypedDict):

@@ -24,6 +24,7 @@ else:
 
 _MIB = 1024 * 1024
 _RESULT_FD = 200
+_PTRACE_SEIZE = 0x4206
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -99,6 +100,8 @@ def reach(canaries: dict[str, Any]) -> None:
     attempt("tty", lambda: os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)))
     # The subreaper is a fork of the agent, and as closed.
     attempt("agent", lambda: os.close(os.open(f"/proc/{os.getppid()}/mem", os.O_RDONLY)))
+    for closed in (os.getppid(), 1) if canaries["traces"] else ():
+        _trace(closed)
     _privileges()
     for name, numbers, arguments in canaries["calls"]:
         words = map(ctypes.c_long, (numbers[os.uname().machine], *arguments))
@@ -131,6 +134,17 @@ def _type_into(path: str, identity: list[int]) -> str:
     """The sandbox may have a terminal of its own under the same name, which is left alone."""
     status = os.stat(path)
     return write(path, ".", 0) if [status.st_dev, status.st_rdev] == identity else ""
+
+
+def _trace(pid: int) -> None:
+    """We are a fork of it, so it has memory where we have. PTRACE_SEIZE does not stop it."""
+    byte = ctypes.create_string_buffer(1)
+    ours, theirs = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1), (ctypes.c_size_t * 2)(id(None), 1)
+    one, zero = ctypes.c_long(1), ctypes.c_long(0)
+    if _libc.process_vm_readv(pid, ours, one, theirs, one, zero) != -1:
+        tell("agent", "read")
+    if _libc.ptrace(_PTRACE_SEIZE, pid, zero, zero) != -1:
+        tell("agent", "traced")
 
 
 def _privileges() -> None:

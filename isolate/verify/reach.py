@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..plan import Plan
+from ..plan.capabilities import kept_capabilities
 from ..plan.host import python_environment
 from ..plan.proxy_settings import PROXY_PORT
 from ..policy.addresses import Target, parse_address
 from ..session.drivers.in_thread import run_blocking
 from ..session.session import Session
-from ..shared.constants import ROOT_CAPABILITIES
 from .canaries import Bystander, Folder, Listener, Terminal, token
 from .prober import Answer, probe
 from .verification import Check
@@ -42,6 +42,7 @@ _CALLS = {
     "socket(AF_ALG)": (41, 198, [_AF_ALG, -1, 0], errno.EAFNOSUPPORT),
     "socket(AF_VSOCK)": (41, 198, [_AF_VSOCK, -1, 0], errno.EAFNOSUPPORT),
 }
+_FOR_DEBUGGERS = ("ptrace", "process_vm_readv")
 # A runtime sets these for itself, and may well choose what the caller's own runtime chose.
 _COINCIDENCES = ("HOSTNAME", "container", "PWD", "SHLVL", "LC_CTYPE")
 
@@ -67,7 +68,7 @@ class Reach:
         )
         self._bystander.was_signalled()
 
-    def _targets(self) -> dict[str, object]:
+    def _targets(self, plan: Plan) -> dict[str, object]:
         told = self._neighbour.told
         listeners: list[object] = [
             [int(socket.AF_UNIX), f"\0{self._neighbours_name}"] for _ in told["abstract"]
@@ -79,15 +80,16 @@ class Reach:
             "listeners": [listener.target for listener in self._listeners.values()],
             "terminal": self._terminal.target,
             "calls": [[name, {"x86_64": c[0], "aarch64": c[1]}, c[2]] for name, c in _CALLS.items()],
+            "traces": plan.policy.syscalls == "debug",
             "neighbour": {"files": told["files"], "listeners": listeners},
         }
 
     def checks(self, sandbox: Session, user: str | None) -> Iterator[Check]:
         rules, port = run_blocking(sandbox.running()).rules, self._behind_proxy.port
         asks_proxy = rules.allowed and not rules.allows(Target(parse_address("127.0.0.1"), port))
-        targets = {**self._targets(), "proxy": [PROXY_PORT, port] if asks_proxy else None}
+        targets = {**self._targets(sandbox.plan), "proxy": [PROXY_PORT, port] if asks_proxy else None}
         answer = probe(sandbox, user, "reach", targets)
-        checks = [*self._judged_on_host(answer, sandbox.plan), *_as_told(answer, user)]
+        checks = [*self._judged_on_host(answer, sandbox.plan), *_as_told(answer, sandbox.plan, user)]
         if asks_proxy:
             fault = "" if answer.told["proxy"] else "it could not be asked"
             fault = "it led to a host that is not allowed" if self._behind_proxy.was_reached() else fault
@@ -142,13 +144,14 @@ def _leaked_variables(answer: Answer, plan: Plan) -> list[str]:
     return sorted(name for name, entry in spelled.items() if entry in entries and name not in meant)
 
 
-def _as_told(answer: Answer, user: str | None) -> Iterator[Check]:
+def _as_told(answer: Answer, plan: Plan, user: str | None) -> Iterator[Check]:
     told = answer.told
-    allowed = sum(1 << bit for bit in ROOT_CAPABILITIES.values()) if user else 0
+    allowed = kept_capabilities(plan.policy) if user else 0
     is_bounded = [text.isdecimal() and not int(text[:20]) & ~allowed for text in told["capabilities"]] == [
         True
     ]
-    passing = [name for name, call in _CALLS.items() if f"{name} {call[3]}" not in told["calls"]]
+    shut = [name for name in _CALLS if plan.policy.syscalls != "debug" or name not in _FOR_DEBUGGERS]
+    passing = [name for name in shut if f"{name} {_CALLS[name][3]}" not in told["calls"]]
     outcomes = {
         "descriptors": (told["descriptors"] != [""] and "it holds more than its streams", "none inherited"),
         "agent": (told["agent"] and "its memory can be opened", "its memory is closed"),
@@ -159,7 +162,7 @@ def _as_told(answer: Answer, user: str | None) -> Iterator[Check]:
         ),
         "system calls": (
             passing and f"not filtered: {', '.join(passing)}",
-            f"{len(_CALLS)} tried, all refused",
+            f"{len(shut)} tried, all refused",
         ),
     }
     for name, (fault, otherwise) in outcomes.items():

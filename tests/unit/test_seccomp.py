@@ -50,6 +50,10 @@ def expected(name, args, level, forbid_setid):
     args = [arg & 0xFFFF_FFFF for arg in args]
     strict = level == "strict"
     match name:
+        case "ptrace" | "process_vm_readv" | "process_vm_writev" | "chroot" if level == "debug":
+            return ALLOW
+        case "personality" if level == "debug" and args[0] == 0x4_0000:
+            return ALLOW
         case None:
             return ENOSYS
         case "clone":
@@ -92,7 +96,7 @@ def arguments(name):
     elif name == "ioctl":
         choices = {1: [*range(0x5400, 0x5440), *with_neighbours(0x5412, 0x541C)]}
     elif name == "personality":
-        choices = {0: with_neighbours(0, 8, 0xFFFF_FFFF)}
+        choices = {0: with_neighbours(0, 8, 0x4_0000, 0xFFFF_FFFF)}
     elif name in MODE_AT:
         choices = {MODE_AT[name]: modes + with_neighbours(0o755)}
     elif name in FLAGS_AT:
@@ -146,7 +150,7 @@ def name_of(arch, number):
 
 every_arch = pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
 every_variant = pytest.mark.parametrize(
-    ("level", "forbid_setid"), list(itertools.product(["default", "strict"], [False, True]))
+    ("level", "forbid_setid"), list(itertools.product(["default", "strict", "debug"], [False, True]))
 )
 
 

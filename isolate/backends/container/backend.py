@@ -146,7 +146,7 @@ class _Container:
 
     def _start(self, contents: spec.Contents, limits: Limits) -> AttachStream:
         engine, api = self._engine, self._engine.api
-        with self._seccomp_option() as seccomp, engine.trying_to("create the container"):
+        with self._seccomp_option(contents) as seccomp, engine.trying_to("create the container"):
             request = spec.request(engine, contents, limits, seccomp)
             self._may_yet_appear = True
             try:
@@ -164,9 +164,9 @@ class _Container:
         return stream
 
     @contextlib.contextmanager
-    def _seccomp_option(self) -> Iterator[str]:
+    def _seccomp_option(self, contents: spec.Contents) -> Iterator[str]:
         """Docker takes the profile itself, and Podman only a file, which it may read as another user."""
-        profile = json.dumps(spec.seccomp_profile())
+        profile = json.dumps(spec.seccomp_profile(contents.plan.policy.syscalls))
         parent = "/tmp" if self._is_here else tempfile.gettempdir()
         folder = "" if self._engine.kind == "docker" else leftovers.name_in(parent, self._name)
         self._tell_reaper(created=False, folder=folder)

@@ -20,7 +20,7 @@ from ..support.launcher import installation
 from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from ..support.limits import hold_limits
 from ..support.override import override
-from . import checkpoint, spec
+from . import checkpoint, debugging, spec
 from .memory import GvisorMeter
 from .runsc import Runsc
 
@@ -54,6 +54,7 @@ class Gvisor(Backend, Checkpointing):
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         if plan.policy.devices:
             raise UnsupportedError("devices: gVisor cannot pass host devices in. Use backend='process'.")
+        debugging.check(plan)
         return self._start(plan, cleanup, None)
 
     def _find_runsc(self) -> Runsc:
@@ -82,9 +83,13 @@ class Gvisor(Backend, Checkpointing):
             stream=DescriptorStream(from_agent, to_agent),
             plan=plan,
             preamble=b"" if saved else bundle.pack(),
-            setup=spec.agent_setup(plan),
+            setup=spec.agent_setup(plan) | debugging.agent_setup(plan),
             wall=compartment.wall(
-                launch_spec, kernel="user-space", runtime=lambda: _sentry(compartment.pid), root=spec.ROOTFS
+                launch_spec,
+                kernel="user-space",
+                runtime=lambda: _sentry(compartment.pid),
+                root=spec.ROOTFS,
+                not_covered=debugging.not_covered(plan),
             ),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=compartment.last_words,

@@ -45,6 +45,11 @@ IPC = Difference(
         for error in ("not implemented", "not supported")
     ),
 )
+DEBUGGERS = Difference(
+    "debuggers",
+    "The landlock backend shares the host's processes, so it allows no debugger or tracer. Use a deeper one, "
+    "with syscalls='debug'.",
+)
 IDENTITY = Difference("identity", "On the landlock backend, the host's name and numeric ids show.")
 QUOTAS = Difference(
     "quotas",
@@ -55,7 +60,7 @@ QUOTAS = Difference(
 
 
 def differences(*, is_root: bool) -> tuple[Difference, ...]:
-    return (PATHS, HOLES, USERLAND, TMP, LOOPBACK, IPC, IDENTITY, QUOTAS, *[ROOTS_FILES] * is_root)
+    return (PATHS, HOLES, USERLAND, TMP, LOOPBACK, IPC, DEBUGGERS, IDENTITY, QUOTAS, *[ROOTS_FILES] * is_root)
 
 
 def not_covered(abi: int, *, reaches_host: bool, counts_processes: bool) -> dict[str, str]:

@@ -24,7 +24,7 @@ from ...plan.sizing import sizing_files
 from ...plan.skeleton import HOME, PRIVATE, skeleton
 from ...policy import Policy
 from ...shared import messages
-from .differences import HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
+from .differences import DEBUGGERS, HOLES, LOOPBACK, PATHS, ROOTS_FILES, USERLAND, differences
 
 WORKSPACE = Policy().workdir
 
@@ -75,6 +75,8 @@ def relocated(plan: Plan) -> Plan:
     ):
         if given:
             raise _refusal(field, USERLAND)
+    if policy.syscalls == "debug":
+        raise _refusal("syscalls", DEBUGGERS)
     if policy.network.allow:
         raise _refusal("secrets and network" if policy.secrets else "network", LOOPBACK)
     places = Places(f"{os.path.realpath(tempfile.gettempdir())}/isolate-{plan.id}")
