@@ -10,8 +10,6 @@ from tests.host import plant, succeeding, token
 from tests.support import etc
 
 CANARY = token()
-# Where /etc is the host's own directory, only the host's links are followed.
-FILES = {name: text for name, text in etc.PUBLIC.items() if name not in etc.LINKS}
 
 
 @pytest.fixture(scope="module")
@@ -27,23 +25,18 @@ def secrets(_root, monkeypatch):
 
 
 def public_files(sb):
-    return sb.run(f"{{name: open('/etc/' + name).read() for name in {list(FILES)}}}").check().value
+    return sb.run(f"{{name: open('/etc/' + name).read() for name in {list(etc.PUBLIC)}}}").check().value
 
 
 @pytest.mark.parametrize("allow_root", [False, True])
 def test_what_a_package_shipped_is_shown_and_no_credential_is(make, secrets, allow_root):
     sb, user = make(allow_root=allow_root), {"user": "root"} if allow_root else {}
-    assert public_files(sb) == FILES
+    assert public_files(sb) == etc.PUBLIC
     search = 'for name; do cat "/etc/$name"; done; grep -Rs "" /etc/tool /etc/ssl /etc/company'
     search += "; ls -lR /etc /.isolate/etc"
-    seen = sb.exec(["sh", "-c", search, "sh", *FILES, *secrets], **user).stdout
+    seen = sb.exec(["sh", "-c", search, "sh", *etc.PUBLIC, *secrets], **user).stdout
     assert "as shipped" in seen
     assert CANARY not in seen
-
-
-@pytest.mark.unless_different("paths")
-def test_a_link_leads_to_a_public_file(make, secrets):
-    assert make().files.read_text("/etc/lang/conf.d/20-json.ini") == "extension=json\n"
 
 
 @pytest.mark.skipif(os.path.realpath("/usr/lib/ssl/certs") != "/etc/ssl/certs", reason="it is Debian's link")
@@ -59,14 +52,14 @@ def test_it_cannot_be_changed_for_the_next_sandbox(make, secrets):
         "rm /etc/hosts",
     ]
     assert succeeding(make(), edits) == []
-    assert public_files(make()) == FILES
+    assert public_files(make()) == etc.PUBLIC
 
 
 def test_root_can_add_and_replace_settings_in_its_own_sandbox(make, secrets):
     sb = make(allow_root=True)
     script = "cd /etc/tool; echo new > deep/new; sed -i s/as/not/ tool.conf; cat deep/new tool.conf"
     assert sb.shell(script, user="root").check().stdout == "new\nnot shipped\n"
-    assert public_files(make()) == FILES
+    assert public_files(make()) == etc.PUBLIC
 
 
 def test_a_mount_can_go_among_them(make, secrets, tmp_path):
@@ -74,5 +67,5 @@ def test_a_mount_can_go_among_them(make, secrets, tmp_path):
     sb = make(
         mounts=[Mount(tmp_path / "own", "/etc/tool/tool.conf"), Mount(tmp_path / "folder", "/etc/tool/new")]
     )
-    assert public_files(sb) == FILES | {"tool/tool.conf": "mine\n"}
+    assert public_files(sb) == etc.PUBLIC | {"tool/tool.conf": "mine\n"}
     assert sb.shell("cat /etc/tool/new/own; /etc/tool/deep/er/run").check().stdout == "mine too\nran\n"

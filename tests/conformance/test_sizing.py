@@ -38,6 +38,12 @@ def test_so_do_those_that_ask_the_cgroup(make):
     names = ("memory.max", "memory/memory.limit_in_bytes", "cpu.max", "cpu/cpu.cfs_quota_us")
     seen = sb.exec(["cat", *(f"/sys/fs/cgroup/{name}" for name in names)]).check().stdout
     assert seen.splitlines() == [str(512 * MIB), str(512 * MIB), "50000 100000", "50000"]
+    # As a program does, by the cgroups that it is in.
+    script = """for top in "" /memory; do for own in $(cut -d: -f3 /proc/self/cgroup); do
+        cat "/sys/fs/cgroup$top$own"/memory.{max,limit_in_bytes}; done; done"""
+    result = sb.exec(["bash", "-c", script])
+    assert set(result.stdout.split()) == {str(512 * MIB)}
+    assert "denied" not in result.stderr
 
 
 def test_the_default_limit_shows_too_and_leaves_every_core(sb):

@@ -35,9 +35,6 @@ _SETTINGS = (
     "/etc/crypto-policies",
     "/etc/terminfo",
     "/sys/devices/system/cpu",
-    # joblib, and so scikit-learn, counts the CPUs by these.
-    "/sys/fs/cgroup/cpu.max",
-    "/sys/fs/cgroup/cpu/cpu.cfs_*_us",
 )
 
 

@@ -26,6 +26,12 @@ _MACHINE = {
     *(f"/proc/{name}" for name in ("version", "vmstat", "sys/vm/overcommit_memory", "sys/vm/max_map_count")),
     *(f"/proc/sys/kernel/{name}" for name in ("osrelease", "ostype", "pid_max", "random/uuid")),
 }
+# Programs find these by /proc/self/cgroup, which here names a path of the host's. Some stop if they are shut.
+_CGROUPS = "/sys/fs/cgroup/"
+_LIMITS = {
+    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    *("memory.max", "memory.high", "memory.limit_in_bytes", "memory.soft_limit_in_bytes"),
+}
 # Of a process's entries, `net` and the mount tables are really the host's, and the links need no help.
 _WRITABLE = {"comm", "oom_score_adj"}
 _READABLE = {
@@ -49,6 +55,7 @@ class Opening:
         # Only we can make anything here, and we make only regular files.
         self._shared_memory = shared_memory
         self._made_up, self._settings = made_up, settings
+        self._limits = {os.path.basename(p): text for p, text in made_up.items() if p.startswith(_CGROUPS)}
         self._terminals: dict[str, int] = {}
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:
@@ -88,7 +95,10 @@ class Opening:
             return self._new_terminal(call, flags)
         if path in self._made_up and reads:
             return _holding(call, self._made_up[path])
-        if path in _MACHINE and reads:
+        is_limit = path.startswith(_CGROUPS) and os.path.basename(path) in _LIMITS
+        if is_limit and reads and os.path.basename(path) in self._limits:
+            return _holding(call, self._limits[os.path.basename(path)])
+        if (path in _MACHINE or is_limit) and reads:
             return os.open(path, flags & _KEPT_FLAGS)
         if own := self._own_shared_memory(path):
             call.confirm()

@@ -14,7 +14,7 @@ class Settings:
 
     def __init__(self, copy: int | None, granted: list[str]) -> None:
         self._copy = copy
-        self._granted = tuple(f"{path}/" for path in granted if f"{path}/".startswith("/etc/"))
+        self._readable = tuple(f"{path}/" for path in granted)
 
     def open(self, call: Call, path: str, flags: int) -> int | None:
         """For reading. None if the path does not lead into /etc, as many of those in /usr do."""
@@ -23,10 +23,18 @@ class Settings:
             real = os.readlink(f"/proc/self/fd/{found}")
         except OSError:
             real = os.path.normpath(path)
-        if not real.startswith("/etc/") or f"{real}/".startswith(self._granted):
+        if not real.startswith("/etc/") or f"{real}/".startswith(self._readable):
             return None
         if self._copy is None:
             raise refusal(errno.ENOENT)
-        # With no link and no `..`, this stays in the copy.
-        public = call.hold(mounts.open_path(real[len("/etc/") :], self._copy))
+        try:  # a link of the copy's goes straight to its end, which is in /usr or in the copy
+            real = os.path.normpath(os.readlink(real[len("/etc/") :], dir_fd=self._copy))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        if not f"{real}/".startswith(("/etc/", *self._readable)):
+            raise refusal(errno.ENOENT)
+        # With no link and no `..`, this stays in the copy, or in what was granted.
+        name = real[len("/etc/") :] if real.startswith("/etc/") else real
+        public = call.hold(mounts.open_path(name, self._copy))
         return os.open(f"/proc/self/fd/{public}", os.O_RDONLY | flags & os.O_DIRECTORY)
