@@ -16,7 +16,7 @@ from ..shared import messages
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
 from . import etc, proxy_settings
-from .grants import Grant, check_placement, pins
+from .grants import Grant, check_placement, grants_of, pins
 from .host import INDEXES, Userland, host_userland
 from .image import UNSEEN, check_reachable, image_userland
 from .layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
@@ -77,10 +77,20 @@ class Plan:
     etc: EtcCopy | None = None
 
     @classmethod
-    def of(cls, id: str, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()) -> Plan:
+    def of(
+        cls,
+        id: str,
+        policy: Policy,
+        image: str | None = None,
+        preload: tuple[str, ...] = (),
+        *,
+        search: bool = True,
+    ) -> Plan:
+        """Without `search`, no mount's tree is walked. Such a plan hides too little to be launched."""
+        grants = grants_of(policy.mounts, search=search)
         userland = host_userland() if image is None else UNSEEN
         # SELinux lets the sandbox read nothing that is labelled as part of a home directory.
-        plan = cls._over(userland, id, policy, image, copies_etc=image is None and not policy.selinux)
+        plan = cls._over(userland, id, policy, grants, image, copies_etc=image is None and not policy.selinux)
         if policy.network.allow:
             plan.check_sockets("network")
         return attrs.evolve(plan, preload=preload) if preload else plan
@@ -96,7 +106,7 @@ class Plan:
         check_reachable("workdir", root, workdir)
         for mount in self.policy.mounts:
             check_reachable("mounts.target", root, mount.target)
-        plan = self._over(image_userland(image), self.id, self.policy, self.image)
+        plan = self._over(image_userland(image), self.id, self.policy, self.grants, self.image)
         layout = plan.layout
         is_own = all(mount.target != workdir for mount in self.policy.mounts)
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
@@ -112,11 +122,15 @@ class Plan:
 
     @classmethod
     def _over(
-        cls, userland: Userland, id: str, policy: Policy, image: str | None, *, copies_etc: bool = False
+        cls,
+        userland: Userland,
+        id: str,
+        policy: Policy,
+        grants: tuple[Grant, ...],
+        image: str | None,
+        *,
+        copies_etc: bool = False,
     ) -> Plan:
-        grants: list[Grant] = []
-        for mount in sorted(policy.mounts, key=lambda mount: mount.target):
-            grants.append(Grant.of(mount, grants))
         copy = etc.current_copy() if copies_etc else None
         own = skeleton(policy.allow_root and image is None)
         system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
@@ -135,14 +149,14 @@ class Plan:
         parts += _workdir(policy, parts, grants)
         environment = _environment(policy, userland.environment)
         layout = Layout.of(parts)
-        return cls(id, policy, layout, tuple(grants), environment, userland.python, image, etc=copy)
+        return cls(id, policy, layout, grants, environment, userland.python, image, etc=copy)
 
     def without_copy_of_etc(self) -> Plan:
         """For a backend whose runtime cannot read the caller's cache."""
         if self.etc is None:
             return self
-        plan = self._over(host_userland(), self.id, self.policy, None)
-        return attrs.evolve(self, layout=plan.layout, grants=plan.grants, etc=None)
+        plan = self._over(host_userland(), self.id, self.policy, self.grants, None)
+        return attrs.evolve(self, layout=plan.layout, etc=None)
 
     def as_template(self, id: str) -> Plan:
         """The same wall and files, with no secret and no way out. A copy gets those as it starts."""
@@ -273,7 +287,7 @@ def _survives(part: Entry | AnyMount, grant: Grant) -> bool:
     return on_host == part.source
 
 
-def _workdir(policy: Policy, parts: list[Entry | AnyMount], grants: list[Grant]) -> list[Scratch]:
+def _workdir(policy: Policy, parts: list[Entry | AnyMount], grants: tuple[Grant, ...]) -> list[Scratch]:
     workdir = policy.workdir
     check_placement("workdir", workdir)
     holders = [part for part in parts if not isinstance(part, Entry) and is_within(workdir, part.path)]

@@ -57,7 +57,8 @@ class Session:
     ) -> None:
         self.backend = backend
         self.policy = policy
-        self.plan = self._planned(secrets.token_hex(8), image, preload)
+        # This may be an event loop's thread, and the files may change before the start.
+        self.plan = self._planned(secrets.token_hex(8), image, preload, search=False)
         self.installs = 0
         self.installing = OpLock()
         self.toolbox: Toolbox | None = None
@@ -148,12 +149,12 @@ class Session:
                 self._finalizer.atexit = False
             return self._running
 
-    def _planned(self, id: str, image: str | None, preload: tuple[str, ...]) -> Plan:
-        plan = Plan.of(id, self.policy, image, preload)
+    def _planned(self, id: str, image: str | None, preload: tuple[str, ...], *, search: bool) -> Plan:
+        plan = Plan.of(id, self.policy, image, preload, search=search)
         return self.backend.adapt(plan) if isinstance(self.backend, Adapting) else plan
 
     def _search_mounts(self) -> None:
-        self.plan = self._planned(self.plan.id, self.plan.image, self.plan.preload)
+        self.plan = self._planned(self.plan.id, self.plan.image, self.plan.preload, search=True)
         for grant in self.plan.grants:
             for doubt in grant.doubts:
                 caller.warn(printable(doubt))

@@ -27,12 +27,12 @@ def mode_of(path):
 
 @contextlib.contextmanager
 def warned():
-    """The texts of the block's plain warnings, once it is over."""
+    """The block's warnings about databases, once it is over."""
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield texts
-    texts += (str(warning.message) for warning in caught if warning.category is UserWarning)
+    texts += (str(warning.message) for warning in caught if "database" in str(warning.message))
 
 
 class Zeros(io.RawIOBase):

@@ -1,10 +1,13 @@
 """What a mount excludes stays hidden by every road, and stays whole on the host."""
 
+import asyncio
 import os
+import threading
 
 import pytest
 
-from isolate import Limits, Mount, Sandbox
+from isolate import AsyncSandbox, Limits, Mount, PolicyError, Sandbox
+from isolate.plan.grants import MOST_MOUNT_POINTS
 from tests.host import contents, plant, succeeding, token
 
 MODES = ["ro", "copy", "rw"]
@@ -75,6 +78,30 @@ def test_a_pattern_that_matches_nothing_gets_a_warning_at_the_callers_line(make,
     assert "tests" in caught[0].filename.split(os.sep)
 
 
+def test_only_the_start_walks_a_mount_and_not_in_the_loops_thread(backend, tmp_path, monkeypatch):
+    plant(tmp_path, {"a/b/.env": ""})
+    threads = set()
+
+    def watched(real):
+        def function(path="."):
+            if str(path).startswith(str(tmp_path)):
+                threads.add(threading.current_thread())
+            return real(path)
+
+        return function
+
+    async def main():
+        sandbox = AsyncSandbox(backend, mounts=[Mount(tmp_path, "/workspace", "ro", ["**/.env"])])
+        assert not threads
+        async with sandbox as sb, await sb.fork(memory=False):
+            assert threads
+            assert threading.current_thread() not in threads
+
+    for name in ("scandir", "listdir"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+    asyncio.run(main())
+
+
 @pytest.mark.unless_different("quotas")
 @pytest.mark.parametrize("mode", MODES)
 def test_hundreds_of_matches_work(make, tmp_path, mode):
@@ -91,3 +118,10 @@ def test_hundreds_of_matches_work(make, tmp_path, mode):
     denied += ["touch 7/__pycache__/y", "echo > 8/LICENSE", "mv 8/LICENSE 8/L"]
     assert succeeding(sb, allowed + denied * (mode != "copy")) == allowed
     assert contents(tmp_path) == files
+
+
+def test_too_many_matches_are_refused_in_a_live_mount_and_work_in_a_copy(make, tmp_path):
+    plant(tmp_path, {"kept": "", **{f"{n}.key": "" for n in range(MOST_MOUNT_POINTS + 1)}})
+    assert make(mounts=[Mount(tmp_path, "/workspace", "copy", ["*.key"])]).shell("ls").stdout == "kept\n"
+    with pytest.raises(PolicyError, match=r"2,001 mount points, and the limit is 2,000.*mode='copy'"):
+        make(mounts=[Mount(tmp_path, "/workspace", "ro", ["*.key"])])

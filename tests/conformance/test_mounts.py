@@ -70,6 +70,7 @@ def test_nested_mounts_keep_their_own_modes(make, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["ro", "copy", "rw"])
+@pytest.mark.filterwarnings("ignore:mounts.exclude. 'absent'")
 def test_exclude_and_readonly(make, tmp_path, mode):
     secret = token()
     hidden = dict.fromkeys((".env", "keys/id", "a/b/.x.pem", "target", "conf/sub/key", "app/.env"), secret)
