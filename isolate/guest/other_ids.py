@@ -17,7 +17,7 @@ _UNCHANGED = 0xFFFFFFFF
 
 _AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 # By the arguments that are ids: the calls' numbers on each architecture.
-_CALLS = {
+_CALLS: dict[tuple[int, ...], dict[str, tuple[int, ...]]] = {
     (0,): {"x86_64": (105, 106), "aarch64": (146, 144)},  # setuid, setgid
     (0, 1): {"x86_64": (113, 114), "aarch64": (145, 143)},  # setreuid, setregid
     (0, 1, 2): {"x86_64": (117, 119), "aarch64": (147, 149)},  # setresuid, setresgid
