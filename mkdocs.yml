@@ -37,6 +37,7 @@ nav:
       - images.md
       - snapshots.md
       - scaling.md
+      - debugging.md
       - cli.md
       - notebooks.md
       - Agent frameworks:

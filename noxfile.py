@@ -232,7 +232,8 @@ def compat(session: nox.Session) -> None:
         session.error("Name one of software, programs, pythons and cpython, or nothing for all.")
     env = pytest_env()
     if part in (None, "software"):
-        as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_software.py", *options], env)
+        checks = ["tools/compat/check_software.py", "tools/compat/check_debuggers.py"]
+        as_ordinary_user(session, "compat", [*PYTEST, *checks, *options], env)
     if part in (None, "programs"):
         session.run("python", "-m", "tools.compat.programs")
         as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_programs.py", *options], env)

@@ -190,6 +190,9 @@ class Cell(Job):
             share = _SHARE_BEFORE_KILL_IN_A_COPY if is_last_in_a_copy else _SHARE_PER_INTERRUPT
             self.context.loop.call_later(self.context.setup["reply_timeout"] * share, self.stop)
 
+    def held_up_by(self) -> list[int]:
+        return super().held_up_by() if self.leader else self._cells.interpreter_pids()
+
     def finish(self, outcome: Outcome) -> None:
         self.context.loop.cancel(self.stop)
         if self._tool_router:
@@ -213,6 +216,9 @@ class Cells:
         self._waiting.append(Cell(self, channel))
         self._advance()
 
+    def interpreter_pids(self) -> list[int]:
+        return [self._interpreter.pid] if self._interpreter else []
+
     def retire(self, cell: Cell, outcome: Outcome) -> None:
         if cell is self.current:
             self.current = None
@@ -233,6 +239,7 @@ class Cells:
         if cell.request["op"] == "reset":
             if self._interpreter:
                 self._interpreter.kill()
+                cell.outwait_tracers()
             else:
                 cell.finish(exited(0))
             return

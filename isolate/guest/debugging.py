@@ -18,6 +18,7 @@ from . import bpf
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any
 
     from ..shared.messages import DebuggingReport
@@ -132,6 +133,19 @@ def admit_tracers() -> None:
     except OSError as error:
         if error.errno != errno.EINVAL:  # no Yama
             raise
+
+
+def kill_tracers(pids: Iterable[int]) -> None:
+    """A killed process stays until its tracer takes note, and a debugger at its prompt never does."""
+    for pid in pids:
+        try:
+            threads = [f"{pid}/task/{thread}" for thread in os.listdir(f"/proc/{pid}/task")]
+        except (FileNotFoundError, ProcessLookupError):  # gVisor lists none for a zombie
+            threads = [str(pid)]
+        for thread in threads:
+            words = processes.read(f"/proc/{thread}/status").partition(b"\nTracerPid:")[2].split()
+            if words and int(words[0]) not in (0, _agent):
+                processes.send(int(words[0]), signal.SIGKILL)
 
 
 def wait_for_exit(options: int) -> tuple[int, int, Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import time
 
 from ..shared import processes
 from ..shared.multiplexer import Channel
-from . import saving
+from . import debugging, saving
 from .loop import Loop
 
 TYPE_CHECKING = False
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _SHORTEST_CPU_CHECK = 0.01
 _MOST_LISTINGS = 20
+# Of the host's reply timeout: how long a tracer may hold on to a process that is to end.
+_SHARE_FOR_TRACERS = 0.3
 # In seconds. A longer timeout is left to the host.
 _LONGEST_POLL = 2**31 // 1000
 
@@ -82,11 +85,29 @@ class Job:
     def on_message(self, message: Control) -> None:
         if message.get("stop") and not self.stopping:
             self.stopping = True
+            self.outwait_tracers()
             self.stop()
 
     def stop(self) -> None:
         """End all that the job started. The outcome follows."""
         raise NotImplementedError
+
+    def outwait_tracers(self) -> None:
+        """The job is to end. If it has not in a while, whatever traces its processes is killed."""
+        if self.context.setup["debug"]:
+            self.context.loop.call_later(self._time_for_tracers(), self._kill_tracers)
+
+    def _time_for_tracers(self) -> float:
+        return self.context.setup["reply_timeout"] * _SHARE_FOR_TRACERS
+
+    def _kill_tracers(self) -> None:
+        if not self.finished:
+            debugging.kill_tracers(self.held_up_by())
+            self.outwait_tracers()
+
+    def held_up_by(self) -> list[int]:
+        """The processes whose end it awaits."""
+        return [process.pid for process in self.members()]
 
     def members(self, listings: int = 1) -> list[processes.Process]:
         """The leader, and what has appeared since the job began, under it or as an orphan.
@@ -108,9 +129,12 @@ class Job:
 
     def kill_members(self) -> None:
         """Kill all but the leader."""
+        deadline = time.monotonic() + self._time_for_tracers()
 
         def select() -> list[int]:
             members = self.members(_MOST_LISTINGS)
+            if self.context.setup["debug"] and time.monotonic() > deadline:  # one is held at its exit
+                debugging.kill_tracers(process.pid for process in members)
             return [process.pid for process in members if process.running and process.pid != self.leader]
 
         processes.kill_all(select, self.leader)

@@ -193,12 +193,14 @@ class Plan:
     @property
     def needs_new_python(self) -> bool:
         """Whether code runs in a Python of its own, rather than in a fork of the agent."""
+        if self.policy.syscalls == "debug":
+            return True  # a debugger opens the program's file, which a fork has from outside the wall
         return self.image is not None or any(name.startswith(_STARTUP_VARIABLES) for name in self.policy.env)
 
     @property
     def shared_preload(self) -> tuple[str, ...]:
         """What may be imported once for many sandboxes. A module reads its variables as it is imported."""
-        return () if self.image or self.policy.env else self.preload
+        return () if self.needs_new_python or self.policy.env else self.preload
 
     @property
     def has_writable_root(self) -> bool:

@@ -75,6 +75,12 @@ THE_POLICYS = [
     ("strict", "python", "import socket; socket.socket()", "syscalls='strict'"),
     ("strict", "bash", "ls | cat", "syscalls='strict'"),
     ("plain", "bash", "unshare --user true", "system call"),
+    ("plain", "bash", "strace true", "syscalls='debug'"),
+    ("plain", "bash", "gdb -nx -batch -ex run true", "syscalls='debug'"),
+    ("plain", "bash", "ulimit -c unlimited", "syscalls='debug'"),
+    ("root", "python", "import os; os.chroot('/')", "syscalls='debug'", "user='root'"),
+    ("root", "bash", "chroot / true", "syscalls='debug'"),
+    ("debug", "bash", "strace -p 1", "guest agent"),
     ("live", "bash", "git init -q --shared /tmp/shared", "'rw'", "/data"),
     ("live", "bash", "touch f && chmod g+s f", "'rw'", "/data"),
     ("root", "bash", "touch f; tar cf t --owner=197609 f; tar xf t", "65535", "--no-same-owner"),
@@ -117,6 +123,8 @@ THE_POLICYS = [
 ]  # fmt: skip
 
 NOT_THE_POLICYS = [
+    ("plain", "bash", "ulimit -c unlimited; cat /absent"),
+    ("debug", "bash", "strace false"),
     # Files that are nowhere.
     ("plain", "python", "open('typo.txt')"),
     ("plain", "python", "open('/absent/typo.txt')"),

@@ -18,6 +18,7 @@ from isolate.session.hints.scene import Scene
 from tests.conformance.failures import NOT_THE_POLICYS, THE_POLICYS
 
 PROGRAMS = ("node", "gcc", "g++", "make", "git", "curl", "service", "dpkg", "unshare", "wget", "pip")
+PROGRAMS += ("gdb", "strace")
 PACKAGES = ("matplotlib", "pandas", "requests")
 SYSTEM = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 FILES = {
@@ -62,6 +63,7 @@ def sandbox(backend, places):
         "small": {"limits": Limits(disk="8MiB")},
         "few": {"limits": Limits(processes=24)},
         "strict": {"syscalls": "strict"},
+        "debug": {"syscalls": "debug"},
         "root": {"allow_root": True},
     }
     started = {}

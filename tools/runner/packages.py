@@ -20,6 +20,7 @@ PACKAGES: dict[str, str | None] = {
     "bubblewrap": "bwrap",
     "curl": "curl",
     "e2fsprogs": "mke2fs",
+    "gdb": "gdb",
     "git": None,
     "iproute2": "ip",
     "libdevmapper1.02.1": None,  # For dockerd.
@@ -35,6 +36,7 @@ PACKAGES: dict[str, str | None] = {
     "runsc": "runsc",
     "skopeo": "skopeo",
     "squashfs-tools": "mksquashfs",
+    "strace": "strace",
     "uidmap": None,
     "wget": "wget",
     "zstd": "zstd",

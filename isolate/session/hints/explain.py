@@ -13,7 +13,7 @@ from ...result import Result
 from ...shared.messages import CodeRequest
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
-from . import complaints, files, network, others, translations
+from . import complaints, debuggers, files, network, others, translations
 from .complaints import Complaint
 from .scene import Scene
 
@@ -59,7 +59,7 @@ def _explain(scene: Scene) -> Op[str]:
             continue
         if _ended_in_another_test(complaint, scene.code):
             break
-        if hint := others.declared_difference(scene, complaint):
+        if hint := others.declared_difference(scene, complaint) or debuggers.refused(scene, complaint):
             return hint
         for rule in _RULES.get(complaint.kind, ()):
             verdict = rule(scene, complaint)

@@ -33,7 +33,7 @@ _DROPPED = {
 }
 _FORKING = r"fork|spawn|subprocess|Popen|os\.system"
 _FORBIDDEN_CALLS = (
-    r"\b(unshare|setns|nsenter|u?mount|pivot_root|chroot|ptrace\w*|strace|(set)?hostname|settimeofday|"
+    r"\b(unshare|setns|nsenter|u?mount|pivot_root|(set)?hostname|settimeofday|"
     r"clock_settime|set date|reboot|dmesg|namespace)\b"
 )
 _HIGHEST_ID = 65535
