@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from isolate import Mount, Network, Sandbox, UnsupportedError
-from isolate.guest import packages
+from isolate.shared.constants import PACKAGE_DIRECTORY
 
 TOOLS = Path(os.environ["MAC_TOOLS"])
 
@@ -40,7 +40,7 @@ def refused(backend, *words, kind=UnsupportedError, **policy):
     assert all(word in message for word in words), message
 
 
-def canary(target="/srv/saved_files"):
+def canary(target="/srv/private"):
     """A mount of a file that nothing but a label keeps from the code."""
     folder = Path(tempfile.mkdtemp(dir="/var/tmp"))
     folder.chmod(0o755)
@@ -61,26 +61,26 @@ def works(sb):
     )
     assert sb.shell("sleep 100", timeout=1).reason == "timeout"
     assert sb.files.read_text("/home/sandbox/x")
-    sb.shell(f"cd {packages.DIRECTORY} && mkdir new && cp /bin/true new && new/true").check()
+    sb.shell(f"cd {PACKAGE_DIRECTORY} && mkdir new && cp /bin/true new && new/true").check()
 
 
 def protects_canary(backend, allowed, label, **setting):
     """`allowed` is a mount at /data that the label opens."""
-    saved_files = canary()
-    with Sandbox(backend, mounts=[saved_files]) as control:
-        assert reads(control, "/srv/saved_files/canary")
-    with Sandbox(backend, mounts=[saved_files, allowed], require=["mac"], **setting) as sb:
+    private = canary()
+    with Sandbox(backend, mounts=[private]) as control:
+        assert reads(control, "/srv/private/canary")
+    with Sandbox(backend, mounts=[private, allowed], require=["mac"], **setting) as sb:
         assert sb.describe().mac == {"label": label, "enforced": True}, sb.describe().mac
         assert reads(sb, "/data/canary")
-        assert not reads(sb, "/srv/saved_files/canary")
-        assert sb.run("open('/srv/saved_files/canary')").error.name == "PermissionError"
+        assert not reads(sb, "/srv/private/canary")
+        assert sb.run("open('/srv/private/canary')").error.name == "PermissionError"
         works(sb)
 
 
 def root_is_held_too(backend, **setting):
     with Sandbox(backend, mounts=[canary()], allow_root=True, **setting) as sb:
         sb.shell("touch /tmp/a && chown sandbox /tmp/a", user="root").check()
-        assert "Permission denied" in sb.shell("cat /srv/saved_files/canary", user="root").stderr
+        assert "Permission denied" in sb.shell("cat /srv/private/canary", user="root").stderr
 
 
 def reaches_the_proxy(backend, **setting):
