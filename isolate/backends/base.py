@@ -112,7 +112,8 @@ class Guest:
         preamble: Bytes to send before the first frame, such as the agent's own code.
         setup: What the agent has to apply at this depth, beyond what the plan says.
         wall: What the host can check of the wall.
-        mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk".
+        mechanisms: What holds each of the limits "memory", "cpus", "processes" and "disk", and any on I/O.
+        disk_fault: Says why the sandbox has to end because of its disk, or nothing. It must not block.
         preloaded: Whether the agent already holds the plan's `shared_preload`.
         last_words: What the runtime has printed, to explain its death.
         oom_kills: How often the kernel has killed a process of the sandbox for memory.
@@ -135,6 +136,7 @@ class Guest:
     setup: BackendSetup = attrs.field(factory=BackendSetup)
     wall: Wall = attrs.field(factory=Wall)
     mechanisms: Mapping[str, str]
+    disk_fault: Callable[[], str] | None = None
     preloaded: bool = False
     last_words: Callable[[], str]
     oom_kills: Callable[[], int] | None = None
@@ -182,6 +184,7 @@ class Backend(Protocol):
     """What builds a wall.
 
     One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`.
+    One that honours `Plan.on_disk` sets `keeps_files_on_disk = True`. No other is given such a plan.
     """
 
     @property

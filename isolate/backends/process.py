@@ -11,7 +11,7 @@ import attrs
 from ..errors import UnsupportedError
 from ..host import sockets
 from ..linux.idmap import IdMap, is_privileged
-from ..linux.meter import Meter
+from ..linux.meter import ON_DISK, Meter
 from ..plan import Plan
 from ..plan.devices import device_parts
 from ..plan.layout import Bind, Entry, Layout
@@ -34,12 +34,20 @@ class Process(Backend):
 
     name = "process"
     takes_label = True
+    keeps_files_on_disk = True
 
     @override
     @explaining_failures()
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
-        plan = plan.unpacked(cleanup)
+        plan, disk = plan.unpacked(cleanup), None
+        if plan.on_disk:
+            from .support.disk import place, shared_kernel
+
+            plan = place.checked(plan)
         launch_spec = _blueprint(plan)
+        if plan.on_disk:
+            disk = shared_kernel.Disk(plan, launch_spec, cleanup)
+            launch_spec = disk.launch_spec
         if installation.find():
             launch_spec = _with_new_python(launch_spec, plan)
         ours, theirs = sockets.pair()
@@ -57,7 +65,10 @@ class Process(Backend):
             mechanisms={"processes": compartment.mechanism_for_processes("rlimit"), "disk": "tmpfs"},
             last_words=compartment.last_words,
         )
-        hold_limits(guest, plan.policy.limits, compartment.cgroups, Meter(compartment.root, cleanup))
+        meter = Meter(compartment.root, cleanup, storage=ON_DISK if disk else None)
+        hold_limits(guest, plan.policy.limits, compartment.cgroups, meter)
+        if disk:
+            disk.hold(guest, compartment.cgroup, cleanup)
         return guest
 
 

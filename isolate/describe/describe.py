@@ -7,10 +7,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+
 from ..linux import procfs
 from ..linux.lsm import is_confining
 from ..plan import capabilities
 from ..plan.layout import AnyMount, Bind, Mask
+from ..policy import Limits
 from ..policy.policy import LAYERS
 from ..policy.rules import Rules
 from ..profiles.seccomp import oci_profile
@@ -56,6 +59,7 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
         else None,
         mac={"label": label, "enforced": is_confining(label)},
         limits=dict(_limits(start_check, mounts)),
+        storage="disk" if plan.on_disk or plan.own_root else "memory",
         mounts=[_mount(start_check, mount, mounts) for mount in plan.layout.mounts],
         network=network,
         layers=[layer for layer in LAYERS if start_check.has(layer)],
@@ -64,6 +68,7 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
             **dict.fromkeys(_READ_ON_HOST, "host" if process else "policy"),
             **dict.fromkeys(("capabilities", "no_new_privs", "seccomp"), confinement.source),
             "kernel": "policy",
+            "storage": "policy",
             "landlock": "guest",
             "network": "policy" if network["interfaces"] is None else "host",
         },
@@ -82,7 +87,7 @@ def _capability_names(mask: int) -> list[str]:
 def _limits(start_check: StartCheck, mounts: procfs.MountTable) -> Iterator[tuple[str, dict[str, Any]]]:
     """`ceiling` is what was read back. It may leave room for the agent or the runtime."""
     limits, held = start_check.plan.policy.limits, start_check.ceilings()
-    for name in ("memory", "cpus", "processes", "disk", "output", "timeout", "lifetime"):
+    for name in attrs.fields_dict(Limits):
         value, ceiling = getattr(limits, name), held.get(name)
         mechanism = None if value is None else start_check.guest.mechanisms.get(name, "caller")
         found: tuple[float | None, str] = (None, "policy")

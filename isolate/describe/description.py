@@ -12,7 +12,7 @@ from .tables import Rows, Tabular, size_text
 
 VERSION = 1
 
-_SIZES = ("memory", "disk", "output")
+_SIZES = ("memory", "disk", "disk_bandwidth", "output")
 _TIMES = ("timeout", "lifetime")
 _MOST_PIDS = 12
 
@@ -41,6 +41,7 @@ class Description(Tabular):
     landlock: dict[str, Any] | None
     mac: dict[str, Any]
     limits: dict[str, dict[str, Any]]
+    storage: str
     mounts: list[dict[str, Any]]
     network: dict[str, Any]
     layers: list[str]
@@ -55,6 +56,7 @@ class Description(Tabular):
         rows = [("", "seen by", f"sandbox {self.id}")]
         rows += ((name, self.sources.get(name, ""), text) for name, text in self._walls())
         rows += ((f"limits.{name}", row["source"], _limit(name, row)) for name, row in self.limits.items())
+        rows.append(("storage", self.sources["storage"], self.storage))
         kinds: dict[tuple[str, str], list[str]] = {}
         for mount in self.mounts:
             if mount["granted"]:

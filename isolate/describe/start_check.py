@@ -69,7 +69,9 @@ class StartCheck:
         self._filters_before = 0
         self._failure: OSError | None = None
         scratch = (m.path for m in plan.layout.mounts if isinstance(m, Scratch) and not m.layered)
-        self.storage = next(scratch, None) if guest.mechanisms.get("disk") == "tmpfs" else None
+        held_by = guest.mechanisms.get("disk")
+        has_size = held_by == "tmpfs" or (plan.on_disk and held_by != WATCHDOG)
+        self.storage = next(scratch, None) if has_size else None
         if self.wall.pid is not None:
             try:
                 self.process = HostProcess(self.wall.pid, cleanup)
@@ -171,7 +173,7 @@ class StartCheck:
         return (self.report["processes"] if self.report["processes"] >= 0 else None), "guest"
 
     def storage_size(self, mounts: MountTable) -> tuple[int | None, Source]:
-        if self.sees_agent and self.storage and mounts.options(self.storage):
+        if self.sees_agent and self.storage and mounts.options(self.storage) and not self.plan.on_disk:
             return mounts.tmpfs_size(self.storage), "host"
         return (self.report["disk"] if self.report["disk"] > 0 else None), "guest"
 

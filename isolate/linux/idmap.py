@@ -102,6 +102,15 @@ class IdMap:
         write_maps(pid, users, groups)
 
 
+def map_every_id(pid: int) -> None:
+    """Give the user namespace that `pid` is waiting in the caller's ids, and all of its subordinate ones."""
+    for program, name, own in ("newuidmap", "subuid", os.geteuid()), ("newgidmap", "subgid", os.getegid()):
+        extents = [(0, own, 1)]
+        for start, count in _subordinate_ranges(name):
+            extents.append((extents[-1][0] + extents[-1][2], start, count))
+        _ask_helper(program, pid, extents)
+
+
 def write_maps(pid: int, users: list[Extent], groups: list[Extent]) -> None:
     for name, extents in (("uid_map", users), ("gid_map", groups)):
         with open(f"/proc/{pid}/{name}", "wb", buffering=0) as file:
@@ -139,6 +148,10 @@ def _ids_for_root(name: str, start: int, with_pool: bool) -> Ids:
 
 
 def _subordinate(name: str) -> tuple[int, int] | None:
+    return max(_subordinate_ranges(name), key=lambda entry: entry[1], default=None)
+
+
+def _subordinate_ranges(name: str) -> list[tuple[int, int]]:
     import pwd
 
     try:
@@ -146,8 +159,8 @@ def _subordinate(name: str) -> tuple[int, int] | None:
         rows = [line.split(":") for line in Path("/etc", name).read_text().splitlines()]
         ranges = [(int(row[1]), int(row[2])) for row in rows if len(row) == 3 and row[0] in owners]
     except (KeyError, OSError, ValueError):
-        return None
-    return max(ranges, key=lambda entry: entry[1], default=None)
+        return []
+    return list(dict.fromkeys(ranges))
 
 
 def _ask_helper(program: str, pid: int, extents: list[Extent]) -> None:

@@ -14,6 +14,8 @@ from .process_tree import ProcessTree
 
 # A process can make its list of mappings very long. What is not read of it stays counted twice.
 _MOST_MAPPING_TEXT = 8 * 1024 * 1024
+# For `storage`, where the files take no memory.
+ON_DISK = -1
 
 
 def kilobyte_fields(text: bytes, *names: bytes) -> int | None:
@@ -62,6 +64,8 @@ class Meter:
 
         The figure is rough while it is below `limit`. Take the first before any code has run.
         """
+        if self._storage == ON_DISK:
+            return self.process_memory(enough=limit)
         storage = os.statvfs(self.root)
         if self._storage is None:
             self._storage = self._device_of_storage(storage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import struct
 
@@ -18,6 +19,7 @@ _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_BY_DESCRIPTOR = 0x04 | 0x40
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_NO_SYMLINKS = 2, 4
 _ATTR_RDONLY, _ATTR_NOSUID, _ATTR_NODEV, _ATTR_IDMAP = 1, 2, 4, 0x100000
+_STATFS_SIZE, _TMPFS_AND_RAMFS = 256, (0x01021994, 0x858458F6)
 
 
 def open_path(path: str, directory: int = _AT_FDCWD) -> int:
@@ -33,6 +35,12 @@ def open_path(path: str, directory: int = _AT_FDCWD) -> int:
         doing=f"open {path}",
         step="reach path",
     )
+
+
+def is_in_memory(path: str) -> bool:
+    status = ctypes.create_string_buffer(_STATFS_SIZE)
+    libc.call("statfs", os.fsencode(path), ctypes.addressof(status), doing=f"look at {path}")
+    return struct.unpack_from("I", status)[0] in _TMPFS_AND_RAMFS
 
 
 def open_without_magic(directory: int, path: str, *, follow: bool) -> int:

@@ -22,6 +22,7 @@ from .image import UNSEEN, check_reachable, image_userland
 from .layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
 from .sizing import with_java_options
 from .skeleton import HOME, skeleton
+from .storage import is_on_disk, room_in_memory
 
 _FIXED_ENVIRONMENT = {
     "HOME": HOME,
@@ -179,10 +180,12 @@ class Plan:
         return [self.python] if self.python else ["python3", "python"]
 
     @property
+    def on_disk(self) -> bool:
+        return is_on_disk(self.policy)
+
+    @property
     def storage_size(self) -> int:
-        """For files held in RAM. They cannot be killed, so a quarter of the memory is kept for processes."""
-        limits = self.policy.limits
-        return limits.disk if limits.memory is None else min(limits.disk, limits.memory * 3 // 4)
+        return self.policy.limits.disk if self.on_disk else room_in_memory(self.policy.limits)
 
     @property
     def request_size(self) -> int:

@@ -50,6 +50,9 @@ _OPTIONS = (
     click.option("--cpus", metavar="CORES", help="May be a fraction."),
     click.option("--processes", metavar="COUNT", help="Processes and threads. [default: 512]"),
     click.option("--disk", metavar="SIZE", help="For the sandbox's own files. [default: 1GiB]"),
+    click.option("--storage", metavar="memory|disk", help="Where those are. [default: memory, if they fit]"),
+    click.option("--disk-bandwidth", metavar="SIZE", help="Bytes a second, for files on disk."),
+    click.option("--disk-iops", metavar="COUNT", help="Reads or writes a second, for files on disk."),
     click.option("--timeout", metavar="SECONDS", help="Or none. [default: 300]"),
     click.option(
         "--syscalls",
@@ -90,7 +93,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         devices=[*base.devices, *flags["devices"]],
         require=[*base.require, *flags["require"]],
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
-        **given("workdir", "syscalls", "allow_root", "apparmor", "selinux"),
+        **given("workdir", "storage", "syscalls", "allow_root", "apparmor", "selinux"),
     )
     return {"backend": flags["backend"], "policy": policy, "image": flags["image"], **given("restore")}
 

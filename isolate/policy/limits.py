@@ -40,6 +40,15 @@ def _disk(value: int | str) -> int:
     return values.size("limits.disk", value, least=256 * 1024)
 
 
+def _disk_bandwidth(value: int | str | None) -> int | None:
+    rate = value.strip().removesuffix("/s") if isinstance(value, str) else value
+    return values.or_none(values.size, "limits.disk_bandwidth", rate, least=64 * 1024)
+
+
+def _disk_iops(value: int | str | None) -> int | None:
+    return values.or_none(values.count, "limits.disk_iops", value)
+
+
 def _output(value: int | str) -> int:
     return values.size("limits.output", value)
 
@@ -62,6 +71,8 @@ class Limits:
         cpus: CPU cores' worth of time; may be a fraction.
         processes: Processes and threads at once.
         disk: All of its own files together. Mounts in "rw" mode are not counted.
+        disk_bandwidth: Bytes a second, for files on disk.
+        disk_iops: Reads or writes a second, for files on disk.
         output: What one call keeps of stdout, and of stderr: the head and the tail.
         timeout: Seconds for a call that names no timeout of its own.
         lifetime: Seconds from the start until the sandbox is destroyed.
@@ -71,6 +82,8 @@ class Limits:
     cpus: float | None = attrs.field(default=None, converter=_cpus)
     processes: int | None = attrs.field(default=_DEFAULT_PROCESSES, converter=_processes)
     disk: int = attrs.field(default=_DEFAULT_DISK, converter=_disk)
+    disk_bandwidth: int | None = attrs.field(default=None, converter=_disk_bandwidth)
+    disk_iops: int | None = attrs.field(default=None, converter=_disk_iops)
     output: int = attrs.field(default=10 * _MIB, converter=_output)
     timeout: float | None = attrs.field(default=300, converter=_timeout)
     lifetime: float | None = attrs.field(default=None, converter=_lifetime)

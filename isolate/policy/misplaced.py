@@ -7,7 +7,7 @@ import re
 # The settings that are not a policy's own: the field that holds them, its class, and its table in a file.
 _NESTED = {
     ("limits=Limits({}=...)", "[limits]"): (
-        "memory", "cpus", "processes", "disk", "output", "timeout", "lifetime",
+        "memory", "cpus", "processes", "disk", "disk_bandwidth", "disk_iops", "output", "timeout", "lifetime",
     ),
     ("network=Network({}=...)", "[network]"): ("allow", "hosts"),
     ("mounts=[Mount(..., {}=...)]", "[[mounts]]"): ("source", "target", "mode", "exclude", "readonly"),
@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     "memory": ("mem", "ram"),
     "cpus": ("cpu", "cores", "vcpus", "vcpu_count", "cpu_count"),
     "processes": ("pids", "procs", "threads"),
+    "disk_iops": ("iops",),
     "timeout": ("time",),
     "lifetime": ("ttl",),
     "allow": ("allowed_hosts", "allowed_domains", "allow_hosts", "allowlist", "domains"),

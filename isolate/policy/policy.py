@@ -17,6 +17,7 @@ from .mount import Mount, StrPath, check_source
 from .network import Network, Secret, check_secrets, network_of, secrets_of
 
 Syscalls = Literal["default", "strict", "debug"]
+Storage = Literal["memory", "disk"]
 LAYERS = ("namespaces", "seccomp", "landlock", "cgroup", "mac", "own_kernel", "vm")
 
 
@@ -45,6 +46,10 @@ def _limits(value: Limits) -> Limits:
     if not isinstance(value, Limits):
         raise PolicyError(f"limits: {value!r} is not a Limits. Write it like Limits(memory='512MiB').")
     return value
+
+
+def _storage(value: Storage | None) -> Storage | None:
+    return None if value is None else values.choice("storage", value, ("memory", "disk"))
 
 
 def _syscalls(value: Syscalls) -> Syscalls:
@@ -102,6 +107,7 @@ class Policy:
         network: What it may connect to, besides its own loopback.
         secrets: Credentials that its requests carry, and that it cannot read.
         limits: Its resource limits.
+        storage: Where its own files are kept. By default in memory, unless `limits.disk` is set larger.
         syscalls: "strict" also forbids new processes and network sockets. "debug" allows debuggers.
         allow_root: Whether commands may name another `user`, root included.
         devices: Host devices to pass in.
@@ -116,6 +122,7 @@ class Policy:
     network: Network = attrs.field(default=None, converter=network_of)
     secrets: tuple[Secret, ...] = attrs.field(default=(), converter=secrets_of)
     limits: Limits = attrs.field(factory=Limits, converter=_limits)
+    storage: Storage | None = attrs.field(default=None, converter=_storage)
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
     allow_root: bool = attrs.field(default=False, converter=_allow_root)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
@@ -150,6 +157,7 @@ class PolicyFields(TypedDict, total=False):
     network: Network | None
     secrets: Iterable[Secret]
     limits: Limits
+    storage: Storage | None
     syscalls: Syscalls
     allow_root: bool
     devices: Iterable[StrPath]

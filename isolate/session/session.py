@@ -23,7 +23,7 @@ from ..plan import Plan
 from ..policy import Policy
 from ..policy.limits import is_default
 from ..policy.rules import Rules
-from . import templates, warm_up
+from . import storage, templates, warm_up
 from .calls.connection import Ending
 from .calls.tools import Toolbox
 from .drivers.in_thread import run_blocking
@@ -132,6 +132,7 @@ class Session:
                 with explaining_shortage(), ExitStack() as cleanup:
                     if self.policy.mounts and not self.source:
                         self._search_mounts()
+                    self.plan = storage.possible_plan(self.backend, self.plan)
                     restoration = self._open_snapshot(cleanup)
                     source, self.source = self.source, None
                     if source:
@@ -209,6 +210,7 @@ class Session:
                 self._running.destroy()
 
     def _check_mechanisms(self, running: RunningSandbox) -> None:
+        storage.check_io_limits(self.backend, running.plan, running.guest)
         watched = []
         for name in ("memory", "cpus", "processes", "disk"):
             limit, mechanism = getattr(self.plan.policy.limits, name), running.guest.mechanisms.get(name)
@@ -224,7 +226,7 @@ class Session:
     def _warn_of_watchdog(self, limits: list[str]) -> None:
         remedy = "run under systemd or name a delegated cgroup in ISOLATE_CGROUP"
         if "limits.disk" in limits:
-            remedy = "choose a deeper backend" + (f", and {remedy}" if len(limits) > 1 else "")
+            remedy = "choose 'gvisor' or 'firecracker'" + (f", and {remedy}" if len(limits) > 1 else "")
         caller.warn(
             f"No cgroup or file system holds {' and '.join(limits)} here, so a watchdog does, by polling, "
             f"and the code can briefly exceed it. For a hard limit, {remedy}.",

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from ..backends.support.messages import WatchedLimits
     from ..backends.support.watchdog.checks import Check
 
+_DISK_INTERVAL = 0.25
+
 
 def start_early() -> None:
     """Call it before a launch, so that a caller's first sandbox does not wait for the watchdog's process."""
@@ -53,6 +55,7 @@ class Watchdog:
     def __init__(self, connection: Connection, guest: Guest, limits: Limits, cleanup: ExitStack) -> None:
         self._connection = connection
         self._lifetime = limits.lifetime
+        self._disk_fault = guest.disk_fault
         self._process: WatchdogProcess | None = None
         self._number = 0
         self._slot = Slot()
@@ -97,10 +100,17 @@ class Watchdog:
             checks.append(here.memory(guest.memory_in_use, limits.memory, None))
         if limits.cpus and "cpus" in left:
             checks.append(here.cpu(limits.cpus))
+        if guest.disk_fault:
+            checks.append(self._disk())
         if checks:
             cleanup.callback(self._connection.loop.call_soon_threadsafe, self._cancel_timers)
         for check in checks:
             self._connection.loop.call_soon_threadsafe(self._advance, here.guarded(check))
+
+    def _disk(self) -> Check:
+        while True:
+            yield _DISK_INTERVAL
+            self._on_news()
 
     def _advance(self, check: Check) -> None:
         if not self._connection.ending and (seconds := next(check, None)) is not None:
@@ -143,6 +153,8 @@ class Watchdog:
             return Ending(
                 f"The sandbox was destroyed: {slot.message.decode(errors='replace')}.", slot.reason.decode()
             )
+        if self._disk_fault and (fault := self._disk_fault()):
+            return Ending(f"The sandbox was destroyed: {fault}.", "signal")
         if self._process and self._process.is_stopped:
             return Ending(
                 "The sandbox was destroyed: the watchdog, which held its limits, has died.", "signal"

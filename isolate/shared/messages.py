@@ -71,6 +71,7 @@ class BackendSetup(TypedDict, total=False):
     mend_tty: bool
     own_kernel_settings: dict[str, str]
     supervised: bool
+    largest_file: int
     oom_counter: str
     mirror: str | None
 

@@ -80,6 +80,8 @@ def twin(original: Session, *mounts: Mount, **limits: Any) -> Iterator[Session]:
     """A sandbox behind the same wall, with small limits and none of the original's grants."""
 
     policy = attrs.evolve(original.plan.policy, **_NO_GRANTS, mounts=mounts, limits=Limits(**limits))
+    if original.plan.on_disk:
+        policy = attrs.evolve(policy, storage="disk")
     sandbox = _Twin(original.backend, policy, original.plan.image)
     try:
         run_blocking(sandbox.running())

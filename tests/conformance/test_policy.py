@@ -51,6 +51,12 @@ def check_limits(make, tmp_path):
     assert succeeding(sb, writes) == writes[:1]
 
 
+def check_storage(make, tmp_path):
+    sb = make(storage="disk")
+    sb.files.write_text("file", "text")
+    assert (sb.shell("cat file").stdout, sb.describe().storage) == ("text", "disk")
+
+
 _SYSCALLS = """
 import asyncio, os, socket, subprocess
 def works(attempt):

@@ -55,8 +55,24 @@ def test_the_default_plan_grants_nothing(monkeypatch):
 
 
 def test_files_leave_a_quarter_of_the_memory_to_processes():
-    sizes = [plan(limits=Limits(memory=memory, disk="300MB")).storage_size for memory in (None, "200MB")]
-    assert sizes == [300_000_000, 150_000_000]
+    limits = [Limits(memory=memory, disk="300MB") for memory in (None, "200MB")]
+    assert [plan(limits=each, storage="memory").storage_size for each in limits] == [300_000_000, 150_000_000]
+
+
+@pytest.mark.parametrize(
+    ("limits", "on_disk", "size"),
+    [
+        (Limits(), False, 2**30),
+        (Limits(memory="512MiB"), False, 384 * 2**20),
+        (Limits(memory="400MB", disk="300MB"), False, 300_000_000),
+        (Limits(memory="400MB", disk="301MB"), True, 301_000_000),
+        (Limits(disk="10GiB"), True, 10 * 2**30),
+        (Limits(memory=None, disk="900TiB"), True, 900 * 2**40),
+    ],
+)
+def test_files_go_on_disk_when_the_callers_limit_does_not_fit_in_memory(limits, on_disk, size):
+    chosen = plan(limits=limits)
+    assert (chosen.on_disk, chosen.storage_size) == (on_disk, size)
 
 
 @pytest.mark.parametrize(

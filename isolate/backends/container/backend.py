@@ -54,6 +54,7 @@ class Container(Backend):
 
     name = "container"
     takes_label = True
+    keeps_files_on_disk = True
 
     engine: str | None = None
     allow_rootful: bool = False
@@ -72,6 +73,12 @@ class Container(Backend):
         gaps = self._check_privilege(engine)
         is_here = engines.shares_kernel(engine)
         if not is_here if self.remote is None else self.remote:
+            if plan.on_disk:
+                from ..support.disk.fallback import in_memory_instead
+
+                plan = in_memory_instead(
+                    plan, "a remote engine cannot keep files on disk", "Use a local one."
+                )
             contents = remote.contents(plan, engine, self.agent_image, cleanup)
         elif is_here and self.agent_image is not None:
             raise PolicyError(
@@ -101,8 +108,15 @@ class Container(Backend):
         if is_here:
             from . import watch
 
-            if watch.from_host(guest, plan, container.pid(), cleanup):
+            if watch.from_host(guest, contents.plan, container.pid(), cleanup):
+                if contents.disk:
+                    contents.disk.hold(guest)
                 return guest
+        if contents.disk:
+            raise UnsupportedError(
+                "storage: the container's processes are out of reach, so nothing can hold its files to "
+                "limits.disk. Use an engine of your own, or pass storage='memory'."
+            )
         remote.trust_cgroup(guest, plan.policy.limits, report)
         return guest
 

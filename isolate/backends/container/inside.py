@@ -117,7 +117,7 @@ def _prepare(orders: ContainerOrders) -> None:
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     image_root = ImageRoot(orders) if orders["image"] else None
     orders["mounts"] += _proc(orders["proc"])
-    trees = {index: _open(step) for index, step in enumerate(orders["mounts"]) if step["kind"] == "host"}
+    trees = {index: _open(step) for index, step in child.sources(orders).items()}
     if orders["all_ids"]:
         os.setgroups([])
     child.furnish(orders, trees)

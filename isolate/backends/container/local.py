@@ -17,6 +17,7 @@ from ...plan.host import host_userland, python_environment
 from ...plan.layout import Bind, Layout, ancestors, is_within
 from ...plan.sizing import sized
 from ...plan.skeleton import PRIVATE, skeleton
+from ..support.launcher.orders import disk_step
 from ..support.wrapped import open_source
 from . import engines, images, spec
 
@@ -51,6 +52,11 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     plan = plan.unpacked(cleanup)
     if host_id != os.geteuid():  # the cache is the caller's alone
         plan = plan.without_copy_of_etc()
+    disk = None
+    if plan.on_disk:
+        from . import disk as on_disk
+
+        plan, disk = on_disk.prepare(plan, engine, user, cleanup)
     image = [Bind("/", plan.image_root)] if plan.image_root else []
     layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
     layout = sized(layout, policy.limits)
@@ -61,6 +67,9 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
             _check_access(mount, host_id)
             if step["kind"] == "host":
                 _lend(mount, step, lent)
+    if disk:
+        orders["disk"] = disk_step(disk.path)
+        _lend(Bind("/", disk.path, writable=True), orders["disk"], lent)
     return spec.Contents(
         plan=plan,
         image=images.of_entries(engine, first_root.entries),
@@ -70,6 +79,7 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
         binds=lent,
         orders=orders,
         setup={},
+        disk=disk,
     )
 
 

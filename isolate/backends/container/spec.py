@@ -22,6 +22,7 @@ from ..support import bundle
 from ..support.launcher.orders import DEVPTS, PROC, mount_step, root_orders
 
 if TYPE_CHECKING:
+    from ..support.disk.directory import Directory
     from ..support.messages import ContainerOrders, ContainerReport
 
 LABEL = "isolate.sandbox"
@@ -49,6 +50,7 @@ class Contents:
         orders: What `inside` is to build.
         setup: As for `Guest`.
         not_covered: As for `Wall`.
+        disk: The host directory that holds its files, if they are on disk.
     """
 
     plan: Plan
@@ -61,6 +63,7 @@ class Contents:
     orders: ContainerOrders
     setup: BackendSetup
     not_covered: Mapping[str, str] = attrs.field(factory=dict)
+    disk: Directory | None = None
 
 
 def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> ContainerOrders:

@@ -12,7 +12,7 @@ from ...errors import SHORTAGES
 from ...linux import pidfds
 from ...linux.cgroups.ceilings import Ceiling, ceilings
 from ...linux.cgroups.group import Cgroup, CgroupV1, CgroupV2
-from ...linux.meter import Meter
+from ...linux.meter import ON_DISK, Meter
 from ...linux.procfs import NAMESPACES, HostProcess
 from ...plan import Plan
 from ...shared import libc
@@ -42,7 +42,7 @@ def from_host(guest: Guest, plan: Plan, pid: int, cleanup: ExitStack) -> bool:
     asked = {name: value for name in ("memory", "cpus") if (value := getattr(limits, name))}
     found = ceilings(listing, asked, inherited=False)
     held = {name: _cgroup(found[name]) for name in found if spec.is_as_asked(found[name].value, asked[name])}
-    hold_limits(guest, limits, held, Meter(root, cleanup))
+    hold_limits(guest, limits, held, Meter(root, cleanup, storage=ON_DISK if plan.on_disk else None))
     claims = {name: asked[name] for name in held}
     guest.wall = attrs.evolve(guest.wall, pid=pid, namespaces=NAMESPACES, cgroup=claims, root="")
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import attrs
@@ -19,9 +19,10 @@ from ...policy.mount import StrPath
 from ...shared import plain
 from ..base import Backend, Checkpointing, Guest, HasStartTimeout, Stream
 from ..support import bundle
+from ..support.disk import place
 from ..support.launcher.compartment import explaining_failures
 from ..support.override import override
-from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec
+from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec, storage
 from .machine import KERNEL, Machine, Silence
 from .vmm import Parts, Vmm
 
@@ -66,6 +67,7 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
     """
 
     name = "firecracker"
+    keeps_files_on_disk = True
 
     kernel: str | None = attrs.field(default=None, converter=_path)
     modules: str | None = attrs.field(default=None, converter=_path)
@@ -92,7 +94,7 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
         program = programs.find(self.firecracker)
         programs.check_kvm()
         control.client_module()
-        plan = plan.unpacked(cleanup)
+        plan = place.checked(plan.unpacked(cleanup))
         linux = kernel.find(self.kernel, self.modules)
         programs.check_kernel(program, linux.path("image"))
         # With an image, the caller's Python is there only to run the agent.
@@ -108,6 +110,8 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
         with ExitStack() as until_launched:
             if room:
                 drives.append(mirror.make_disk(plan.id, room, until_launched))
+            if plan.on_disk:
+                drives.append(storage.make_drive(plan, until_launched))
             parts = Parts(
                 program=program,
                 jailer=self.jailer,
@@ -119,7 +123,7 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
             vmm = Vmm(plan, parts, [Bind(KERNEL, _real(linux, "image"), False)], until_launched, cleanup)
         orders = spec.orders(plan, {drive.path: initramfs.device(n) for n, drive in enumerate(drives)})
         first_steps = initramfs.build(
-            [linux.path("modules"), *([linux.path("ext4")] if room else [])],
+            [linux.path("modules"), *([linux.path("ext4")] if room or plan.on_disk else [])],
             len(layers),
             bundle.command(python, f"{_INIT}:main"),
             python_environment(),
@@ -127,7 +131,9 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
         )
         began = time.monotonic()
         speed = (vmm.share or size.cpus) / size.cpus
-        stream = self._boot(vmm.machine, size, first_steps, drives, [linux, *read_only.values()], speed)
+        limiters = {spec.STORAGE: storage.rate_limiter(limits)}
+        records = [linux, *read_only.values()]
+        stream = self._boot(vmm.machine, size, first_steps, drives, limiters, records, speed)
         # A machine that was slow to boot, as under emulation, is slow to answer too.
         return vmm.guest(stream, max(_LEAST_PATIENCE, 2 * speed * (time.monotonic() - began)))
 
@@ -137,14 +143,14 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
         size: spec.Size,
         first_steps: bytes,
         drives: Sequence[Bind],
+        limiters: Mapping[str, Mapping[str, object]],
         records: Sequence[cache.Record],
         speed: float,
     ) -> Stream:
         began, allowed, booted = time.monotonic(), self.boot_timeout / speed, False
         try:
-            machine.boot(
-                size, first_steps, [(drive.path, drive.writable) for drive in drives], began + allowed
-            )
+            files = [(drive.path, drive.writable) for drive in drives]
+            machine.boot(size, first_steps, files, began + allowed, limiters)
             machine.console.wait_for(initramfs.BOOTED, began + allowed)
             booted, allowed = True, max(2 * allowed, _REST_OF_START * (time.monotonic() - began))
             machine.console.wait_for(init.LISTENING, began + allowed)

@@ -40,6 +40,7 @@ MIRROR = "/.isolate/mirror"
 MIRROR_FD, OOM_COUNTER_FD = 100, 101
 
 IMAGE = "/.isolate/image"
+_DISK = "/.isolate/disk"
 _CGROUPS = "/.isolate/cgroups"
 _GROUP = f"{_CGROUPS}/sandbox"
 _HOST_CID = 2
@@ -113,6 +114,9 @@ def _become_agent(orders: VmOrders) -> int:
         _needing("ext4", lambda: libc.mount(mirror["device"], MIRROR, "ext4", 0, "noinit_itable"))
         storage.create(MIRROR, mirror["entries"], orders["owners"])
         _keep(mounts.clone_tree(MIRROR, writable=True), MIRROR_FD)
+    if drive := orders["storage_device"]:
+        _needing("ext4", lambda: libc.mount(drive, _DISK, "ext4", 0, "noinit_itable,nobarrier"))
+        orders["disk"] = {"kind": "host", "path": "/", "source": _DISK, "writable": True, "device": False}
     mounts.make_read_only("/")
     child.furnish(orders, child.open_sources(orders, []), owns_kernel=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
@@ -141,7 +145,7 @@ def _listen(port: int) -> socket.socket:
 
 
 def _make_mount_points(points: dict[str, bool]) -> None:
-    for path, is_directory in {**points, MIRROR: True, IMAGE: True, _CGROUPS: True}.items():
+    for path, is_directory in {**points, MIRROR: True, IMAGE: True, _DISK: True, _CGROUPS: True}.items():
         if not os.path.lexists(path):
             os.makedirs(path if is_directory else os.path.dirname(path), exist_ok=True)
             if not is_directory:

@@ -8,7 +8,7 @@ import select
 import socket
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -69,8 +69,18 @@ class Machine:
         self.console = console
         self._stream = cleanup.enter_context(ExitStack())
 
-    def boot(self, size: Size, initramfs: bytes, drives: Sequence[tuple[str, bool]], deadline: float) -> None:
-        """`drives` are files in the VM's directory, each with whether the guest may write to it."""
+    def boot(
+        self,
+        size: Size,
+        initramfs: bytes,
+        drives: Sequence[tuple[str, bool]],
+        deadline: float,
+        limiters: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        """`drives` are files in the VM's directory, each with whether the guest may write to it.
+
+        `limiters` has the rate limiters of some, by name.
+        """
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(_INITRAMFS, flags, dir_fd=self.jail.home), "wb") as file:
             os.fchmod(file.fileno(), 0o444)
@@ -83,11 +93,13 @@ class Machine:
                 boot_args=" ".join(KERNEL_ARGUMENTS),
             )
             for name, writable in drives:
+                limiter = (limiters or {}).get(name)
                 api.drive.put(
                     drive_id=name,
                     path_on_host=f"{HOME}/{name}",
                     is_root_device=False,
                     is_read_only=not writable,
+                    **({"rate_limiter": limiter} if limiter else {}),
                 )
             api.vsock.put(guest_cid=_GUEST_CID, uds_path=f"{HOME}/{_VSOCK}")
             api.actions.put(action_type="InstanceStart")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MIB = 1024 * 1024
 
 # The drives besides the layers of the root disk.
-IMAGE, MIRROR = "image", "mirror"
+IMAGE, MIRROR, STORAGE = "image", "mirror", "storage"
 
 KERNEL_ARGUMENTS = (
     *("console=ttyS0", "quiet", "reboot=k", "panic=-1", "pci=off", "swiotlb=noforce"),
@@ -71,6 +71,7 @@ def orders(plan: Plan, devices: Mapping[str, str]) -> VmOrders:
         "first_is_image": bool(image),
         "writable_root": plan.has_writable_root,
         "image_device": devices.get(IMAGE),
+        "storage_device": devices.get(STORAGE),
         "id": 0 if plan.policy.allow_root else SANDBOX_ID,
         "mount_points": _mount_points(plan.layout),
         "mirror": {"device": mirror_device, "entries": plan.mirror_entries()} if mirror_device else None,

@@ -18,11 +18,12 @@ from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher.compartment import explaining_failures
 from ..support.limits import hold_limits
 from ..support.override import override
-from . import control, jail, mirror, snapshot, spec
+from . import control, jail, mirror, snapshot, spec, storage
 from .machine import Console, Machine, Silence
 
 # Times the guest's reply timeout. Its memory is read in as it is touched, so a copy is slow at first.
 _RESTORE_ALLOWANCE = 6
+_COPY = {spec.MIRROR: mirror.copy_disk, spec.STORAGE: storage.copy_drive}
 
 
 @attrs.frozen(kw_only=True)
@@ -49,7 +50,8 @@ class Vmm:
         cleanup.callback(os.close, ours)
         until_launched.callback(os.close, theirs)
         files = [*files, *parts.drives, snapshot.outlet(plan.id, until_launched)]
-        largest = max(parts.size.memory_mib * spec.MIB, parts.room.size if parts.room else 0)
+        sizes = (os.path.getsize(drive.source) for drive in parts.drives if drive.writable)
+        largest = max([parts.size.memory_mib * spec.MIB, *sizes])
         self._cell = jail.start(
             plan.id, parts.program, parts.jailer, files, parts.size, self.share, largest, theirs, cleanup
         )
@@ -88,6 +90,7 @@ class Vmm:
         # Only a VMM that is held to a share is sure to have a /proc.
         meter = Meter(compartment.root, self._cleanup) if self.share else None
         hold_limits(guest, self._plan.policy.limits, compartment.cgroups, meter)
+        storage.hold(guest, self._plan.policy.limits, parts.drives)
         return guest
 
 
@@ -115,7 +118,7 @@ class Saved(Checkpoint):
         plan, files = plan.unpacked(cleanup), self.saved_files.binds()
         with ExitStack() as until_launched:
             drives = [
-                mirror.copy_disk(plan.id, files.pop(drive.path), until_launched)
+                _COPY[drive.path](plan.id, files.pop(drive.path), until_launched)
                 if drive.writable
                 else files.pop(drive.path, drive)
                 for drive in self.parts.drives

@@ -12,6 +12,7 @@ from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...plan import Plan
 from ...plan.layout import Bind
+from ...plan.storage import io_limits
 from ...shared import libc, processes
 from ..base import Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
 from ..support import bundle
@@ -20,7 +21,7 @@ from ..support.launcher import installation
 from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from ..support.limits import hold_limits
 from ..support.override import override
-from . import checkpoint, debugging, spec
+from . import checkpoint, debugging, disk, spec
 from .memory import GvisorMeter
 from .runsc import Runsc
 
@@ -42,6 +43,7 @@ class Gvisor(Backend, Checkpointing):
     """
 
     name = "gvisor"
+    keeps_files_on_disk = True
 
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
@@ -65,9 +67,12 @@ class Gvisor(Backend, Checkpointing):
         limits, runsc = plan.policy.limits, self._find_runsc()
         plan = plan.unpacked(cleanup)
         command = [spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform)]
-        launch_spec = self._blueprint(plan, runsc.path, command, saved)
-        # Pipes on stdio are what a restored checkpoint can be given again.
+        if plan.on_disk:
+            plan = disk.checked(plan, runsc)
         with ExitStack() as theirs:
+            image = disk.make_image(plan, theirs) if plan.on_disk else None
+            launch_spec = self._blueprint(plan, runsc.path, command, saved, image)
+            # Pipes on stdio are what a restored checkpoint can be given again.
             stdin, to_agent = _pipe(theirs, cleanup)
             from_agent, stdout = _pipe(cleanup, theirs)
             compartment = launch(launch_spec, stdin, stdout, cleanup)
@@ -99,17 +104,21 @@ class Gvisor(Backend, Checkpointing):
             reply_timeout=10.0,
         )
         hold_limits(guest, limits, compartment.cgroups, GvisorMeter(compartment.root, cleanup))
+        if image:
+            disk.hold(guest, plan, image, compartment.cgroup, cleanup)
         return guest
 
     def _blueprint(
-        self, plan: Plan, runsc: str, command: list[str], saved: CheckpointFiles | None
+        self, plan: Plan, runsc: str, command: list[str], saved: CheckpointFiles | None, image: str | None
     ) -> LaunchSpec:
         limits, files = plan.policy.limits, saved.binds().values() if saved else ()
         installation.check_runsc(runsc)
         verb = ["restore", f"--image-path={spec.CHECKPOINT}"] if saved else ["run"]
         return LaunchSpec(
             name=plan.id,
-            layout=spec.runtime_layout(plan, runsc, kvm=self.platform == "kvm", saved=files),
+            layout=spec.runtime_layout(
+                plan, runsc, kvm=self.platform == "kvm", saved=files, disk_image=image
+            ),
             kernel_mounts=[{"kind": "proc", "path": "/proc", "hidden": [], "read_only": []}],
             storage_size=64 * _MIB,
             ids=IdMap.choose(with_pool=plan.policy.allow_root),
@@ -118,6 +127,7 @@ class Gvisor(Backend, Checkpointing):
             image=Bind(spec.ROOTFS, plan.image_root, as_sandbox=True) if plan.image_root else None,
             argv=[*command, *verb, f"--bundle={spec.BUNDLE}", plan.id],
             is_runsc=True,
+            limits_io=bool(io_limits(limits)),
             memory=limits.memory and limits.memory + _HEADROOM,
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,
             cpus=limits.cpus,

@@ -24,6 +24,7 @@ from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
 from ...shared.constants import ROOT_CAPABILITIES
 from ...shared.messages import BackendSetup, Storage, StorageMount
 from ..support import bundle
+from . import disk
 
 BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
@@ -45,8 +46,10 @@ _SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
 
 def oci_spec(plan: Plan) -> dict[str, Any]:
     capabilities = [f"CAP_{name}" for name in _SETUP_CAPABILITIES]
-    storage = {"destination": _STORAGE, "type": "tmpfs", "source": "tmpfs"}
+    options = ["nosuid", "nodev", "mode=755", f"size={plan.storage_size}"]
+    kind, source = ("bind", disk.SOURCE) if plan.on_disk else ("tmpfs", "tmpfs")
     return {
+        **({"annotations": disk.mount_hint(options)} if plan.on_disk else {}),
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
         "root": {"path": ROOTFS, "readonly": True},
@@ -62,7 +65,7 @@ def oci_spec(plan: Plan) -> dict[str, Any]:
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
-            {**storage, "options": ["nosuid", "nodev", "mode=755", f"size={plan.storage_size}"]},
+            {"destination": _STORAGE, "type": kind, "source": source, "options": options},
             *(_bind(path, writable) for path, writable in _binds(plan).items()),
         ],
         "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "network", "ipc", "uts")]},
@@ -96,7 +99,9 @@ def _bind(path: str, writable: bool) -> dict[str, Any]:
     return {"destination": path, "type": "bind", "source": ROOTFS + path, "options": options}
 
 
-def runtime_layout(plan: Plan, runsc: str, *, kvm: bool, saved: Iterable[Bind] = ()) -> Layout:
+def runtime_layout(
+    plan: Plan, runsc: str, *, kvm: bool, saved: Iterable[Bind] = (), disk_image: str | None = None
+) -> Layout:
     """The root that `runsc` itself sees. `saved` are the files of a checkpoint to restore."""
     guest: list[Entry | AnyMount] = [*plan.layout.entries, Entry(_STORAGE), Entry("/sys")]
     guest += sizing_entries(plan.policy.limits, _SIZING)
@@ -115,6 +120,7 @@ def runtime_layout(plan: Plan, runsc: str, *, kvm: bool, saved: Iterable[Bind] =
         Entry(f"{BUNDLE}/config.json", "file", json.dumps(oci_spec(plan)), mode=0o644),
         Bind(RUNSC, runsc, is_directory=False),
         *(attrs.evolve(file, path=f"{CHECKPOINT}/{file.path}") for file in saved),
+        *(disk.runtime_parts(plan.id, disk_image) if disk_image else ()),
     ]
     # Current releases keep helper programs beside runsc, and look up the host's CPUs and huge pages.
     helpers = os.path.join(os.path.dirname(runsc), "gvisor-bin")

@@ -7,6 +7,7 @@ import functools
 import os
 import posixpath
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -15,10 +16,12 @@ from ...errors import BackendUnavailableError, PolicyError, SandboxError, shorta
 from ...host import leftovers, sockets
 from ...linux import procfs
 from ...linux.cgroups import Cgroup
+from ...linux.disk_usage import remove_tree
 from ...linux.idmap import IdMap, is_guest_id, is_privileged
 from ...linux.meter import TreeMeter
 from ...plan import Plan
 from ...plan.host import host_userland
+from ...plan.storage import io_limits
 from ...profiles.seccomp import compile_landlock_filter
 from ...shared import landlock, libc, processes
 from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
@@ -30,7 +33,6 @@ from ..support.limits import hold_limits
 from ..support.override import override
 from . import places
 from .differences import SCOPES_SIGNALS, SCOPES_SOCKETS, not_covered
-from .supervisor.quotas import remove_tree
 
 if TYPE_CHECKING:
     from ..support.messages import Supervising, SupervisorOrders
@@ -46,6 +48,7 @@ class Landlock(Backend, Adapting):
     """The wall for hosts that forbid user namespaces. It shares the host's kernel, and its paths."""
 
     name = "landlock"
+    keeps_files_on_disk = True
 
     @override
     def adapt(self, plan: Plan) -> Plan:
@@ -98,8 +101,13 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
         "processes": limits.processes and limits.processes + SPARE_PROCESSES,
         "cpus": limits.cpus,
     }
-    _sweep(posixpath.dirname(places.Places.of(plan).top))
-    cgroup = server.cgroups.create(plan.id, **ceilings) if server.cgroups else None
+    parent, with_io = posixpath.dirname(places.Places.of(plan).top), bool(io_limits(limits))
+    _sweep(parent)
+    if plan.on_disk:
+        from ..support.disk import place
+
+        place.check_room(plan, Path(parent), "Or set TMPDIR to a directory on another disk.")
+    cgroup = server.cgroups.create(plan.id, **ceilings, with_io=with_io) if server.cgroups else None
     if cgroup:
         cleanup.callback(cgroup.remove)
     held = {limit: ceilings[limit] for limit in (cgroup.holds if cgroup else ())}
@@ -128,6 +136,10 @@ def _launch(plan: Plan, cleanup: ExitStack) -> Guest:
     )
     meter = TreeMeter(supervisor.root, cleanup, agent=agent, ancestor=supervisor.pid)
     hold_limits(guest, limits, supervisor.cgroups, meter)
+    if with_io:
+        from ..support.disk import throttle
+
+        throttle.hold(guest, plan, cgroup, os.stat(parent).st_dev, cleanup)
     return guest
 
 

@@ -14,6 +14,7 @@ import attrs
 from ...errors import UnsupportedError
 from ...host import leftovers
 from ...linux.idmap import is_privileged
+from ...linux.mounts import is_in_memory
 from ...plan import Difference, Plan
 from ...plan.devices import HARMLESS
 from ...plan.etc import without_copy
@@ -76,7 +77,7 @@ def relocated(plan: Plan) -> Plan:
         raise _refusal("syscalls", DEBUGGERS)
     if policy.network.allow:
         raise _refusal("secrets and network" if policy.secrets else "network", LOOPBACK)
-    places = Places(f"{os.path.realpath(tempfile.gettempdir())}/isolate-{plan.id}")
+    places = Places(f"{_parent(plan)}/isolate-{plan.id}")
     workspace, home, tmp, packages = places.own
     grants = tuple(_relocate(grant, plan, places) for grant in plan.grants)
     mounts = [grant.mount for grant in grants]
@@ -108,6 +109,17 @@ def relocated(plan: Plan) -> Plan:
         package_directory=packages,
         differences=differences(is_root=is_privileged()),
     )
+
+
+def _parent(plan: Plan) -> str:
+    if plan.policy.storage == "memory":
+        raise UnsupportedError("storage: the landlock backend keeps files in TMPDIR. Leave the setting out.")
+    for directory in map(os.path.realpath, (tempfile.gettempdir(), "/var/tmp")):
+        if not plan.on_disk or (os.access(directory, os.W_OK) and not is_in_memory(directory)):
+            return directory
+    if plan.policy.storage is None:
+        return os.path.realpath(tempfile.gettempdir())  # where the whole of limits.disk holds all the same
+    raise UnsupportedError("storage: TMPDIR is in memory. Set it to a directory on a disk.")
 
 
 def _refusal(what: str, difference: Difference) -> UnsupportedError:

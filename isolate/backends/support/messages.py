@@ -128,6 +128,9 @@ MountStep = HostMount | OwnMount | LayeredMount | MaskMount | RepeatedMount | Pr
 
 
 class StorageOrders(TypedDict):
+    """With a `disk`, that takes the place of the tmpfs."""
+
+    disk: NotRequired[HostMount]
     hostname: str
     tmpfs_options: str
     entries: list[Entry]
@@ -209,6 +212,7 @@ class VmOrders(RootOrders):
 
     id: int
     image_device: str | None
+    storage_device: str | None
     mount_points: dict[str, bool]
     mirror: MirrorDisk | None
     cgroup: dict[str, str]
@@ -249,6 +253,30 @@ class Supervising(TypedDict):
     agent: int
 
 
+# The keepers of directories on disk.
+
+
+class Keep(TypedDict):
+    """It comes with its line, the directory's lock, and the sandbox's pidfd, /proc and user namespace.
+
+    `free` is the room that the host's disk had while the directory was empty.
+    """
+
+    op: Literal["keep"]
+    path: str
+    limit: int
+    leeway: int
+    free: int
+    is_privileged: bool
+
+
+class Remove(TypedDict):
+    """It comes with the keeper's line."""
+
+    op: Literal["remove"]
+    path: str
+
+
 # All that travels through `launcher.records`.
 Record = (
     Nothing
@@ -262,6 +290,8 @@ Record = (
     | ChildOrders
     | SupervisorOrders
     | Supervising
+    | Keep
+    | Remove
 )
 
 

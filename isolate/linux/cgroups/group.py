@@ -65,6 +65,9 @@ class Cgroup(ABC):
             raise
         self.holds = frozenset(holds)
 
+    def directory_of(self, controller: str) -> str | None:
+        return self._directories.get(controller)
+
     def open_entrances(self) -> list[int]:
         """Open the files to which a single-threaded process writes b"0" to join. The caller closes them."""
         fds: list[int] = []

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from ...errors import BackendUnavailableError
-from . import delegation, systemd
+from . import delegation, files, io, systemd
 from .group import Cgroup, CgroupV1, CgroupV2
 from .hierarchies import UNIFIED, CgroupMount, directory_of, membership, visible_mounts
 
@@ -52,20 +52,27 @@ class CgroupParent:
         return parent
 
     def create(
-        self, name: str, *, memory: int | None, processes: int | None, cpus: float | None
+        self,
+        name: str,
+        *,
+        memory: int | None,
+        processes: int | None,
+        cpus: float | None,
+        with_io: bool = False,
     ) -> Cgroup | None:
         """Make a group with these limits, or return None if it would hold none of them."""
         if not re.fullmatch(r"[\w.-]+", name):
             raise ValueError(f"A cgroup's name takes letters, digits, '_', '.' and '-', not {name!r}.")
-        limits = {"memory": memory, "pids": processes, "cpu": cpus}
-        if all(limits[controller] is None for controller in self._directories):
+        limits = {"memory": memory, "pids": processes, "cpu": cpus, io.V1: with_io or None}
+        if not with_io and all(limits[controller] is None for controller in self._directories):
             return None
+        directories = {**self._directories, **(self._enable_io() if with_io else {})}
         group = self._kind(
             {
                 controller: f"{directory}/{self.prefix}{name}"
-                for controller, directory in self._directories.items()
+                for controller, directory in directories.items()
                 # Memory is counted even when it is not limited.
-                if controller == "memory" or limits[controller] is not None
+                if controller in ("memory", io.V2) or limits[controller] is not None
             }
         )
         try:
@@ -76,14 +83,23 @@ class CgroupParent:
                 f"Check that {', '.join(self.paths)} can take new groups from this user, "
                 f"or name a delegated cgroup v2 directory in {delegation.VARIABLE}.",
             ) from error
-        if not group.holds:
+        if not (group.holds or with_io):
             group.remove()
             return None
         return group
 
+    def _enable_io(self) -> dict[str, str]:
+        """v2 can tell whose pages it writes back only if it also counts their memory."""
+        if self._kind is CgroupV2 and (directory := self._directories.get("memory")):
+            with suppress(OSError):
+                files.write(directory, "cgroup.subtree_control", f"+{io.V2}")
+                return {io.V2: directory}
+        return {}
+
 
 def _writable_v1(mounts: Sequence[CgroupMount], own: Mapping[str, PurePosixPath]) -> dict[str, str]:
-    found = {name: directory_of(mounts, name, own[name]) for name in delegation.CONTROLLERS if name in own}
+    names = (*delegation.CONTROLLERS, io.V1)
+    found = {name: directory_of(mounts, name, own[name]) for name in names if name in own}
     return {
         name: directory
         for name, directory in found.items()

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
+from ...backends.base import WATCHDOG
 from ...plan import Plan
 from ...plan.grants import Grant
 from ...plan.layout import Bind, Scratch, is_within
@@ -170,6 +171,10 @@ def no_room(scene: Scene, complaint: Complaint) -> Op[str]:
         return ""
     if live and plan.tmp not in (yield from scene.ask("nearly_full", plan.tmp)):
         return ""
+    if plan.on_disk and scene.running.guest.mechanisms["disk"] == WATCHDOG:
+        return "The host's disk is full. Free some space there."
+    if plan.on_disk:
+        return f"Files may take {size(plan.storage_size)}: limits.disk."
     return f"Files may take {size(plan.storage_size)}: limits.disk, or 3/4 of limits.memory if that is less."
 
 

@@ -13,7 +13,7 @@ import sys
 import time
 
 from ....guest import agent, confine, storage, workload
-from ....linux import mounts
+from ....linux import disk_usage, mounts
 from ....linux.process_tree import ProcessTree
 from ....shared import landlock, libc
 from ....shared.c_modules import signal, socket
@@ -52,7 +52,7 @@ def main(setup_fd: int) -> int:
             try:
                 _keep(orders, fds, setup, etc)
             finally:
-                quotas.remove_tree(orders["top"])
+                disk_usage.remove_tree(orders["top"])
     except OSError as error:
         if setup.fileno() < 0:
             raise
@@ -76,7 +76,7 @@ def _stand_by(supervisor: int, top: str) -> None:
     if os.waitpid(supervisor, 0)[1]:
         _end_all(_own_family())
         if os.path.isdir(top):
-            quotas.remove_tree(top)
+            disk_usage.remove_tree(top)
 
 
 def _own_family() -> ProcessTree:

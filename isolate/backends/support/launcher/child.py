@@ -22,6 +22,8 @@ _STORAGE = "/tmp"
 _STAGE = f"{_STORAGE}/root"
 _BARE_STAGE = f"{_STORAGE}/bare"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
+# Among the sources, the index of the disk.
+_DISK = -1
 
 
 def _agent_or_runtime(orders: ChildOrders) -> Callable[[], int]:
@@ -97,11 +99,15 @@ def furnish(
         namespaces.bring_up_loopback()
 
 
+def sources(orders: RootOrders) -> dict[int, HostMount]:
+    found = {index: step for index, step in enumerate(orders["mounts"]) if step["kind"] == "host"}
+    return {**found, _DISK: orders["disk"]} if "disk" in orders else found
+
+
 def open_sources(orders: RootOrders, fds: list[int]) -> dict[int, int]:
     return {
         index: fds[step["fd"]] if "fd" in step else _open_source(step)
-        for index, step in enumerate(orders["mounts"])
-        if step["kind"] == "host"
+        for index, step in sources(orders).items()
     }
 
 
@@ -121,7 +127,11 @@ def _take_id(id: int, may_set_groups: bool) -> None:
 
 
 def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_kernel: bool) -> None:
-    libc.mount("tmpfs", _STORAGE, "tmpfs", mounts.MS_NOSUID if devices else _SAFE, orders["tmpfs_options"])
+    if "disk" in orders:
+        mounts.attach(trees[_DISK], os.path.realpath(_STORAGE))
+    else:
+        flags = mounts.MS_NOSUID if devices else _SAFE
+        libc.mount("tmpfs", _STORAGE, "tmpfs", flags, orders["tmpfs_options"])
     os.mkdir(_STAGE)
     os.chmod(_STAGE, 0o755)
     storage.create(_STAGE, orders["entries"], orders["owners"])

@@ -31,6 +31,7 @@ MODULES = (
     "linux.namespaces",
     *(f"backends.support.launcher.{name}" for name in ("records", "child", "priming", "server")),
     "linux.process_tree",
+    "linux.disk_usage",
     *(
         f"backends.landlock.supervisor.{name}"
         for name in (

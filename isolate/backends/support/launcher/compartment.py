@@ -27,7 +27,7 @@ from ....shared import libc
 from ...base import Wall
 from . import installation, records
 from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
-from .orders import mount_step, root_orders, unreachable_mount
+from .orders import disk_step, mount_step, root_orders, unreachable_mount
 
 if TYPE_CHECKING:
     from ..messages import ChildOrders, DevptsMount, ProcMount
@@ -47,6 +47,8 @@ class LaunchSpec:
         owners: The ids for the layout's entries, if they differ.
         image: A host tree to lay beneath the layout's entries at its path. If it is writable, so is the root.
         preload: Modules that the process is to start with, imported once in a fork server of their own.
+        disk: In place of the tmpfs, a host directory, or the descriptor of a detached mount.
+        limits_io: Whether its cgroup has to be able to limit I/O.
         argv: A runtime to execute. Without one, the process becomes the agent.
         keeps_root: Whether `argv` starts as the host's root: a jailer does, and gives that up itself.
         environment: The variables for `argv`.
@@ -63,6 +65,8 @@ class LaunchSpec:
     owners: Mapping[str, int] | None = None
     image: Bind | None = None
     preload: tuple[str, ...] = ()
+    disk: str | int | None = None
+    limits_io: bool = False
     argv: Sequence[str] = ()
     keeps_root: bool = False
     environment: Mapping[str, str] = attrs.field(factory=dict)
@@ -145,6 +149,7 @@ def _launch(
             memory=launch_spec.memory,
             processes=launch_spec.processes,
             cpus=launch_spec.cpus,
+            with_io=launch_spec.limits_io,
         )
     if cgroup:
         cleanup.callback(cgroup.remove)
@@ -173,6 +178,12 @@ def _launch(
         "is_runsc": launch_spec.is_runsc,
         "parent_uid": launch_spec.ids.users.own + 1 if launch_spec.keeps_root else None,
     }
+    if (disk := launch_spec.disk) is not None:
+        orders["disk"] = disk_step(str(disk))
+        if isinstance(disk, int):
+            orders["disk"]["fd"] = hand_over(os.dup(disk))
+        elif is_privileged:
+            orders["disk"]["fd"] = hand_over(mounts.clone_tree(disk, writable=True))
     if launch_spec.keeps_root:
         child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
     else:

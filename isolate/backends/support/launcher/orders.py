@@ -10,7 +10,7 @@ from ....plan.layout import AnyMount, Bind, Layout, Mask, Scratch
 from ....plan.skeleton import HOSTNAME
 
 if TYPE_CHECKING:
-    from ..messages import DevptsMount, MountStep, ProcMount, StorageOrders
+    from ..messages import DevptsMount, HostMount, MountStep, ProcMount, StorageOrders
 
 PROC: ProcMount = {
     "kind": "proc",
@@ -56,6 +56,10 @@ def mount_step(mount: AnyMount) -> MountStep:
     if isinstance(mount, Scratch) and mount.layered:
         return {"kind": "layered", "path": mount.path}
     return {"kind": "own", "path": mount.path, "writable": isinstance(mount, Scratch)}
+
+
+def disk_step(source: str) -> HostMount:
+    return {"kind": "host", "path": "/", "source": source, "writable": True, "device": False}
 
 
 def unreachable_mount(cause: str) -> PolicyError:

@@ -1,0 +1,88 @@
+"""The caller's handle on its keepers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from ....errors import SandboxError, UnsupportedError, printable
+from ....host import lifeline, sockets
+from ....linux import idmap
+from ....plan.host import python_environment
+from .. import bundle
+from ..launcher import records
+from ..launcher.client import SECONDS_TO_ANSWER
+
+if TYPE_CHECKING:
+    from ..messages import Keep, Remove
+
+_KEEPER = "backends.support.disk.keeper"
+_MODULES = ("linux.disk_usage", "backends.support.launcher.records", _KEEPER)
+# A tree of millions of files is slow to remove.
+_SECONDS_TO_REMOVE = 600
+
+
+class Keepers(lifeline.Helper):
+    """Making one does not wait for it, so that it starts while a backend does."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._control, theirs = sockets.pair()
+        with ExitStack() as on_failure, theirs, bundle.as_file(*_MODULES) as code:
+            on_failure.callback(self._control.close)
+            self._control.settimeout(SECONDS_TO_ANSWER)
+            super().__init__(
+                bundle.command([sys.executable, "-I", "-S"], f"{_KEEPER}:main"),
+                stdin=code,
+                stdout=theirs.fileno(),
+                env=python_environment(),
+                control=self._control,
+            )
+            on_failure.pop_all()
+
+    def start(self, orders: Keep | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
+        """Return the line to a new keeper, which closes when that has ended."""
+        line, theirs = sockets.pair()
+        cleanup.enter_context(line)
+        with theirs, self._lock:
+            records.send(self._control, orders, [theirs.fileno(), *fds])
+        return line
+
+
+_keepers = lifeline.Helpers[Keepers]()
+
+
+def keepers() -> Keepers:
+    return _keepers.get(Keepers)
+
+
+def wait_for(line: socket.socket) -> None:
+    line.settimeout(_SECONDS_TO_REMOVE)
+    with contextlib.suppress(ConnectionError, TimeoutError):
+        while line.recv(4096):
+            pass
+
+
+def remove_with_subordinate_ids(path: str) -> None:
+    cause = ""
+    try:
+        with ExitStack() as cleanup:
+            line = keepers().start({"op": "remove", "path": path}, (), cleanup)
+            line.settimeout(SECONDS_TO_ANSWER)
+            if pid := line.recv(32):
+                idmap.map_every_id(int(pid))
+                line.send(b".")
+                wait_for(line)
+    except (OSError, UnsupportedError) as error:
+        cause = f" ({error})"
+    if os.path.lexists(path):
+        raise SandboxError(
+            f"Cannot remove {printable(path)}, which holds files of your subordinate ids{cause}.\n"
+            "Remedy: check your entries in /etc/subuid and /etc/subgid, or have root remove it."
+        )
