@@ -1,4 +1,4 @@
-"""Pieces of seccomp programs, for the few rules that depend on what only the agent knows."""
+"""Pieces of seccomp programs, for a rule that has to see all 64 bits of an argument."""
 
 from __future__ import annotations
 
@@ -22,10 +22,6 @@ def load_argument(index: int, *, high: bool = False) -> bytes:
 
 def only_if(value: int, steps: bytes) -> bytes:
     return _step(_JUMP_IF_EQUAL, 0, len(steps) // _STEP_SIZE, value) + steps
-
-
-def unless(value: int, steps: bytes) -> bytes:
-    return _step(_JUMP_IF_EQUAL, len(steps) // _STEP_SIZE, 0, value) + steps
 
 
 def skip(steps: bytes) -> bytes:

@@ -72,6 +72,7 @@ def test_every_abi_starts_and_says_what_it_leaves_open(make, abi, public, ordina
         (lambda top: {"mounts": [Mount(top.parent)]}, "mounts: .* private directories"),
         (lambda top: {"workdir": "/srv"}, "workdir: /srv is not in a mount"),
         (lambda top: {"allow_root": True}, "allow_root: "),
+        (lambda top: {"syscalls": "debug"}, "syscalls: "),
         (lambda top: {"devices": ["/dev/null"]}, "devices: "),
         (lambda top: {"network": Network(["api.test"])}, "network: "),
         (lambda top: {"image": top}, "image: "),
