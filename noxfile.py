@@ -226,10 +226,10 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def compat(session: nox.Session) -> None:
-    """Run ordinary software inside. An argument picks one part: software, programs, pythons or cpython."""
+    """Run ordinary software inside. An argument picks software, programs, clients, pythons or cpython."""
     part, *options = session.posargs or [None]
-    if part not in (None, "software", "programs", "pythons", "cpython"):
-        session.error("Name one of software, programs, pythons and cpython, or nothing for all.")
+    if part not in (None, "software", "programs", "clients", "pythons", "cpython"):
+        session.error("Name one of software, programs, clients, pythons and cpython, or nothing for all.")
     env = pytest_env()
     if part in (None, "software"):
         checks = ["tools/compat/check_software.py", "tools/compat/check_debuggers.py"]
@@ -237,6 +237,11 @@ def compat(session: nox.Session) -> None:
     if part in (None, "programs"):
         session.run("python", "-m", "tools.compat.programs")
         as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_programs.py", *options], env)
+    if part in (None, "clients"):
+        session.run("python", "-m", "tools.compat.programs")
+        install(session, "-e", ".", *group("compat"))
+        session.run("python", "-m", "tools.compat.check_clients")
+        as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_clients.py", *options], env)
     if part in (None, "pythons"):  # as whoever has pyenv
         install(session, "-e", ".", *group("compat"))
         session.run("python", *PYTEST, "tools/compat/check_pythons.py", *options, env=env)

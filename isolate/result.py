@@ -66,6 +66,7 @@ class Denial:
 
     Attributes:
         host: Empty, with port 0, if the request was too malformed to name one.
+        port: 0 if the name was only looked up.
         reason: "not-allowed", "private-address", "restricted", "mismatch", "certificate" or "malformed".
             More may come.
         address: For "private-address", what the name resolved to, if it was looked up here.
@@ -78,9 +79,14 @@ class Denial:
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        entry = host if self.port in (80, 443) else f"{host}:{self.port}"
+        entry = host if self.port in (0, 80, 443) else f"{host}:{self.port}"
         address = repr(self.address) if self.address else "ADDRESS"
         explanation = _DENIALS.get(self.reason, self.reason).format(entry=entry, host=host, address=address)
+        if host and not self.port:
+            ports = f" For a port other than 80 and 443, write '{host}:PORT'." * (
+                self.reason == "not-allowed"
+            )
+            return f"Network access to {host} was denied: {explanation}{ports}"
         return f"Network access {f'to {host}:{self.port} ' if host else ''}was denied: {explanation}"
 
 

@@ -60,7 +60,7 @@ class Process(Backend):
             plan=plan,
             preamble=bundle.pack() if launch_spec.argv else b"",
             preloaded=bool(launch_spec.preload),
-            setup=plan.landlock_setup(abi),
+            setup=plan.landlock_setup(abi) | {"netfilter": "nftables"},
             wall=compartment.wall(launch_spec, root=""),
             mechanisms={"processes": compartment.mechanism_for_processes("rlimit"), "disk": "tmpfs"},
             last_words=compartment.last_words,

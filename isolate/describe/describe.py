@@ -127,7 +127,7 @@ def _mount(start_check: StartCheck, mount: AnyMount, seen: procfs.MountTable) ->
 
 
 def _network(start_check: StartCheck, rules: Rules) -> dict[str, Any]:
-    interfaces = None
+    interfaces, lack = None, start_check.lack_of_plain_tcp()
     if start_check.process and "net" in start_check.namespaces:
         lines = start_check.process.read("net/dev").decode(errors="replace").splitlines()[2:]
         interfaces = [line.partition(":")[0].strip() for line in lines]
@@ -136,4 +136,6 @@ def _network(start_check: StartCheck, rules: Rules) -> dict[str, Any]:
         "hosts": dict(start_check.plan.policy.network.hosts),
         "secrets": {secret.name: list(secret.hosts) for secret in start_check.plan.policy.secrets},
         "interfaces": interfaces,
+        "plain_tcp": bool(start_check.plan.policy.network.allow) and not lack,
+        "plain_tcp_lack": lack or None,
     }

@@ -122,6 +122,10 @@ def _network(network: dict[str, Any]) -> str:
     lines = [f"allowed: {' '.join(network['allow']) or 'nothing'}"]
     lines += (f"{name} is pinned to {address}" for name, address in network["hosts"].items())
     lines += (f"secret {name} goes to {' '.join(hosts)}" for name, hosts in network["secrets"].items())
+    if network["plain_tcp"]:
+        lines.append("names resolve, and plain TCP goes through the proxy")
+    elif network["plain_tcp_lack"]:
+        lines.append(f"no names or plain TCP, only the proxy: {network['plain_tcp_lack']}")
     if network["interfaces"] is not None:
         lines.append(f"interfaces: {' '.join(network['interfaces'])}")
     return "\n".join(lines)

@@ -6,6 +6,7 @@ agent, which no code has had a chance to subvert at that point.
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -139,6 +140,19 @@ class StartCheck:
             case "own_kernel":
                 return self.wall.kernel != "shared"
         return layer == "vm" and self.wall.kernel == "dedicated"
+
+    def lack_of_plain_tcp(self) -> str:
+        """Why the proxy's variables are the only way to a network that is allowed, if they are."""
+        refusal = self.report.get("redirect_refusal")
+        if not self.plan.policy.network.allow or refusal == 0:
+            return ""
+        if refusal is None:
+            return f"the {self.backend} backend does not set it up"
+        cause = errno.errorcode.get(refusal, "an unknown error")
+        if refusal in (errno.EPERM, errno.EACCES):
+            return f"the sandbox may not set up its own network ({cause}), as under AppArmor"
+        remedy = ". Run `isolate setup` for this backend" * (self.wall.kernel == "dedicated")
+        return f"the kernel refused the redirect ({cause}). Linux needs nft_chain_nat and nft_redir{remedy}"
 
     def status(self) -> Status | None:
         return self.process.status() if self.process else None

@@ -12,9 +12,11 @@ from ..shared.multiplexer import Channel, Multiplexer
 from . import confine, debugging, evaluate, preload, workload
 from .cells import Cells
 from .commands import Command, MirrorWorker, Worker
+from .egress import ProxyListener
 from .job import Context
 from .loop import READ, WRITE, Loop
-from .relay import ForwardedConnection, ProxyListener
+from .redirect import Redirect
+from .relay import forward
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Agent:
         self._unsent = memoryview(b"")
         self._host_is_there = True
         self._newest = 0
+        self._redirect: Redirect | None = None
         self._operations: dict[str, Callable[[Channel], object]] = {"start": self._start}
 
     def serve(self) -> int:
@@ -102,6 +105,8 @@ class Agent:
     def _start(self, channel: Channel) -> None:
         setup: StartRequest = channel.request
         os.umask(0o022)
+        if "redirect" in setup:
+            self._redirect = Redirect(setup["redirect"], user_space=setup["netfilter"] == "iptables")
         confine.apply(setup)
         libc.prctl(libc.PR_SET_NAME, b"isolate-agent")
         if setup["processes"] is not None:
@@ -109,7 +114,7 @@ class Agent:
         context = self._context = Context(self._loop, setup)
         self._watch_children()
         if "proxy" in setup:
-            ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
+            ProxyListener(self._loop, self._multiplexer, setup["proxy"], self._redirect)
         cells = Cells(context)
         self._operations = {
             "cell": cells.add,
@@ -118,12 +123,18 @@ class Agent:
             "script": lambda channel: Command(context, channel),
             "file": lambda channel: Worker(context, channel),
             "preload": self._preload,
-            "dial": lambda channel: ForwardedConnection(self._loop, channel),
+            "dial": lambda channel: forward(self._loop, channel, self._redirect),
             "mirror": lambda channel: MirrorWorker(context, channel),
             "shed": self._shed_memory,
             "renew": self._renew,
         }
-        channel.send(confine.report(setup))
+        self._report(channel)
+
+    def _report(self, channel: Channel) -> None:
+        report = confine.report(self._context.setup)
+        if self._redirect:
+            report["redirect_refusal"] = self._redirect.refusal
+        channel.send(report)
         channel.close()
 
     def _abandon(self, channels: list[Channel]) -> None:
@@ -140,11 +151,12 @@ class Agent:
         request: RenewRequest = channel.request
         setup = self._context.setup
         setup["env"] = request["env"]
+        if self._redirect:
+            self._redirect.renew()
         if "proxy" in request and "proxy" not in setup:
             setup["proxy"] = request["proxy"]
-            ProxyListener(self._loop, self._multiplexer, **setup["proxy"])
-        channel.send(confine.report(setup))
-        channel.close()
+            ProxyListener(self._loop, self._multiplexer, setup["proxy"], self._redirect)
+        self._report(channel)
 
     def _preload(self, channel: Channel) -> None:
         """Import here, so that every interpreter and script is born with the modules. No code has run yet."""

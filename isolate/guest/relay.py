@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import errno
 import struct
 
 from ..shared import frames
 from ..shared.c_modules import socket
-from ..shared.constants import MOST_CONNECTIONS
-from ..shared.multiplexer import STDIN, STDOUT, WINDOW, Channel, Multiplexer
+from ..shared.multiplexer import STDIN, STDOUT, WINDOW, Channel
 from .loop import READ, WRITE, Loop
+from .loopback import Dial
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..shared.messages import DialRequest
+    from .redirect import Redirect
 
-_BACKLOG = 1024
 # To close on a client that is still sending would reset it, before it has read why it was refused.
 _LINGER = 2.0
-_PAUSE_AFTER_FAILURE = 0.1
 
 _heap_is_kept = False
 
@@ -138,70 +136,14 @@ class Relay:
         self._reading = self._writing = False
 
 
-class ProxyListener:
-    """The proxy's port. Each connection to it becomes a channel to the host."""
-
-    def __init__(self, loop: Loop, multiplexer: Multiplexer, port: int, files: dict[str, str]) -> None:
-        for path, text in files.items():
-            with open(path, "x") as file:
-                file.write(text)
-        self._loop = loop
-        self._multiplexer = multiplexer
-        self._open = 0
-        self._socket = socket.socket()
-        self._socket.bind(("127.0.0.1", port))
-        self._socket.listen(_BACKLOG)
-        self._socket.setblocking(False)
-        self._watch()
-
-    def _watch(self) -> None:
-        if self._open < MOST_CONNECTIONS:
-            self._loop.watch(self._socket.fileno(), READ, self._accept)
-
-    def _accept(self) -> None:
-        self._loop.unwatch(self._socket.fileno(), READ)
-        try:
-            client = socket.socket(fileno=self._socket._accept()[0])  # type: ignore[attr-defined]
-        except OSError:  # out of descriptors, most likely
-            self._loop.call_later(_PAUSE_AFTER_FAILURE, self._watch)
-            return
-        self._open += 1
-        Relay(self._loop, client, self._multiplexer.open({"op": "connect"}), self._on_done)
-        self._watch()
-
-    def _on_done(self) -> None:
-        self._open -= 1
-        self._watch()
-
-
-class ForwardedConnection:
+def forward(loop: Loop, channel: Channel, redirect: Redirect | None) -> None:
     """A connection through a forward. A server on `localhost` may be listening at either address."""
-
-    def __init__(self, loop: Loop, channel: Channel) -> None:
-        self._loop = loop
-        self._channel = channel
-        self._request: DialRequest = channel.request
-        self._untried = [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
-        self._try_next()
-
-    def _try_next(self) -> None:
-        while self._untried:
-            family, address = self._untried.pop(0)
-            try:
-                self._socket = socket.socket(family)
-            except OSError:
-                continue
-            self._socket.setblocking(False)
-            if self._socket.connect_ex((address, self._request["port"])) in (0, errno.EINPROGRESS):
-                self._loop.watch(self._socket.fileno(), WRITE, self._on_answer)
-                return
-            self._socket.close()
-        self._channel.close()
-
-    def _on_answer(self) -> None:
-        self._loop.unwatch(self._socket.fileno(), WRITE)
-        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            self._socket.close()
-            self._try_next()
-        else:
-            Relay(self._loop, self._socket, self._channel)
+    request: DialRequest = channel.request
+    port = request["port"]
+    Dial(
+        loop,
+        ["127.0.0.1", "::1"],
+        port,
+        lambda server: Relay(loop, server, channel) if server else channel.close(),
+        unredirected=bool(redirect and redirect.diverts(port)),
+    )

@@ -1,4 +1,4 @@
-"""One connection from the guest to the proxy: HTTP requests, or a tunnel by CONNECT or SOCKS5."""
+"""One connection from the guest to the proxy: HTTP requests, or a tunnel by CONNECT, SOCKS5 or plain TCP."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 
 import h11
 
-from ..policy.addresses import Target, parse_host, parse_target
+from ..policy.addresses import LOCALHOST, Host, Target, parse_host, parse_port, parse_target
 from ..policy.rules import WEB_PORTS
 from . import hello, socks
 from .dial import Dialer, Route, Unreachable, Upstream, describe
@@ -35,15 +35,21 @@ class ClientConnection:
         self._gate = gate
         self._dialer = dialer
         self._impostor = impostor
+        self._aliases: tuple[Host, ...] = ()
         self._upstream: Upstream | None = None
         self._server: tuple[Origin, Peer] | None = None
 
-    async def serve(self, stream: ByteStream) -> None:
-        """Return after an orderly end, a refusal included. After an exception, the stream is to be reset."""
+    async def serve(self, stream: ByteStream, dialled: tuple[str, int] | None = None) -> None:
+        """Return after an orderly end, a refusal included. After an exception, the stream is to be reset.
+
+        A plain connection comes with the host and port that the guest says were `dialled`.
+        """
         guest = Rewound(stream)
         try:
             with contextlib.suppress(EOFError, Refused):
-                if (await guest.peek(1)).startswith(socks.VERSION):
+                if dialled:
+                    await self._serve_plain(guest, *dialled)
+                elif (await guest.peek(1)).startswith(socks.VERSION):
                     await self._serve_socks(guest)
                 else:
                     await self._serve_http(guest, None)
@@ -80,6 +86,17 @@ class ClientConnection:
             raise
         return self._upstream
 
+    async def _serve_plain(self, guest: Rewound, host: str, port: int) -> None:
+        """The protocol is unknown, so a reset is the only way to say no."""
+        try:
+            async with self._parsing(None):
+                target = self._gate.named(Target(parse_host(host), parse_port(str(port))))
+            upstream = await self._dial(target)
+        except (Refused, Unreachable):
+            raise ConnectionResetError from None
+        self._aliases = LOCALHOST if target.host in LOCALHOST else ()
+        await self._serve_tunnel(guest, upstream, target)
+
     async def _serve_socks(self, guest: Rewound) -> None:
         async with self._parsing(None):
             target = await socks.read_request(guest)
@@ -114,7 +131,7 @@ class ClientConnection:
             name = await hello.server_name(guest)
             if name is None and isinstance(target.host, str) and target.port in WEB_PORTS:
                 raise ValueError("the TLS hello names no server")
-            if name is not None and parse_host(name) != target.host:
+            if name is not None and parse_host(name) not in (target.host, *self._aliases):
                 raise Mismatch(Target(parse_host(name), target.port))
             opened = self._impostor if self._gate.secrets_for(target) else None
             inner = opened and await TlsStream(guest, opened).shake_hands()
@@ -152,7 +169,7 @@ class ClientConnection:
                 if not isinstance(await guest.receive(), h11.EndOfMessage):
                     raise ValueError("CONNECT cannot have a body")
             else:
-                origin, path = locate(request, tunnel)
+                origin, path = locate(request, tunnel, self._aliases)
         if wants_tunnel:
             upstream = await self._dial(target)
             await guest.send(h11.Response(status_code=200, reason="Connection established", headers=[]))

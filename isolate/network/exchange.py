@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 import h11
 
-from ..policy.addresses import Target, parse_target, spell
+from ..policy.addresses import Host, Target, parse_target, spell
 from .dial import HostProxy, Unreachable, describe
 from .messages import Peer
 from .secrets import Substitution
@@ -40,8 +41,13 @@ class Mismatch(Exception):
         self.named = named
 
 
-def locate(request: h11.Request, tunnel: Origin | None) -> tuple[Origin, bytes]:
-    """Where a request is for, and its path there. Raise `ValueError` if it is malformed."""
+def locate(
+    request: h11.Request, tunnel: Origin | None, aliases: Container[Host] = ()
+) -> tuple[Origin, bytes]:
+    """Where a request is for, and its path there. Raise `ValueError` if it is malformed.
+
+    Its `Host` header may have one of the `aliases` in place of the tunnel's host.
+    """
     headers = dict(request.headers)
     if all(name in headers for name in _FRAMING):
         raise ValueError("it has both a length and a transfer encoding")
@@ -57,7 +63,7 @@ def locate(request: h11.Request, tunnel: Origin | None) -> tuple[Origin, bytes]:
         raise Mismatch(origin.target)
     if b"host" in headers:
         named = parse_target(headers[b"host"].decode("latin-1"), origin.target.port)
-        if named != origin.target:
+        if named != origin.target and not (named.host in aliases and named.port == origin.target.port):
             raise Mismatch(named)
     return origin, path
 

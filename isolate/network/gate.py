@@ -10,7 +10,7 @@ from typing import NoReturn
 import attrs
 
 from ..policy import Policy, Secret
-from ..policy.addresses import Target
+from ..policy.addresses import LOCALHOST, NO_PORT, Target, parse_host
 from ..policy.network import rules_of
 from ..policy.rules import Rule
 from ..result import Denial
@@ -70,6 +70,31 @@ class Gate:
             self.refuse(target, "private-address")
         return route
 
+    async def knows(self, text: str) -> bool:
+        """Whether a name is to resolve inside. It is looked up only if it is allowed on some port."""
+        try:
+            name = parse_host(text)
+        except ValueError as error:
+            self.record(None, "malformed", str(error))
+            return False
+        if not isinstance(name, str):
+            return False
+        target = Target(name, NO_PORT)
+        for rules, reason in ((self._first_rules, "not-allowed"), (self.rules, "restricted")):
+            if not rules.allows_name(name):
+                self.record(target, reason, "a look-up")
+                return False
+        self.log("allowed", target, "a look-up")
+        if name in self.rules.pins or self._dialer.proxy_for(Route(target), plain=False):
+            return True  # behind a proxy, the host may have no resolver of its own
+        return bool(await self._dialer.resolve(name))
+
+    def named(self, target: Target) -> Target:
+        """A program looks `localhost` up in its own files, so its connection comes with the address."""
+        by_name = Target("localhost", target.port)
+        is_listed = any(rule.pattern == "localhost" and rule.matches(by_name) for rule in self.rules.allowed)
+        return by_name if is_listed and target.host in LOCALHOST else target
+
     def _may_be_local(self, target: Target) -> bool:
         """For a name that only the host's own proxy can look up, and that nothing but "*" allows."""
         name = str(target.host)
@@ -112,5 +137,7 @@ class Gate:
         if logger.isEnabledFor(level):
             host, port = (str(target.host), target.port) if target else ("", 0)
             facts = {"sandbox": self._id, "decision": decision, "host": host, "port": port}
-            words = f"{decision} {target or 'a request'}" + (f" ({detail})" if detail else "")
+            words = f"{decision} {target if port else host or 'a request'}" + (
+                f" ({detail})" if detail else ""
+            )
             logger.log(level, "sandbox %s: %s", self._id, words, extra=facts)

@@ -12,8 +12,8 @@ import h11
 from ..plan import Plan, proxy_settings
 from ..policy.rules import Rules
 from ..shared import Violation
-from ..shared.constants import MOST_CONNECTIONS
-from ..shared.messages import ProxySettings
+from ..shared.constants import KNOWN, MOST_CONNECTIONS, MOST_LOOKUPS, UNKNOWN
+from ..shared.messages import ConnectRequest, ProxySettings, ResolveRequest, checked
 from ..shared.multiplexer import Channel
 from .channels import Channels
 from .client_connection import ClientConnection
@@ -33,6 +33,7 @@ class Proxy:
         self._dialer = Dialer()
         self.gate = Gate(plan.id, plan.policy, self._dialer)
         self._clients: dict[asyncio.Task[None], ClientConnection] = {}
+        self._lookups: set[asyncio.Task[None]] = set()
         self._certificates: str = self._dialer.certificates
         self._impostor: ssl.SSLContext | None = None
         if original:
@@ -49,14 +50,22 @@ class Proxy:
 
     def attach(self, connection: Channels) -> None:
         def accept(channel: Channel) -> None:
-            if len(channel.request) != 1:
-                raise Violation("a connection to the proxy came with arguments")
+            dialled = _dialled(checked(ConnectRequest, channel.request))
             client = ClientConnection(self.gate, self._dialer, self._impostor)
-            task = connection.loop.create_task(_serve(client, ChannelStream(connection, channel, ours=False)))
+            stream = ChannelStream(connection, channel, ours=False)
+            task = connection.loop.create_task(_serve(client, stream, dialled))
             self._clients[task] = client
             task.add_done_callback(self._clients.pop)
 
+        def resolve(channel: Channel) -> None:
+            name = checked(ResolveRequest, channel.request)["name"]
+            stream = ChannelStream(connection, channel, ours=False)
+            task = connection.loop.create_task(_answer(self.gate, stream, name))
+            self._lookups.add(task)
+            task.add_done_callback(self._lookups.discard)
+
         connection.accept("connect", accept, MOST_CONNECTIONS)
+        connection.accept("resolve", resolve, MOST_LOOKUPS)
 
     async def restrict(self, rules: Rules) -> None:
         self.gate.rules = self.gate.rules.narrowed(rules)
@@ -68,14 +77,30 @@ class Proxy:
         await cancel(*doomed)
 
     async def close(self) -> None:
-        await cancel(*self._clients)
+        await cancel(*self._clients, *self._lookups)
 
 
-async def _serve(client: ClientConnection, stream: ChannelStream) -> None:
+def _dialled(request: ConnectRequest) -> tuple[str, int] | None:
+    if len(request) == 1:
+        return None
+    if request.keys() != {"op", "host", "port"} or not 0 <= request["port"] < 65536:
+        raise Violation("a connection to the proxy came with arguments that are not a host and a port")
+    return request["host"], request["port"]
+
+
+async def _answer(gate: Gate, stream: ChannelStream, name: str) -> None:
+    try:
+        with contextlib.suppress(OSError):
+            await stream.write(KNOWN if await gate.knows(name) else UNKNOWN)
+    finally:
+        stream.close(reset=False)
+
+
+async def _serve(client: ClientConnection, stream: ChannelStream, dialled: tuple[str, int] | None) -> None:
     orderly = False
     try:
         with contextlib.suppress(OSError, h11.ProtocolError):
-            orderly = (await race(client.serve(stream), _abandoned(stream)))[0]
+            orderly = (await race(client.serve(stream, dialled), _abandoned(stream)))[0]
     finally:
         stream.close(reset=not orderly)
 

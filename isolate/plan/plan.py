@@ -15,7 +15,7 @@ from ..policy.network import rules_of
 from ..shared import messages
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
-from . import etc, proxy_settings
+from . import etc, plain_tcp, proxy_settings
 from .grants import Grant, check_placement, grants_of, pins
 from .host import INDEXES, Userland, host_userland
 from .image import UNSEEN, check_reachable, image_userland
@@ -30,6 +30,8 @@ _FIXED_ENVIRONMENT = {
     "LOGNAME": "sandbox",
     "TERM": "dumb",
     "PYTHONUNBUFFERED": "1",
+    # With this, `ss` lists sockets from /proc, and does not first fail to open a sock_diag socket.
+    "PROC_ROOT": "/proc",
 }
 # These are read only as a Python starts, so a fork of a running one would ignore them.
 _STARTUP_VARIABLES = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_")
@@ -57,6 +59,7 @@ class Plan:
         tmp: The guest's directory for temporary files.
         own_root: The host directory beneath which its writable places lie, if it has no root of its own.
         etc: The copy of the host's public settings that the layout shows, if it shows one.
+        redirect: How plain TCP gets to the proxy. A template has it too, since only a start can set it up.
     """
 
     id: str
@@ -76,6 +79,7 @@ class Plan:
     package_directory: str = PACKAGE_DIRECTORY
     differences: tuple[Difference, ...] = ()
     etc: EtcCopy | None = None
+    redirect: messages.RedirectSettings | None = None
 
     @classmethod
     def of(
@@ -136,6 +140,9 @@ class Plan:
         own = skeleton(policy.allow_root and image is None)
         system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
         system += _for_the_outside(policy, userland)
+        redirect = plain_tcp.redirect(rules_of(policy.network)) if policy.network.allow else None
+        if redirect:
+            system = plain_tcp.with_resolver(system)
         if image is None:
             targets = [policy.workdir, *(mount.target for mount in policy.mounts)]
             system = etc.with_etc(system, copy, targets, is_writable=policy.allow_root)
@@ -150,7 +157,9 @@ class Plan:
         parts += _workdir(policy, parts, grants)
         environment = _environment(policy, userland.environment)
         layout = Layout.of(parts)
-        return cls(id, policy, layout, grants, environment, userland.python, image, etc=copy)
+        return cls(
+            id, policy, layout, grants, environment, userland.python, image, etc=copy, redirect=redirect
+        )
 
     def without_copy_of_etc(self) -> Plan:
         """For a backend whose runtime cannot read the caller's cache."""

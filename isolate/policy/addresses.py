@@ -12,6 +12,11 @@ Block = IPv4Network | IPv6Network
 # A name is in lower case, with no trailing dot.
 Host = str | Address
 
+# The port of a name that is only being looked up.
+NO_PORT = 0
+# What programs take for one host.
+LOCALHOST: tuple[Host, ...] = ("localhost", IPv4Address("127.0.0.1"), IPv6Address("::1"))
+
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
 # A resolver takes 127.1, 0x7f000001 and 2130706433 for addresses.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")

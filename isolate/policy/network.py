@@ -45,7 +45,7 @@ def _pins(given: Mapping[str, str]) -> Mapping[str, str]:
 @values.names_unknown_keywords
 @attrs.frozen
 class Network:
-    """What the sandbox may connect to, through a proxy on the host. It never has an interface or DNS.
+    """What the sandbox may connect to, through a proxy on the host. It has no interface to the outside.
 
     Attributes:
         allow: Entries such as "example.com", "*.example.com:8443", "10.0.0.5:5432" or "10.0.0.0/8:*".

@@ -120,6 +120,10 @@ class Rules:
     def allows(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.allowed)
 
+    def allows_name(self, name: str) -> bool:
+        """On any port."""
+        return any(rule.has_host(name) for rule in self.allowed)
+
     def may_dial(self, target: Target, address: Address) -> bool:
         """Whether a target that is allowed may be reached at this address."""
         if is_public(address) or (isinstance(target.host, str) and self.pins.get(target.host) == address):

@@ -90,7 +90,7 @@ def _patterns(conditions: list[dict[str, Any]], constants: dict[str, int]) -> li
     return patterns
 
 
-def _cases(level: Level, forbid_setid: bool) -> Iterator[tuple[str, str, _Pattern]]:
+def _cases(level: Level, forbid_setid: bool, netfilter: bool = False) -> Iterator[tuple[str, str, _Pattern]]:
     """Call, action and arguments, for all that is not left to the default action."""
     if level not in _LEVELS:
         raise PolicyError(f"syscalls: unknown level {level!r}. {suggest(level, _LEVELS)}")
@@ -99,6 +99,7 @@ def _cases(level: Level, forbid_setid: bool) -> Iterator[tuple[str, str, _Patter
         "strict": level == "strict",
         "debug": level == "debug",
         "forbid_setid": forbid_setid,
+        "netfilter": netfilter,
     }
     return _cut(_load(), applies, _UNLISTED)
 
@@ -126,13 +127,13 @@ def agents_level(level: Level) -> Level:
     return "default" if level == "strict" else level
 
 
-def oci_profile(level: Level, *, forbid_setid: bool = False) -> dict[str, Any]:
+def oci_profile(level: Level, *, forbid_setid: bool = False, netfilter: bool = False) -> dict[str, Any]:
     """The rules as Docker, Podman and the OCI runtime specification take them.
 
     It names no architecture, so a runtime admits its native ABI alone.
     """
     groups: dict[tuple[str, _Pattern], list[str]] = {}
-    for call, action, pattern in _cases(level, forbid_setid):
+    for call, action, pattern in _cases(level, forbid_setid, netfilter):
         groups.setdefault((action, pattern), []).append(call)
     entries = []
     for (action, pattern), calls in groups.items():

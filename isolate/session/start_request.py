@@ -35,6 +35,8 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
         "cores": count,
         "first_core": os.getpid() + next(_turns) * count if count else 0,
     }
+    if plan.redirect and "netfilter" in guest.setup:
+        request["redirect"] = plan.redirect
     setup: BackendSetup = request
     if "seccomp" not in guest.setup:
         setup.update(_filters(plan))

@@ -39,7 +39,7 @@ def starting_point(backend: Backend, plan: Plan) -> Backend:
     blank = plan.as_template(secrets.token_hex(8))
     # What a mount shows is no part of a template, so the layout stands for the mounts.
     policy = attrs.evolve(blank.policy, mounts=())
-    template = _find((backend, policy, blank.layout, blank.preload, package_times()))
+    template = _find((backend, policy, blank.layout, blank.redirect, blank.preload, package_times()))
     with template.lock:
         if not template.is_made or (template.checkpoint and not template.checkpoint.suits(plan)):
             template.checkpoint, template.is_made = _make(backend, blank), True

@@ -14,6 +14,14 @@ REPLY_PARTS = 4
 
 # To the proxy, and through each forward. More wait in the kernel's queue.
 MOST_CONNECTIONS = 256
+# Names that the host is asked about at once, and its two answers.
+MOST_LOOKUPS = 32
+KNOWN, UNKNOWN = b"y", b"n"
+# Inside, an allowed name has an address that begins with these two bytes. A gVisor checkpoint can only have
+# sockets with addresses of the loopback.
+STAND_IN_PREFIX = bytes([127, 19])
+# The redirect leaves alone what comes from these ports. Neither Linux nor gVisor hands them out.
+UNREDIRECTED_PORTS = (12000, 15999)
 
 # Calls of host tools that are answered at once. Further callers wait.
 MAX_IN_FLIGHT = 8

@@ -56,6 +56,26 @@ class ProxySettings(TypedDict):
     files: dict[str, str]
 
 
+class RedirectRule(TypedDict):
+    """For TCP to a block of addresses. The first rule that matches decides. Ranges include both ends."""
+
+    address: bytes
+    mask: bytes
+    ports: tuple[int, int]
+    source_ports: tuple[int, int]
+    redirect: bool
+
+
+class RedirectSettings(TypedDict):
+    """`port` is the proxy's. `sources` has an address to connect from, for each IP version that is routed."""
+
+    port: int
+    resolver: str
+    sources: list[bytes]
+    loopback_ports: list[tuple[int, int]]
+    rules: list[RedirectRule]
+
+
 class BackendSetup(TypedDict, total=False):
     """What a backend adds to the start request, or replaces in it."""
 
@@ -72,6 +92,8 @@ class BackendSetup(TypedDict, total=False):
     own_kernel_settings: dict[str, str]
     supervised: bool
     largest_file: int
+    # Only for an agent that starts with capabilities over a network namespace of the sandbox's own.
+    netfilter: Literal["nftables", "iptables"]
     oom_counter: str
     mirror: str | None
 
@@ -96,6 +118,7 @@ class StartRequest(BackendSetup):
     cores: int | None
     first_core: int
     proxy: NotRequired[ProxySettings]
+    redirect: NotRequired[RedirectSettings]
 
 
 class RenewRequest(TypedDict):
@@ -122,6 +145,7 @@ class ConfinementReport(TypedDict):
     seccomp: int
     landlock: int
     label_refusal: int
+    redirect_refusal: NotRequired[int]
     processes: int
     disk: int
     debugging: NotRequired[DebuggingReport]
@@ -276,9 +300,18 @@ class DialRequest(TypedDict):
 
 
 class ConnectRequest(TypedDict):
-    """From the guest, for a connection to the proxy."""
+    """From the guest, for a connection to the proxy. A plain one has the `host` and `port` dialled."""
 
     op: Literal["connect"]
+    host: NotRequired[str]
+    port: NotRequired[int]
+
+
+class ResolveRequest(TypedDict):
+    """From the guest, for a name that a program looks up. `KNOWN` or `UNKNOWN` comes back on stdout."""
+
+    op: Literal["resolve"]
+    name: str
 
 
 class SocketReset(TypedDict):
@@ -516,7 +549,14 @@ CodeRequest = CellRequest | ResetRequest | ScriptRequest | CommandRequest
 JobRequest = CodeRequest | FileRequest | MirrorRequest
 # What opens a channel, and what is then sent on one.
 Request = (
-    StartRequest | RenewRequest | PreloadRequest | ShedRequest | JobRequest | DialRequest | ConnectRequest
+    StartRequest
+    | RenewRequest
+    | PreloadRequest
+    | ShedRequest
+    | JobRequest
+    | DialRequest
+    | ConnectRequest
+    | ResolveRequest
 )
 Message = ConfinementReport | PreloadAnswer | Control | Started | Outcome | SocketReset
 

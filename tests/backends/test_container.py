@@ -34,7 +34,9 @@ from isolate.backends.container import engines as connections
 from isolate.backends.container.stream import AttachStream, as_socket
 from isolate.shared import landlock
 from tests import host
+from tests.conformance.test_plain_tcp import PRELUDE, TAMPER, greet
 from tests.support import archives, engines, images
+from tests.support.servers import reaching
 from tests.waiting import eventually, seconds
 
 ordinary_user = pytest.mark.skipif(os.geteuid() == 0, reason="the engine is an ordinary user's")
@@ -125,7 +127,7 @@ def test_files_never_go_through_the_engines_own_copy(engine, tmp_path, monkeypat
 
 @ordinary_user
 def test_an_engine_that_ignores_the_profile_is_refused(engine, monkeypatch):
-    monkeypatch.setattr(spec, "seccomp_profile", lambda: {"defaultAction": "SCMP_ACT_ALLOW"})
+    monkeypatch.setattr(spec, "seccomp_profile", lambda plan: {"defaultAction": "SCMP_ACT_ALLOW"})
     with pytest.raises(BackendUnavailableError, match="did not apply the seccomp profile"):
         start(Container(engine=engine.url))
 
@@ -318,6 +320,13 @@ def test_a_container_out_of_the_watchdogs_reach_has_its_lifetime_from_the_caller
     with Sandbox(Container(engine=engine.url), limits=Limits(memory=None, lifetime=seconds(2))) as sb:
         assert sb.describe().not_covered["absent_caller"].endswith("holds lifetime, timeout.")
         assert (sb.shell("sleep 300").reason, sb.alive) == ("timeout", False)
+
+
+@ordinary_user
+def test_a_remote_engine_has_plain_tcp_and_netfilter_is_shut_again(engine, serve):
+    server, backend = serve("server.test", talk=greet), Container(engine=engine.url, remote=True)
+    with Sandbox(backend, image=images.archive("python"), network=reaching(server)) as sb:
+        assert sb.run(f"{PRELUDE}{TAMPER}hear('server.test', {server.port})").check().value == b"hello"
 
 
 @ordinary_user

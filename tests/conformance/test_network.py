@@ -51,7 +51,8 @@ def test_the_proxy_is_the_only_way_out_even_to_an_allowed_host(make, serve):
         "connection refused"
         in str(sb.run(f"{_TUNNEL}socket.create_connection(('127.0.0.1', {api.port}))")).lower()
     )
-    assert "only by the proxy" in str(sb.run("socket.getaddrinfo('api.test', 80)"))
+    assert sb.describe().network["interfaces"] in (["lo"], None)
+    assert sb.run("socket.if_nameindex()").value == [(1, "lo")]
     assert api.connections == 0
     assert sb.run(f"tunnel({api.entry!r}).close()").ok
     assert api.connections == 1

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from isolate import InstallError, Mount, Network, ProtocolError, SandboxError, SnapshotError
 from isolate.shared import frames, plain
-from isolate.shared.constants import MOST_CONNECTIONS
+from isolate.shared.constants import MOST_CONNECTIONS, MOST_LOOKUPS
 from isolate.shared.multiplexer import QUESTIONS, STDIN, STDOUT
 from tests.host import memory_below
 from tests.waiting import eventually
@@ -178,10 +178,13 @@ def connection(id, **more):
     [
         b"".join(connection(2 * n) for n in range(1, MOST_CONNECTIONS + 2)),
         connection(2, host="elsewhere.test"),
+        connection(2, host="example.test", port=1 << 64),
+        connection(2, op="resolve", name=1),
+        b"".join(connection(2 * n, op="resolve", name="other.test") for n in range(1, MOST_LOOKUPS + 2)),
         connection(4) + connection(2),
         connection(2) + CLOSE[:2] + (2).to_bytes(4) + CLOSE[6:],
     ],
-    ids=["too many", "with arguments", "an old id", "closed by it"],
+    ids=["too many", "with arguments", "no port", "no name", "too many names", "an old id", "closed by it"],
 )
 def test_the_proxy_takes_no_false_connection(against, sent):
     with pytest.raises(ProtocolError):
@@ -192,7 +195,8 @@ def test_the_proxy_holds_to_its_list_whatever_the_agent_relays(against, serve):
     listed, canary = serve("listed.test"), serve("canary.test")
 
     def act(request):
-        for id, server in (2, canary), (4, listed):
+        request.send(connection(2, host="127.0.0.1", port=canary.port))
+        for id, server in (4, canary), (6, listed):
             head = f"GET http://127.0.0.1:{server.port}/ HTTP/1.1\r\nHost: 127.0.0.1:{server.port}\r\n\r\n"
             request.send(connection(id) + frames.pack(frames.DATA, id, STDIN, head.encode()))
         eventually(lambda: listed.seen)

@@ -37,25 +37,40 @@ server.serve_forever()
 
 
 @contextlib.contextmanager
-def curls():
-    """Yield a function that runs curl inside and outside by turns, and returns the times that it reports."""
+def served():
+    """Yield the server's port, and a sandbox that may reach it by its address and as `server.test`."""
     with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
         try:
-            entry = f"127.0.0.1:{int(server.stdout.readline())}"
-            with Sandbox("process", network=Network([entry])) as sandbox:
-
-                def compare(path, *options, count=1, turns=5):
-                    argv = ["curl", "-sSf", "-w", "%{time_total}\n", *options]
-                    argv += ["-o", "/dev/null", f"http://{entry}/{path}"] * count
-                    inside, outside = [], []
-                    for _ in range(turns):
-                        inside += sandbox.exec(argv).check().stdout.split()
-                        outside += subprocess.check_output([*argv, "--noproxy", "*"]).split()
-                    return [[float(time) * 1000 for time in times] for times in (inside, outside)]
-
-                yield compare
+            port = int(server.stdout.readline())
+            network = Network([f"127.0.0.1:{port}", f"server.test:{port}"], {"server.test": "127.0.0.1"})
+            with Sandbox("process", network=network) as sandbox:
+                yield port, sandbox
         finally:
             server.kill()
+
+
+def timed_curl(url, options, count):
+    return ["curl", "-sSf", "-w", "%{time_total}\n", *options, *["-o", "/dev/null", url] * count]
+
+
+def milliseconds(*runs):
+    return [[float(time) * 1000 for time in times] for times in runs]
+
+
+@contextlib.contextmanager
+def curls():
+    """Yield a function that runs curl inside and outside by turns, and returns the times that it reports."""
+    with served() as (port, sandbox):
+
+        def compare(path, *options, count=1, turns=5):
+            argv = timed_curl(f"http://127.0.0.1:{port}/{path}", options, count)
+            inside, outside = [], []
+            for _ in range(turns):
+                inside += sandbox.exec(argv).check().stdout.split()
+                outside += subprocess.check_output([*argv, "--noproxy", "*"]).split()
+            return milliseconds(inside, outside)
+
+        yield compare
 
 
 @benchmark
@@ -82,3 +97,21 @@ def network_crowd():
         options = ["--parallel", "--parallel-immediate", "--parallel-max", "200", "--no-progress-meter"]
         ours, direct = compare("crowd", *options, count=200)
         yield Row("`process`: each of 200 connections at once", ours, "direct", direct)
+
+
+@benchmark
+def network_plain_tcp():
+    """The peer is the same client inside, with a tunnel through the proxy."""
+    cases = (
+        (f"{DOWNLOAD_MIB} MiB", DOWNLOAD_MIB, [], 1),
+        ("a request on a new connection", 0, ["-H", "Connection: close"], 100),
+    )
+    with served() as (port, sandbox):
+        for what, path, options, count in cases:
+            plain, tunnel = [], []
+            for _ in range(9):
+                for times, way in (plain, ["--noproxy", "*"]), (tunnel, ["--proxytunnel"]):
+                    argv = timed_curl(f"http://server.test:{port}/{path}", [*options, *way], count)
+                    times.extend(sandbox.exec(argv).check().stdout.split())
+            plain, tunnel = milliseconds(plain, tunnel)
+            yield Row(f"`process`: {what} by plain TCP", plain, "a tunnel", tunnel, 1)

@@ -98,7 +98,11 @@ class Container(Backend):
         guest = Guest(
             stream=stream,
             plan=contents.plan,
-            setup={**contents.setup, **contents.plan.landlock_setup(report["landlock"])},
+            setup={
+                "netfilter": "nftables",
+                **contents.setup,
+                **contents.plan.landlock_setup(report["landlock"]),
+            },
             wall=Wall(
                 not_covered={**gaps, **contents.not_covered, **spec.swap_gap(plan.policy.limits, report)}
             ),
@@ -180,7 +184,7 @@ class _Container:
     @contextlib.contextmanager
     def _seccomp_option(self, contents: spec.Contents) -> Iterator[str]:
         """Docker takes the profile itself, and Podman only a file, which it may read as another user."""
-        profile = json.dumps(spec.seccomp_profile(contents.plan.policy.syscalls))
+        profile = json.dumps(spec.seccomp_profile(contents.plan))
         parent = "/tmp" if self._is_here else tempfile.gettempdir()
         folder = "" if self._engine.kind == "docker" else leftovers.name_in(parent, self._name)
         self._tell_reaper(created=False, folder=folder)

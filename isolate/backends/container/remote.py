@@ -37,9 +37,11 @@ _ARCHITECTURES = {
     "x86_64": (0xC000003E, (272, 170, 171, 165, 166, 155)),
     "aarch64": (0xC00000B7, (97, 161, 162, 40, 39, 41)),
 }
+_SOCKET = {"x86_64": 41, "aarch64": 198}
+_AF_NETLINK, _NETLINK_NETFILTER = 16, 12
 _NEW_MOUNT_CALLS = (428, 429, 442)
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_KILL, _EPERM, _ENOSYS, _ALLOW = 0x8000_0000, 0x5_0001, 0x5_0026, 0x7FFF_0000
+_KILL, _EPERM, _ENOSYS, _EAFNOSUPPORT, _ALLOW = 0x8000_0000, 0x5_0001, 0x5_0026, 0x5_0061, 0x7FFF_0000
 
 
 def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: ExitStack) -> spec.Contents:
@@ -105,12 +107,20 @@ def _filters(policy: Policy, architecture: str) -> BackendSetup:
 
 
 def closing_filter(architecture: str) -> bytes:
-    """Shuts `spec.SETUP_CALLS`. With the engine's profile that makes our allow-list, with no libseccomp."""
+    """Shuts `spec.SETUP_CALLS` and netfilter. With the engine's profile that makes our allow-list."""
     token, old_calls = _ARCHITECTURES[architecture]
     program = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 1, 0, token), (_RETURN, 0, 0, _KILL), (_LOAD, 0, 0, 0)]
     for calls, action in (old_calls, _EPERM), (_NEW_MOUNT_CALLS, _ENOSYS):
         for call in calls:
             program += (_JUMP_IF_EQUAL, 0, 1, call), (_RETURN, 0, 0, action)
+    program += (
+        (_JUMP_IF_EQUAL, 0, 5, _SOCKET[architecture]),
+        (_LOAD, 0, 0, 16),  # the first argument
+        (_JUMP_IF_EQUAL, 0, 3, _AF_NETLINK),
+        (_LOAD, 0, 0, 32),  # the third
+        (_JUMP_IF_EQUAL, 0, 1, _NETLINK_NETFILTER),
+        (_RETURN, 0, 0, _EAFNOSUPPORT),
+    )
     return b"".join(struct.pack("<HBBI", *step) for step in [*program, (_RETURN, 0, 0, _ALLOW)])
 
 

@@ -15,7 +15,7 @@ from ...plan import Plan
 from ...plan.layout import Bind, Layout
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
-from ...profiles.seccomp import Level, agents_level, oci_profile
+from ...profiles.seccomp import agents_level, oci_profile
 from ...shared.constants import SPARE_PROCESSES
 from ...shared.messages import BackendSetup
 from ..support import bundle
@@ -81,8 +81,8 @@ def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> ContainerOrde
     }
 
 
-def seccomp_profile(level: Level) -> dict[str, Any]:
-    profile = oci_profile(agents_level(level))
+def seccomp_profile(plan: Plan) -> dict[str, Any]:
+    profile = oci_profile(agents_level(plan.policy.syscalls), netfilter=bool(plan.redirect))
     rules = [
         {**rule, "names": names}
         for rule in profile["syscalls"]

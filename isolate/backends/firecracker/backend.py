@@ -122,8 +122,9 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
             )
             vmm = Vmm(plan, parts, [Bind(KERNEL, _real(linux, "image"), False)], until_launched, cleanup)
         orders = spec.orders(plan, {drive.path: initramfs.device(n) for n, drive in enumerate(drives)})
+        netfilter = [linux.path(kernel.NETFILTER)] if plan.redirect and kernel.is_complete(linux) else []
         first_steps = initramfs.build(
-            [linux.path("modules"), *([linux.path("ext4")] if room or plan.on_disk else [])],
+            [linux.path("modules"), *([linux.path("ext4")] if room or plan.on_disk else []), *netfilter],
             len(layers),
             bundle.command(python, f"{_INIT}:main"),
             python_environment(),

@@ -30,7 +30,7 @@ _PROGRAMS = """
     tar gzip gunzip zcat bzip2 bunzip2 xz unxz zstd zip unzip
     ps pgrep pkill pidof top free uptime watch flock getopt setsid script mount findmnt getent getconf ldd
     adduser addgroup deluser useradd userdel usermod groupadd groupdel passwd gpasswd chfn su runuser
-    git curl wget jq make perl node nodejs
+    ip ss git curl wget jq make perl node nodejs
 """
 # What those programs read, run or load by name.
 _DATA = """
@@ -38,7 +38,7 @@ _DATA = """
     /usr/lib*/perl5 /usr/share/perl5 /usr/share/nodejs /usr/libexec/coreutils /usr/lib/file
     /usr/share/misc/magic* /usr/lib/locale/C.* /usr/lib/terminfo /usr/share/terminfo/[dlstvx]
     /usr/share/zoneinfo /usr/lib/ssl /usr/share/ca-certificates /usr/lib/*/ossl-modules
-    /usr/lib/*/libgcc_s.so.1 /usr/lib64/libgcc_s.so.1 /usr/lib/*/libnss_files.so.2
+    /usr/lib/*/libgcc_s.so.1 /usr/lib64/libgcc_s.so.1 /usr/lib/*/libnss_files.so.2 /usr/lib/*/libnss_dns.so.2
     /usr/lib*/security/pam_deny.so /usr/lib*/security/pam_permit.so /usr/lib*/security/pam_rootok.so
     /usr/lib/*/security/pam_deny.so /usr/lib/*/security/pam_permit.so /usr/lib/*/security/pam_rootok.so
 """

@@ -39,6 +39,7 @@ def build(
 echo {BOOTED}
 need() {{ what=$1; shift; /busybox "$@" || {{ echo "{LACKS} $what"; /busybox reboot -f; }}; }}
 for driver in /drivers/*; do [ ! -e $driver ] || need "a match for the module $driver" insmod $driver; done
+for driver in /optional/*; do [ ! -e $driver ] || /busybox insmod $driver 2>&-; done
 need devtmpfs mount -t devtmpfs dev /dev
 [ -e {device(0)} ] || need "virtio_mmio or virtio_blk" false
 need tmpfs mount -t tmpfs -o mode=755,size=16m top /root

@@ -24,10 +24,13 @@ REMEDY = (
 # Where distributions put the kernel of a version.
 PLACES = ("boot/vmlinuz-{}", "usr/lib/modules/{}/vmlinuz", "lib/modules/{}/vmlinuz")
 
+# The drivers for plain TCP. A guest boots without them, and then has only the proxy.
+NETFILTER = "netfilter"
 # Each list is loaded in order. ext4 asks for its checksum by name, so that is not among its dependencies.
 _DRIVERS = {
     "modules": ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay", "unix"),
     "ext4": ("crc32c_generic", "ext4"),
+    NETFILTER: ("crc32c_generic", "nf_tables", "nft_chain_nat", "nft_redir"),
 }
 _LZ4_LEGACY, _LZ4_BLOCK = b"\x02\x21\x4c\x18", 8 * 1024 * 1024
 
@@ -48,9 +51,14 @@ def find(image: str | None, modules: str | None) -> cache.Record:
     name = cache.name_for("kernel", str(path), str(tree))
     state = [f"{status.st_size} {status.st_mtime_ns}"]
     record = cache.load(name)
-    if record and record.facts["state"] == state:
+    if record and record.facts["state"] == state and is_complete(record):
         return record
     return prepare(name, path, tree, [str(path)], state)
+
+
+def is_complete(record: cache.Record) -> bool:
+    """An earlier release packed fewer drivers."""
+    return record.digests.keys() >= _DRIVERS.keys()
 
 
 def of_host() -> Path:
@@ -153,7 +161,8 @@ def _pack_drivers(role: str, files: dict[str, Path]) -> bytes:
             listed = re.search(rb"\0depends=([\w,-]*)", code)
             for needed in listed[1].decode().split(",") if listed else ():
                 pack(_module_name(needed))
-            archive.add(f"drivers/{role}-{len(packed):02}-{name}.ko", code)
+            directory = "optional" if role == NETFILTER else "drivers"
+            archive.add(f"{directory}/{role}-{len(packed):02}-{name}.ko", code)
             packed.append(name)
 
     for name in _DRIVERS[role]:

@@ -72,12 +72,20 @@ def prepare_guest(
 def prepare_kernel(image: Path | None, modules: Path | None, say: Callable[[str], object]) -> None:
     if image:
         kernel.prepare(kernel.PREPARED, image, modules or kernel.modules_of(image), [], [str(image)])
-    elif not cache.load(kernel.PREPARED):
+    elif not (prepared := cache.load(kernel.PREPARED)) or _is_outdated(prepared):
         with _stock_kernel(say) as stock:
             modules = kernel.modules_of(stock)
             name = f"vmlinuz-{modules.name}" if modules else stock.name
             kernel.prepare(kernel.PREPARED, stock, modules, [], [name])
     say(f"The guest's kernel is {kernel.find(None, None).facts['state'][0]}.")
+
+
+def _is_outdated(prepared: cache.Record) -> bool:
+    """One that the caller named, by its path, is never replaced by the distribution's."""
+    return (
+        not kernel.is_complete(prepared)
+        and re.fullmatch(r"vmlinuz-[^/]+", prepared.facts["state"][0]) is not None
+    )
 
 
 @contextlib.contextmanager

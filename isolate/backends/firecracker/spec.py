@@ -104,6 +104,7 @@ def _mount_points(layout: Layout) -> dict[str, bool]:
 
 def agent_setup(has_mirror: bool) -> BackendSetup:
     return {
+        "netfilter": "nftables",
         "oom_counter": f"/proc/self/fd/{init.OOM_COUNTER_FD}",
         "mirror": f"/proc/self/fd/{init.MIRROR_FD}" if has_mirror else None,
     }

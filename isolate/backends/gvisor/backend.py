@@ -31,6 +31,10 @@ _MIB = 1024 * 1024
 _HEADROOM = 256 * _MIB
 # On the host, each guest process takes a few stub threads, and gVisor has threads of its own.
 _HOST_TASKS_PER_PROCESS, _HOST_TASKS = 4, 256
+_ROUTED_SOCKETS = (
+    "gVisor cannot copy a sandbox that has a socket to a bare address outside its loopback, or closed one "
+    "within a minute. Connect by name, which `hosts` can pin, or use fork(memory=False)."
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -66,7 +70,8 @@ class Gvisor(Backend, Checkpointing):
     def _start(self, plan: Plan, cleanup: ExitStack, saved: CheckpointFiles | None) -> Guest:
         limits, runsc = plan.policy.limits, self._find_runsc()
         plan = plan.unpacked(cleanup)
-        command = [spec.RUNSC, f"--root={spec.STATE}", *runsc.flags(self.platform)]
+        flags = runsc.flags(self.platform, redirects=bool(plan.redirect))
+        command = [spec.RUNSC, f"--root={spec.STATE}", *flags]
         if plan.on_disk:
             plan = disk.checked(plan, runsc)
         with ExitStack() as theirs:
@@ -84,6 +89,11 @@ class Gvisor(Backend, Checkpointing):
                 checkpoint.save(pidfd, command, plan.id, saved_files)
             return _Saved(self, runsc, saved_files)
 
+        def last_words() -> str:
+            words = compartment.last_words()
+            is_routed = plan.redirect and plan.redirect["sources"]
+            return f"{words} {_ROUTED_SOCKETS}" if is_routed and "restoring container" in words else words
+
         guest = Guest(
             stream=DescriptorStream(from_agent, to_agent),
             plan=plan,
@@ -97,7 +107,7 @@ class Gvisor(Backend, Checkpointing):
                 not_covered=debugging.not_covered(plan),
             ),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
-            last_words=compartment.last_words,
+            last_words=last_words,
             checkpoint=save,
             restored=bool(saved),
             preloaded=bool(saved),

@@ -59,8 +59,11 @@ class Runsc:
         """Earlier releases end the sandbox as they save it. This flag came a month after that changed."""
         return not self.is_old and b"-exclude-committed-zero-pages" in _ask(self.path, "help", "checkpoint")
 
-    def flags(self, platform: str | None) -> list[str]:
+    def flags(self, platform: str | None, *, redirects: bool = False) -> list[str]:
         settings = {name: value for name, value in _SETTINGS.items() if name in self.known_flags}
+        if redirects:
+            # The agent sets its table through a raw socket. The workload has no capability to open one.
+            settings["net-raw"] = "true"
         if platform:
             settings["platform"] = platform
         if self.is_old:

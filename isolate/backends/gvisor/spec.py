@@ -42,10 +42,12 @@ _PROC_OPTIONS = "dentry_cache_limit=0"
 _MOST_RUNSC_MOUNTS = 64
 # The agent gives these up before it runs any code. They are for its mounts and its user namespace.
 _SETUP_CAPABILITIES = ("SYS_ADMIN", "SETPCAP", "SETFCAP", *ROOT_CAPABILITIES)
+_REDIRECT_CAPABILITIES = ("NET_ADMIN", "NET_RAW")
 
 
 def oci_spec(plan: Plan) -> dict[str, Any]:
     capabilities = [f"CAP_{name}" for name in _SETUP_CAPABILITIES]
+    capabilities += (f"CAP_{name}" for name in _REDIRECT_CAPABILITIES if plan.redirect)
     options = ["nosuid", "nodev", "mode=755", f"size={plan.storage_size}"]
     kind, source = ("bind", disk.SOURCE) if plan.on_disk else ("tmpfs", "tmpfs")
     return {
@@ -175,4 +177,5 @@ def agent_setup(plan: Plan) -> BackendSetup:
         "proc_options": _PROC_OPTIONS,
         "covers": {path: _SIZING + path for path in covered},
         "mend_tty": True,
+        "netfilter": "iptables",
     }

@@ -45,7 +45,7 @@ class Connection:
         self._multiplexer = Multiplexer(is_host=True, max_accepted=0)
         self._unsent = memoryview(preamble)
         self._awaiting_room = False
-        self._acceptors: dict[str, Callable[[Channel], None]] = {}
+        self._acceptors: dict[str, tuple[Callable[[Channel], None], int]] = {}
         self._newest_accepted = 0
         self._attach(stream)
 
@@ -76,7 +76,7 @@ class Connection:
         It is called on the reactor, under the lock, and may raise `Violation`.
         """
         with self._lock:
-            self._acceptors[op] = acceptor
+            self._acceptors[op] = acceptor, most
             self._multiplexer.max_accepted += most
 
     def held(self) -> AbstractContextManager[object]:
@@ -184,9 +184,13 @@ class Connection:
         for channel in changed:
             if channel.id % 2 == 0 and channel.id > self._newest_accepted:
                 self._newest_accepted = channel.id
-                acceptor = self._acceptors.get(plain.field(channel.request, "op", str))
-                if not acceptor:
+                op = plain.field(channel.request, "op", str)
+                if op not in self._acceptors:
                     raise Violation("the guest opened a channel of an unknown kind")
+                acceptor, most = self._acceptors[op]
+                channels = self._multiplexer.channels.values()
+                if len(channels) > most and sum(each.request.get("op") == op for each in channels) > most:
+                    raise Violation(f"the guest may open only {most} channels of a kind")
                 acceptor(channel)
 
     def _on_cut(self) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from ipaddress import IPv4Address
 
+from ...policy.addresses import Target
 from ..drivers.steps import Op, offload
 from . import on_host
 from .complaints import Complaint
@@ -13,7 +15,8 @@ _NO_NETWORK = (
     "The sandbox has no network, only its own loopback. `network=Network(allow=[...])` lets it reach hosts, "
     "and `install()` adds Python packages without one."
 )
-_ONLY_BY_PROXY = "The sandbox has no DNS or direct route. It reaches hosts only by the proxy in $HTTPS_PROXY."
+_ONLY_BY_PROXY = "The sandbox reaches hosts only by the proxy in $HTTPS_PROXY, with no DNS or plain TCP: {}."
+_NO_ROUTE = "The sandbox has a route to an address only if `Network(allow=[...])` lists it, and only for TCP."
 STRICT = "syscalls='strict' forbids new processes and network sockets."
 _LOOPBACK_PORT = re.compile(r"(?:localhost|127\.0\.0\.1|::1)['\"\]]?(?::|,? ?port[ =]|, ?)(\d{1,5})\b")
 _MOST_PORTS = 3
@@ -30,7 +33,14 @@ def no_sockets(scene: Scene, complaint: Complaint) -> str:
 def unreachable(scene: Scene, complaint: Complaint) -> str:
     if scene.result.denials:
         return ""
-    return _without_sockets(scene) or (_ONLY_BY_PROXY if scene.policy.network.allow else _NO_NETWORK)
+    if hint := _without_sockets(scene):
+        return hint
+    if not scene.policy.network.allow:
+        return _NO_NETWORK
+    if lack := scene.running.start_check.lack_of_plain_tcp():
+        return _ONLY_BY_PROXY.format(lack)
+    # A name that does not resolve, and was not denied, is unknown to the host too.
+    return _NO_ROUTE if re.search("unreachable|ENETUNREACH|connect to", complaint.line) else ""
 
 
 def hosts_loopback(scene: Scene, complaint: Complaint) -> Op[str]:
@@ -42,11 +52,14 @@ def hosts_loopback(scene: Scene, complaint: Complaint) -> Op[str]:
         return unreachable(scene, complaint) if is_remote else ""
     if hint := _without_sockets(scene):
         return hint
+    if scene.running.start_check.lack_of_plain_tcp() and any(
+        scene.running.rules.allows(Target(IPv4Address("127.0.0.1"), port)) for port in ports
+    ):
+        return unreachable(scene, complaint)
     port = yield from offload(lambda: on_host.callers_listener(ports))
     if port is None:
         return ""
     return (
-        f"The sandbox's loopback is its own, and port {port} is open on the host's. With "
-        f"Network(allow=['host.internal:{port}'], hosts={{'host.internal': '127.0.0.1'}}), the proxy "
-        "reaches it by that name."
+        f"The sandbox's loopback is its own, and port {port} is open on the host's. "
+        f"Network(allow=['127.0.0.1:{port}']) lets the code reach it."
     )
