@@ -136,7 +136,7 @@ def _mount_point(mount: AnyMount) -> Entry:
     if isinstance(mount, Scratch):
         return Entry(mount.path, kind, mode=mount.mode, owner=mount.owner)
     if isinstance(mount, Mask) and mount.granted and not mount.is_directory:
-        return Entry(mount.path, kind, HIDDEN_NOTICE, mode=0o444)
+        return Entry(mount.path, kind, HIDDEN_NOTICE, mode=0o644)
     return Entry(mount.path, kind, mode=0o755 if mount.is_directory else 0o644)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from isolate import Limits, Mount, Policy, Sandbox, SandboxClosedError, Secret
 from isolate.backends.firecracker import cache
+from isolate.shared.trees import HIDDEN_NOTICE
 from tests import host
 from tests.conformance import targets
 from tests.support import servers
@@ -84,7 +85,8 @@ def test_files(vm, tmp_path):
 def test_mounts(vm, shared):
     for source in shared.values():
         host.plant(source, {"later": "+"})
-    assert vm.shell("cat /{ro,copy,rw}/{file,later,.env}").stdout == "ro+copyrw+"
+    shown = vm.shell("cat /{ro,copy,rw}/{file,later,.env}").stdout
+    assert shown == f"ro+{HIDDEN_NOTICE}copyrw+{HIDDEN_NOTICE}"
     edits = [f"echo new > /{mode}/file" for mode in shared] + ["rm later", "ln -s /etc link", "rm .env"]
     assert host.succeeding(vm, edits) == edits[1:-1]
     vm.sync()

@@ -10,6 +10,7 @@ from isolate import BackendUnavailableError, Mount, Sandbox, UnsupportedError
 from isolate.backends import Gvisor
 from isolate.backends.gvisor.runsc import Runsc
 from isolate.session import templates
+from isolate.shared.trees import HIDDEN_NOTICE
 from tests import host
 from tests.backends import require
 from tests.waiting import seconds
@@ -41,7 +42,8 @@ def test_each_release_runs_code_commands_terminals_and_mounts(release, tmp_path,
     with Sandbox(release, mounts=mounts, allow_root=allow_root) as sb:
         sb.run("x = 6")
         assert sb.run("x * 7").value == 42
-        assert sb.shell("id -un; cat /data/.env ro; cp ro /data/new").check().stdout == "sandbox\ntext"
+        shown = sb.shell("id -un; cat /data/.env ro; cp ro /data/new").check().stdout
+        assert shown == f"sandbox\n{HIDDEN_NOTICE}text"
         assert host.succeeding(sb, ["echo > ro", "touch /dev/new", "touch /etc/new"]) == []
         assert sb.shell("sleep 300 & wait", timeout=0.3).reason == "timeout"
         sb.files.upload(tmp_path / "new", "a/b")
