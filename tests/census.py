@@ -16,7 +16,12 @@ from tests import host
 from tests.waiting import eventually
 
 # These serve all of a caller's sandboxes, and stay until it exits.
-_HELPERS = ("backends.support.launcher.server", "backends.support.watchdog.server", "container/reaper.py")
+_HELPERS = (
+    "backends.support.launcher.server",
+    "backends.support.watchdog.server",
+    "backends.support.disk.keeper",
+    "container/reaper.py",
+)
 
 
 def adopt_orphans():

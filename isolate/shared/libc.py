@@ -82,10 +82,12 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     call("mount", *names, flags, options.encode() or None, doing=f"mount {source} on {target}")
 
 
-def mount_overlay(target: str, *, lower: str, upper: str, work: str, flags: int, userxattr: bool) -> None:
+def mount_overlay(
+    target: str, *, lower: str, upper: str, work: str, flags: int, userxattr: bool, volatile: bool = False
+) -> None:
     """Show `upper` over `lower` at `target`. `work` is made here, on the file system of `upper`."""
     os.mkdir(work)
-    options, fds = ["userxattr"] * userxattr, []
+    options, fds = ["userxattr"] * userxattr + ["volatile"] * volatile, []
     try:
         for name, path in ("lowerdir", lower), ("upperdir", upper), ("workdir", work):
             if path.isascii() and not any(mark in path for mark in ",:\\"):

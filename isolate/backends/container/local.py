@@ -68,7 +68,7 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
             if step["kind"] == "host":
                 _lend(mount, step, lent)
     if disk:
-        orders["disk"] = disk_step(disk.path)
+        orders["disk"], orders["is_volatile"] = disk_step(disk.path), True
         _lend(Bind("/", disk.path, writable=True), orders["disk"], lent)
     return spec.Contents(
         plan=plan,

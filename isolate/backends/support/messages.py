@@ -128,9 +128,13 @@ MountStep = HostMount | OwnMount | LayeredMount | MaskMount | RepeatedMount | Pr
 
 
 class StorageOrders(TypedDict):
-    """With a `disk`, that takes the place of the tmpfs."""
+    """With a `disk`, that holds all that can be written.
+
+    An overlay on it that `is_volatile` never syncs. Any other syncs the host's whole file system as it goes.
+    """
 
     disk: NotRequired[HostMount]
+    is_volatile: NotRequired[bool]
     hostname: str
     tmpfs_options: str
     entries: list[Entry]

@@ -34,23 +34,19 @@ class Directory:
     def __init__(self, plan: Plan, owner: tuple[int, int], cleanup: ExitStack) -> None:
         keeper_client.keepers()
         self._plan = plan
-        self._folder, self._lock = place.make(plan.id, cleanup)
+        self.path, self._lock = place.make(plan.id, cleanup)
         self._after_sandbox = cleanup.enter_context(ExitStack())
-        self._host = os.statvfs(self._folder)
+        self._host = os.statvfs(self.path)
         if self._host.f_flag & os.ST_NOEXEC:
             raise UnsupportedError(
-                f"storage: no program can run from {printable(self._folder)}, which is mounted with noexec. "
+                f"storage: no program can run from {printable(self.path)}, which is mounted with noexec. "
                 + place.MOVE_THE_CACHE
             )
         with contextlib.suppress(OSError):  # files would inherit it, and so ignore the umask
-            os.removexattr(self._folder, "system.posix_acl_default")
+            os.removexattr(self.path, "system.posix_acl_default")
         # A namespace gives no power over a file whose group, as that of a set-gid parent, it does not map.
-        os.chown(self._folder, -1, os.getegid())
-        os.chmod(self._folder, 0o700)
-        self.path = f"{self._folder}/files"
-        os.mkdir(self.path, 0o700)
         os.chown(self.path, *owner)
-        os.chmod(self.path, 0o755)
+        os.chmod(self.path, 0o700)
 
     def hold(self, guest: Guest) -> None:
         """Give it its keeper. The agent has to be PID 1 of its namespace, and still dumpable."""
@@ -65,7 +61,7 @@ class Directory:
             line = keeper_client.keepers().start(
                 {
                     "op": "keep",
-                    "path": self._folder,
+                    "path": self.path,
                     "limit": plan.storage_size,
                     "leeway": _LEEWAY + _ROOM_PER_ENTRY * len(plan.layout.entries),
                     "free": self._host.f_bfree * self._host.f_frsize,

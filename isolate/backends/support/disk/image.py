@@ -16,7 +16,7 @@ from ....shared import libc
 from . import place
 
 # The files end with the sandbox, so nothing has to survive a crash.
-MOUNT_OPTIONS = ("noinit_itable", "nobarrier")
+MOUNT_OPTIONS = ("noinit_itable", "nobarrier", "no_prefetch_block_bitmaps")
 
 _FEATURES = "none,extent,dir_index,dir_nlink,filetype,ext_attr,extra_isize,large_file,huge_file,flex_bg"
 _LAZILY = "uninit_bg,sparse_super,sparse_super2"

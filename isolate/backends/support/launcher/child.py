@@ -127,7 +127,9 @@ def _take_id(id: int, may_set_groups: bool) -> None:
 
 
 def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_kernel: bool) -> None:
-    if "disk" in orders:
+    # An image's upper layer has to be on the disk. Otherwise only what can be written is, which is quicker.
+    is_all_on_disk = "disk" in orders and orders["first_is_image"]
+    if is_all_on_disk:
         mounts.attach(trees[_DISK], os.path.realpath(_STORAGE))
     else:
         flags = mounts.MS_NOSUID if devices else _SAFE
@@ -136,16 +138,18 @@ def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_k
     os.chmod(_STAGE, 0o755)
     storage.create(_STAGE, orders["entries"], orders["owners"])
     steps = dict(enumerate(orders["mounts"]))
+    on_disk = _make_on_disk(orders, trees[_DISK]) if "disk" in orders and not is_all_on_disk else {}
     # Our own directories are taken before any mount can cover them.
     for index, step in steps.items():
         if step["kind"] == "own":
-            trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=step["writable"], device=devices)
+            source = on_disk.get(index, _STAGE + step["path"])
+            trees[index] = mounts.clone_tree(source, writable=step["writable"], device=devices)
     # There may be more masks than we can have descriptors, so each is taken in its turn, from a second view.
     if any(step["kind"] == "mask" for step in steps.values()):
         os.mkdir(_BARE_STAGE)
         libc.mount(_STAGE, _BARE_STAGE, flags=libc.MS_BIND)
     if orders["first_is_image"]:
-        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], owns_kernel)
+        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], owns_kernel, orders.get("is_volatile", False))
     for index, step in steps.items():
         if step["kind"] == "layered":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)
@@ -169,14 +173,37 @@ def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_k
         mounts.make_read_only("/")
 
 
-def _lay_beneath(directory: str, image: int, owns_kernel: bool) -> None:
+def _make_on_disk(orders: RootOrders, disk: int) -> dict[int, str]:
+    """Make each writable place anew on the disk. Return where, by the index of its mount."""
+    os.mkdir(f"{_STORAGE}/disk")
+    mounts.attach(disk, f"{_STORAGE}/disk")
+    made = {}
+    for index, step in enumerate(orders["mounts"]):
+        if step["kind"] == "own" and step["writable"]:
+            top, made[index] = step["path"], f"{_STORAGE}/disk/{index}"
+            entries = [
+                entry.copy() for entry in orders["entries"] if f"{entry['path']}/".startswith(f"{top}/")
+            ]
+            for entry in entries:
+                entry["path"] = entry["path"][len(top) :]
+            storage.create(made[index], entries, orders["owners"])
+    return made
+
+
+def _lay_beneath(directory: str, image: int, owns_kernel: bool, is_volatile: bool) -> None:
     """Our entries become the upper layer, so no mount point is made by a path that the image controls."""
     lower, work = f"{_STORAGE}/image", f"{_STORAGE}/work"
     os.mkdir(lower)
     mounts.attach(image, lower)
     # Only a kernel's real root may use trusted attributes. Before Linux 6.6, a tmpfs has no others.
     libc.mount_overlay(
-        directory, lower=lower, upper=directory, work=work, flags=_SAFE, userxattr=not owns_kernel
+        directory,
+        lower=lower,
+        upper=directory,
+        work=work,
+        flags=_SAFE,
+        userxattr=not owns_kernel,
+        volatile=is_volatile,
     )
 
 

@@ -180,6 +180,7 @@ def _launch(
     }
     if (disk := launch_spec.disk) is not None:
         orders["disk"] = disk_step(str(disk))
+        orders["is_volatile"] = not launch_spec.limits_io
         if isinstance(disk, int):
             orders["disk"]["fd"] = hand_over(os.dup(disk))
         elif is_privileged:
