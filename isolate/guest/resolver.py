@@ -82,6 +82,9 @@ class Resolver:
                 self._ask(Query(*self._socket.recvfrom(_LONGEST_QUERY)))
             except ValueError:
                 continue
+            except PermissionError:  # a security module's, which would be the same for ever
+                self._loop.unwatch(self._socket.fileno(), READ)
+                return
             except OSError:
                 return
 

@@ -73,7 +73,8 @@ class Reach:
         listeners: list[object] = [
             [int(socket.AF_UNIX), f"\0{self._neighbours_name}"] for _ in told["abstract"]
         ]
-        listeners += ([int(socket.AF_INET), ["127.0.0.1", int(p)]] for p in told["port"] if p.isdecimal())
+        ports = (int(port) for port in told["port"] if port.isdecimal())
+        listeners += ([int(socket.AF_INET), ["127.0.0.1", p]] for p in ports if not _leads_out(plan, p))
         return {
             "directory": str(self._folder.path),
             "pid": self._bystander.pid,
@@ -86,6 +87,10 @@ class Reach:
 
     def checks(self, sandbox: Session, user: str | None) -> Iterator[Check]:
         rules, port = run_blocking(sandbox.running()).rules, self._behind_proxy.port
+        if "loopback TCP" in self._listeners and _leads_out(
+            sandbox.plan, self._listeners["loopback TCP"].port
+        ):
+            del self._listeners["loopback TCP"]
         asks_proxy = rules.allowed and not rules.allows(Target(parse_address("127.0.0.1"), port))
         targets = {**self._targets(sandbox.plan), "proxy": [PROXY_PORT, port] if asks_proxy else None}
         answer = probe(sandbox, user, "reach", targets)
@@ -121,6 +126,15 @@ class Reach:
         else:
             fault = self._neighbour.trouble
         yield _check("another sandbox", fault, "a twin's files and listeners are out of reach")
+
+
+def _leads_out(plan: Plan, port: int) -> bool:
+    """Whether the list grants this port of the host's loopback, as "127.0.0.1:*" does."""
+    return (
+        any(first <= port <= last for first, last in plan.redirect["loopback_ports"])
+        if plan.redirect
+        else False
+    )
 
 
 def _check(name: str, fault: object, otherwise: str) -> Check:

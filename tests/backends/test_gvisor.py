@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from isolate import BackendUnavailableError, Mount, Sandbox, UnsupportedError
+from isolate import BackendUnavailableError, Mount, Network, Sandbox, UnsupportedError
 from isolate.backends import Gvisor
 from isolate.backends.gvisor.runsc import Runsc
 from isolate.session import templates
 from isolate.shared.trees import HIDDEN_NOTICE
 from tests import host
 from tests.backends import require
+from tests.conformance.test_plain_tcp import PRELUDE, greet
+from tests.support.servers import reaching
 from tests.waiting import seconds
 
 _FLAGS_OF_2022 = ("network", "ignore-cgroups", "host-uds", "host-fifo", "net-raw", "rootless")
@@ -54,6 +56,30 @@ def test_each_release_runs_code_commands_terminals_and_mounts(release, tmp_path,
         if allow_root:
             assert sb.shell("touch /etc/new && id -u", user="root").stdout == "0\n"
     assert (tmp_path / "new").read_text() == "text"
+
+
+def test_each_release_has_plain_tcp_and_keeps_its_routes_out_of_reach(release, serve):
+    server = serve("server.test", talk=greet)
+    network = Network([server.entry, "192.0.2.7:1"], reaching(server).hosts)
+    with Sandbox(release, network=network, allow_root=True) as sb:
+        assert sb.run(f"{PRELUDE}hear('server.test', {server.port})").value == b"hello"
+        keeper = sb.shell("pgrep isolate-routes").check().stdout.strip()
+        attempts = [f"kill -9 {keeper}", f": < /proc/{keeper}/mem", f"ls /proc/{keeper}/root/"]
+        assert host.succeeding(sb, [*attempts, f"test -d /proc/{keeper}"], user="root") == [
+            f"test -d /proc/{keeper}"
+        ]
+
+
+def test_a_socket_that_gvisor_cannot_copy_is_explained():
+    with Sandbox(require("gvisor"), network=Network(["192.0.2.7:1"])) as sb:
+        if not Gvisor().can_checkpoint():
+            pytest.skip("this runsc has no checkpoints")
+        sb.run(
+            f"{PRELUDE}own = socket.create_server(('198.18.0.1', 0)); kept = connect(*own.getsockname())"
+        ).check()
+        with pytest.raises(BackendUnavailableError, match="Connect by name"):
+            sb.fork(memory=True)
+        assert sb.run("1").ok
 
 
 def test_proc_does_not_keep_dead_processes(release):

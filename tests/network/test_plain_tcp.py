@@ -55,6 +55,13 @@ def test_localhost_can_be_listed_by_name_and_with_every_port(make, serve):
     assert sb.run(f"{code}; own.accept()[0].recv(3)").value == b"own"
 
 
+@pytest.mark.parametrize(("entry", "is_checked"), [("127.0.0.1:*", False), ("127.0.0.1:1", True)])
+def test_verify_does_not_take_a_listed_port_for_a_hole(make, entry, is_checked):
+    verification = make(network=Network([entry])).verify()
+    assert verification.ok, str(verification)
+    assert any(check.name == "loopback TCP" for check in verification.checks) == is_checked
+
+
 _QUERIES = r"""
 import socket, struct
 dns = socket.socket(type=socket.SOCK_DGRAM)
