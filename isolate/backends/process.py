@@ -14,7 +14,7 @@ from ..linux.idmap import IdMap, is_privileged
 from ..linux.meter import ON_DISK, Meter
 from ..plan import Plan
 from ..plan.devices import device_parts
-from ..plan.layout import Bind, Entry, Layout
+from ..plan.layout import Entry, Layout
 from ..plan.sizing import sized
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
@@ -60,7 +60,7 @@ class Process(Backend):
             plan=plan,
             preamble=bundle.pack() if launch_spec.argv else b"",
             preloaded=bool(launch_spec.preload),
-            setup=plan.landlock_setup(abi) | {"netfilter": "nftables"},
+            setup=plan.landlock_setup(abi) | {"netfilter": "nftables"} | plan.built_setup(),
             wall=compartment.wall(launch_spec, root=""),
             mechanisms={"processes": compartment.mechanism_for_processes("rlimit"), "disk": "tmpfs"},
             last_words=compartment.last_words,
@@ -94,7 +94,8 @@ def try_namespaces(cleanup: ExitStack) -> None:
 def _blueprint(plan: Plan) -> LaunchSpec:
     policy, limits = plan.policy, plan.policy.limits
     ids = IdMap.choose(with_pool=policy.allow_root)
-    if policy.allow_root and min(ids.users.pool_size, ids.groups.pool_size) < SANDBOX_ID:
+    image, image_ids = plan.image_at("/")
+    if policy.allow_root and not plan.built and min(ids.users.pool_size, ids.groups.pool_size) < SANDBOX_ID:
         raise UnsupportedError(
             "allow_root: on a shared kernel, more users need subordinate ids. Install newuidmap (package "
             "uidmap) and add yourself to /etc/subuid and /etc/subgid, or use backend='gvisor'."
@@ -108,12 +109,11 @@ def _blueprint(plan: Plan) -> LaunchSpec:
         kernel_mounts=(PROC, DEVPTS),
         storage_size=plan.storage_size,
         ids=ids,
-        owner_inside=SANDBOX_ID,
+        owner_inside=plan.user if plan.built else SANDBOX_ID,
         id=0 if policy.allow_root else SANDBOX_ID,
-        owners={"root": 0, "sandbox": SANDBOX_ID} if policy.allow_root else None,
-        image=Bind("/", plan.image_root, writable=plan.has_writable_root, as_sandbox=True)
-        if plan.image_root
-        else None,
+        owners=plan.owners if policy.allow_root else None,
+        image=image and attrs.evolve(image, writable=plan.has_writable_root),
+        image_ids=image_ids,
         preload=plan.shared_preload,
         memory=limits.memory,
         processes=limits.processes and limits.processes + SPARE_PROCESSES,

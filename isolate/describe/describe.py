@@ -29,7 +29,7 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
     status, label = start_check.status(), start_check.label()
     confinement, mounts = start_check.confinement(status), start_check.mounts()
     has_map = process and "user" in start_check.namespaces
-    profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host)
+    profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host, as_built=plan.policy.as_built)
     abi, asked = start_check.report["landlock"], start_check.guest.setup.get("landlock")
     network = _network(start_check, rules)
     return Description(

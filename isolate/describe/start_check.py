@@ -49,7 +49,7 @@ class WallError(BackendUnavailableError):
 
 
 class Confinement(NamedTuple):
-    """What the agent has put on itself, and so on all that it starts."""
+    """What the agent has put on itself, and so on all that it starts, set-id programs included."""
 
     source: Source
     capabilities: int
@@ -117,6 +117,11 @@ class StartCheck:
             )
         if self.plan.policy.syscalls == "debug":
             debugging.check_trial(self.plan.policy, self.report.get("debugging"))
+        if self.plan.policy.as_built and self.wall.kernel == "shared" and self.report["no_new_privs"]:
+            raise UnsupportedError(
+                "as_built: the sandbox has inherited no_new_privs, so set-id programs would not work. Run "
+                "the caller and its engine without that, which systemd calls NoNewPrivileges."
+            )
         if missing:
             raise UnsupportedError(
                 f"require: on this host, the {self.backend} backend does not give {' or '.join(missing)}. "
@@ -165,7 +170,8 @@ class StartCheck:
         if status and self.sees_agent:
             # A filter that it merely inherited, as from a container around the caller, does not count.
             is_filtered = status.filters > self._filters_before
-            return Confinement("host", status.capabilities, status.no_new_privs, is_filtered)
+            capabilities = status.capabilities | (0 if status.no_new_privs else status.bounding)
+            return Confinement("host", capabilities, status.no_new_privs, is_filtered)
         report = self.report
         return Confinement(
             "guest", report["capabilities"], report["no_new_privs"] == 1, report["seccomp"] == 2
@@ -214,7 +220,7 @@ class StartCheck:
         confinement = self.confinement(status)
         if confinement.capabilities & ~kept_capabilities(self.plan.policy):
             yield f"the agent has kept capabilities ({confinement.capabilities:#x})"
-        if not confinement.no_new_privs:
+        if not confinement.no_new_privs and not self.plan.policy.as_built:
             yield "no_new_privs is not set"
         if not confinement.is_filtered:
             yield "the agent has no seccomp filter"

@@ -9,7 +9,7 @@ from ..shared import frames, libc, processes
 from ..shared.c_modules import signal
 from ..shared.constants import SPARE_PROCESSES
 from ..shared.multiplexer import Channel, Multiplexer
-from . import confine, debugging, evaluate, preload, workload
+from . import confine, debugging, evaluate, preload, renames, workload
 from .cells import Cells
 from .commands import Command, MirrorWorker, Worker
 from .egress import ProxyListener
@@ -113,6 +113,7 @@ class Agent:
             workload.limit_processes(setup["processes"] + SPARE_PROCESSES)
         context = self._context = Context(self._loop, setup)
         self._watch_children()
+        renames.assist(context)
         if "proxy" in setup:
             ProxyListener(self._loop, self._multiplexer, setup["proxy"], self._redirect)
         cells = Cells(context)
@@ -132,6 +133,7 @@ class Agent:
 
     def _report(self, channel: Channel) -> None:
         report = confine.report(self._context.setup)
+        report["began"] = self._context.began
         if self._redirect:
             report["redirect_refusal"] = self._redirect.refusal
         channel.send(report)

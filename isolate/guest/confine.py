@@ -8,8 +8,8 @@ import os
 import resource
 import struct
 
-from ..shared import landlock, libc
-from . import debugging, label, other_ids, own_terminal, storage, workload
+from ..shared import landlock, libc, swapped_ids
+from . import debugging, label, other_ids, own_terminal, rename_filter, storage, workload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,16 +17,17 @@ if TYPE_CHECKING:
 
 SANDBOX_ID = 1000
 # The first id past the compartment's own. Not even its root has power over that id's files.
-_UNMAPPED_ID = 65536
+_UNMAPPED_ID = swapped_ids.IDS
 
 _CAPABILITY_VERSION_3 = 0x20080522
 _SECCOMP_MODE_FILTER = 2
+_PR_CAPBSET_READ = 23
 _BPF_INSTRUCTION_SIZE = 8
 
 
 def apply(setup: StartRequest) -> None:
     """Mounts and id maps need capabilities, and Landlock forbids mounts, hence this order."""
-    allow_root = setup["allow_root"]
+    allow_root, built = setup["allow_root"], setup.get("as_built")
     if setup.get("proc_options"):
         libc.mount("proc", "/proc", "proc", 0, setup["proc_options"])
     for path, value in setup.get("own_kernel_settings", {}).items():
@@ -41,13 +42,16 @@ def apply(setup: StartRequest) -> None:
     for path in filter(os.path.exists, setup.get("disown", ())):
         os.chown(path, _UNMAPPED_ID, _UNMAPPED_ID)
     if setup.get("swap_ids"):
-        enter_user_namespace(all_ids=allow_root)
+        user = (built["user"]["uid"], built["user"]["gid"]) if built else (SANDBOX_ID, SANDBOX_ID)
+        enter_user_namespace(all_ids=allow_root, swapped=user)
     if new_root:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
     label.enter(**setup["label"])
-    keep_only_capabilities(setup["capabilities"])
-    libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    # Without no_new_privs, Landlock and seccomp take CAP_SYS_ADMIN. So set-id programs change the order.
+    if not built:
+        keep_only_capabilities(setup["capabilities"])
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
     ahead = b""
@@ -61,6 +65,10 @@ def apply(setup: StartRequest) -> None:
         landlock.restrict(**rules)
     has_one_id = not (allow_root or setup.get("supervised"))  # under a supervisor, the ids are the host's
     install_filter(ahead + (other_ids.for_this_process() if has_one_id else b"") + setup["seccomp"])
+    if built:
+        if built["assists_renames"]:
+            rename_filter.install()
+        keep_only_capabilities(setup["capabilities"], for_set_id=True)
     if setup["debug"]:
         debugging.try_tracing()
 
@@ -80,9 +88,22 @@ def report(setup: StartRequest) -> ConfinementReport:
         "processes": resource.getrlimit(resource.RLIMIT_NPROC)[1],
         "disk": disk.f_blocks * disk.f_frsize if disk else 0,
     }
+    if not told["no_new_privs"]:
+        told["capabilities"] |= _bounding_set()
     if debugging.trial:
         told["debugging"] = debugging.trial
     return told
+
+
+def _bounding_set() -> int:
+    """What a set-id program would get."""
+    found = 0
+    for bit in range(64):
+        try:
+            found |= libc.prctl(_PR_CAPBSET_READ, bit) << bit
+        except OSError:  # past the last
+            break
+    return found
 
 
 def install_filter(program: bytes) -> None:
@@ -91,7 +112,8 @@ def install_filter(program: bytes) -> None:
     libc.prctl(libc.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header)
 
 
-def keep_only_capabilities(kept: int) -> None:
+def keep_only_capabilities(kept: int, *, for_set_id: bool = False) -> None:
+    """A set-id program gets all of the bounding set, so `for_set_id` insists that it be cut down too."""
     for bit in range(64):
         try:
             if not kept >> bit & 1:
@@ -99,17 +121,17 @@ def keep_only_capabilities(kept: int) -> None:
         except OSError as error:
             # EINVAL: past the last capability. EPERM: a runtime has already taken the right to drop
             # them, and no_new_privs keeps what is left of the bounding set out of reach.
-            if error.errno not in (errno.EINVAL, errno.EPERM):
+            if error.errno != errno.EINVAL and (for_set_id or error.errno != errno.EPERM):
                 raise
             break
     header = struct.pack("Ii", _CAPABILITY_VERSION_3, 0)
     libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0), doing="drop capabilities")
 
 
-def enter_user_namespace(*, all_ids: bool, outside: int = 0) -> None:
+def enter_user_namespace(*, all_ids: bool, swapped: tuple[int, int]) -> None:
     """Where a runtime shows the caller's files as root's, enter a namespace that calls that id `sandbox`.
 
-    It has our present id alone. With `all_ids`, `sandbox` is the id `outside`: root's, or else its own.
+    It has our present id alone. With `all_ids` it has all, and root's trade with those in `swapped`.
     """
     if not all_ids:
         uid, gid = os.geteuid(), os.getegid()
@@ -125,10 +147,10 @@ def enter_user_namespace(*, all_ids: bool, outside: int = 0) -> None:
     if helper == 0:
         try:
             os.read(unshared, 1)
-            rest = SANDBOX_ID + 1
-            lines = f"0 {SANDBOX_ID - outside} 1\n{SANDBOX_ID} {outside} 1\n"
-            lines += f"1 1 {SANDBOX_ID - 1}\n{rest} {rest} {_UNMAPPED_ID - rest}\n"
-            _write_maps(str(agent), lines, lines)
+            users, groups = (
+                "".join(f"{a} {b} {n}\n" for a, b, n in swapped_ids.extents(id)) for id in swapped
+            )
+            _write_maps(str(agent), users, groups)
         finally:
             os._exit(0)
     libc.call("unshare", libc.CLONE_NEWUSER)

@@ -134,6 +134,13 @@ class Restorer:
         except PermissionError:
             os.chmod(name, record["mode"] & ~_SET_ID, dir_fd=parent)
             self._lost_set_id.append(path)
+        if capabilities := record.get("capabilities"):
+            try:
+                os.setxattr(path, "security.capability", capabilities, follow_symlinks=False)
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.EOPNOTSUPP):
+                    raise
+                self._lost_set_id.append(path)
 
 
 def _link(first: str, name: str, parent: int) -> None:

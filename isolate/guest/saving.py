@@ -117,13 +117,15 @@ class Saver:
                 if given is None or os.pread(fd, len(os.fsencode(given)) + 1, 0) != os.fsencode(given):
                     if status.st_nlink > 1:
                         self._first_names[identity] = path
-                    yield _record(path, kind, status, size)
+                    yield _record(path, kind, status, size, capabilities=_capabilities(fd))
                     yield from _content(fd, size)
             finally:
                 os.close(fd)
 
 
-def _record(path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:
+def _record(
+    path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "", capabilities: bytes = b""
+) -> bytes:
     record: SavedFile = {
         "path": os.fsencode(path),
         "kind": kind,
@@ -134,7 +136,20 @@ def _record(path: str, kind: str, status: os.stat_result, size: int = 0, target:
         "size": size,
         "target": os.fsencode(target),
     }
+    if capabilities:
+        record["capabilities"] = capabilities
     return frames.pack(frames.MESSAGE, payload=plain.encode(record))
+
+
+def _capabilities(fd: int) -> bytes:
+    """In the second revision, which names no root. Only root of a sandbox can have set any."""
+    try:
+        found = b"" if os.geteuid() else os.getxattr(fd, "security.capability")
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP, errno.EOVERFLOW):
+            raise
+        return b""
+    return found and bytes([found[0] & 1, 0, 0, 2]) + found[4:20].ljust(16, b"\0")
 
 
 def _content(fd: int, size: int) -> Iterable[bytes]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from ..shared import libc
 from ..shared.trees import HIDDEN_NOTICE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
     from typing import Literal
 
     from ..shared.messages import Entry, StorageMount
 
 
-def create(base: str, entries: list[Entry], owners: dict[str, int] | None) -> None:
-    """Make directories, files and links beneath `base`, parents first. `owners` gives each owner's id."""
+def create(base: str, entries: list[Entry], owners: dict[str, tuple[int, int]] | None) -> None:
+    """Make directories, files and links beneath `base`, parents first. `owners` gives each owner's ids."""
     previous_mask = os.umask(0)
     notice = ""
     for entry in entries:
@@ -33,16 +35,31 @@ def create(base: str, entries: list[Entry], owners: dict[str, int] | None) -> No
                 os.write(fd, os.fsencode(entry["content"]))
             os.close(fd)
         if owners:
-            os.lchown(path, owners[entry["owner"]], owners[entry["owner"]])
+            os.lchown(path, *owners[entry["owner"]])
     os.umask(previous_mask)
+
+
+def take_owners(upper: str, lower: str, skipped: Container[str]) -> None:
+    """An overlay shows a directory as its upper layer has it. Make ours there look like the image's own."""
+    for name in os.listdir(upper):
+        ours, theirs = f"{upper}/{name}", f"{lower}/{name}"
+        if ours in skipped or not os.path.lexists(theirs):
+            continue
+        status = os.lstat(theirs)
+        if stat.S_ISDIR(status.st_mode) and stat.S_ISDIR(os.lstat(ours).st_mode):
+            take_owners(ours, theirs, skipped)
+            os.chown(ours, status.st_uid, status.st_gid)
+            os.chmod(ours, stat.S_IMODE(status.st_mode))
+            os.utime(ours, ns=(status.st_mtime_ns,) * 2)
 
 
 def mount_scratch(
     base: str,
     entries: list[Entry],
-    owners: dict[str, int] | None,
+    owners: dict[str, tuple[int, int]] | None,
     mounts: list[StorageMount],
     layered_root: bool = False,
+    keeps_owners: bool = False,
 ) -> str | None:
     """Spread the file system at `base` over the writable directories, for a runtime that cannot.
 
@@ -54,6 +71,8 @@ def mount_scratch(
     own = f"{base}/own"
     create("", [{"kind": "directory", "path": own, "mode": 0o755, "content": "", "owner": "root"}], owners)
     create(own, entries, owners)
+    if keeps_owners:
+        take_owners(own, "", {own + mount["path"] for mount in mounts})
     root = _layer("/", own, f"{base}/root") if layered_root else ""
     sources = []
     for number, mount in enumerate(mounts):

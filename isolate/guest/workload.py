@@ -39,6 +39,8 @@ class User:
 
     def __init__(self, name: str) -> None:
         accounts = [row for row in _rows("/etc/passwd", 7) if name in (row[0], row[2])]
+        if not accounts and name in ("root", "0"):
+            accounts = [["root", "", "0", "0", "", "/", ""]]
         if not accounts and not name.isdigit():
             raise Refused(f"unknown user {name!r}")
         self.name, _, uid, gid, _, self.home, _ = (
@@ -50,7 +52,10 @@ class User:
 
 def _rows(path: str, width: int) -> list[list[str]]:
     # Root of the compartment may have put anything here, such as a FIFO.
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return []
     try:
         lines = os.fsdecode(os.read(fd, 1024 * 1024)).splitlines()
     finally:
@@ -99,12 +104,15 @@ def enter(
     """Take on the workload's limits, the user `name` and a directory. Return its environment."""
     environment = dict(setup["env"])
     os.setsid()
-    if setup["allow_root"]:
+    built = setup.get("as_built")
+    if built and name is None:
+        _become(**built["user"])
+    elif setup["allow_root"]:
         user = User(name or "sandbox")
-        if user.uid != confine.SANDBOX_ID:
+        if user.uid != (built["user"]["uid"] if built else confine.SANDBOX_ID):
             environment.update(HOME=user.home, USER=user.name, LOGNAME=user.name)
             _move_home(environment, user.home)
-        _become(user)
+        _become(user.uid, user.gid, user.groups)
     if setup["processes"] is not None:
         limit_processes(setup["processes"] + _HELPERS)
     directory = os.path.join(setup["workdir"], cwd or "")
@@ -123,15 +131,15 @@ def _move_home(environment: dict[str, str], home: str) -> None:
         environment[name] = ":".join(moved.get(path, path) for path in environment[name].split(":"))
 
 
-def _become(user: User) -> None:
+def _become(uid: int, gid: int, groups: list[int]) -> None:
     for fd in (0, 1, 2):
         try:
-            os.fchown(fd, user.uid, -1)  # so that the user can reopen it as /dev/stdout
+            os.fchown(fd, uid, -1)  # so that the user can reopen it as /dev/stdout
         except OSError:
             pass  # /dev/null is not ours, and is open to all
-    os.setgroups(user.groups)
-    os.setresgid(user.gid, user.gid, user.gid)
-    os.setresuid(user.uid, user.uid, user.uid)
+    os.setgroups(groups)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
     libc.prctl(libc.PR_SET_DUMPABLE, 0)  # a change of id has set it to the host's fs.suid_dumpable
 
 
@@ -156,6 +164,7 @@ def expose(setup: StartRequest) -> None:
     if setup["cores"]:
         _keep_to_cores(setup["cores"], setup["first_core"])
     if setup["workload_seccomp"]:
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)  # a filter takes it, and `as_built` has not set it
         confine.install_filter(setup["workload_seccomp"])
 
 

@@ -102,6 +102,7 @@ class FileOperations:
 
     def read_bytes(self, path: StrPath, *, max_bytes: int | None = None, user: User = None) -> Op[bytes]:
         """A regular file's content. One larger than `max_bytes` (default: `limits.disk`) raises EFBIG."""
+        yield from self._session.learn_workdir()
         limit = self._limit(max_bytes)
         content = io.BytesIO()  # it hands over its buffer at the end, where a bytearray would be copied
 
@@ -124,6 +125,7 @@ class FileOperations:
 
     def write_bytes(self, path: StrPath, data: bytes | IO[bytes], *, user: User = None) -> Op[None]:
         """Write a regular file whole or not at all, making its directories. A file object is streamed."""
+        yield from self._session.learn_workdir()
         inside, content, name = self._absolute(path), _content(data), guest_user(self._plan.policy, user)
         running = yield from self._session.running()
         self._check_shown(inside)
@@ -164,12 +166,14 @@ class FileOperations:
         self, path: StrPath, *, parents: bool = True, exist_ok: bool = True, user: User = None
     ) -> Op[None]:
         """Make a directory, as `mkdir -p` does unless told otherwise."""
+        yield from self._session.learn_workdir()
         yield from self._request(
             {"action": "mkdir", "path": self._absolute(path), "parents": parents, "exist_ok": exist_ok}, user
         )
 
     def remove(self, path: StrPath, *, recursive: bool = False, user: User = None) -> Op[None]:
         """Remove a file, a link or an empty directory; with `recursive`, a whole tree."""
+        yield from self._session.learn_workdir()
         yield from self._request(
             {"action": "remove", "path": self._absolute(path), "recursive": recursive}, user
         )
@@ -187,6 +191,7 @@ class FileOperations:
         needs_name = target is None or _names_directory(target)
         if needs_name and not own_name and not is_path:
             raise TypeError(f"This {type(source).__name__} has no name, so give a file's path as `target`")
+        yield from self._session.learn_workdir()
         inside = self._absolute(own_name if target is None else target)
         as_file = posixpath.join(inside, own_name) if needs_name and target is not None else inside
         if not isinstance(source, str | os.PathLike):
@@ -207,6 +212,7 @@ class FileOperations:
         If it fails, nothing has changed. A file goes into a `target` that ends with a slash. Set-id bits are
         dropped. Special files, and links out of the tree, are left out with a warning.
         """
+        yield from self._session.learn_workdir()
         inside = self._absolute(source)
         outside = as_file = transfer.resolve_on_host(self._plan, os.path.abspath(target))
         if _names_directory(target) and not _names_directory(inside):

@@ -127,7 +127,7 @@ class _Base:
     @property
     def workdir(self) -> str:
         """Where code starts, as a path in the sandbox."""
-        return self._core.plan.policy.workdir
+        return self._core.workdir
 
     @property
     def alive(self) -> bool:

@@ -6,29 +6,22 @@ rootless engine, but for one thing: the image's `USER` and its root trade places
 
 from __future__ import annotations
 
-import errno
-import json
 import os
-import subprocess
-import sys
-from typing import Any
 
-from ..errors import BackendUnavailableError, UnsupportedError, printable
+from ..errors import UnsupportedError
 from ..linux.idmap import IdMap, is_privileged
 from . import originals, progress
+from .owned_helper import GET_IDS, run
 from .store import OWNED, Store, key_of
-
-_PROGRAM = os.path.join(os.path.dirname(__file__), "owned_copy.py")
-_GET_IDS = "Install newuidmap (package uidmap), and give yourself 65536 ids in /etc/subuid and /etc/subgid"
 
 
 def check_ids(ids: IdMap, highest: tuple[int, int]) -> None:
     """Raise unless the host can map all ids up to the `highest` uid and gid."""
     if not ids.has_pool:
-        raise UnsupportedError(f"as_built: the image's owners need subordinate ids. {_GET_IDS}.")
+        raise UnsupportedError(f"as_built: the image's owners need subordinate ids. {GET_IDS}.")
     for kind, side, id in ("uid", ids.users, highest[0]), ("gid", ids.groups, highest[1]):
         if id >= side.count:
-            remedy = f"{_GET_IDS}, or build" if id < 65536 else "Build"
+            remedy = f"{GET_IDS}, or build" if id < 65536 else "Build"
             raise UnsupportedError(
                 f"as_built: the image uses the {kind} {id}, and this host maps only 0 to {side.count - 1}. "
                 f"{remedy} the image with lower ids. backend='firecracker' takes any id."
@@ -58,32 +51,4 @@ def _copy(source: str, target: str, ids: IdMap, user: tuple[int, int]) -> None:
     # An ordinary user's helper sees the ids as the sandbox will. Root's sees the host's.
     maps = (ids.users.swapped(user[0]), ids.groups.swapped(user[1])) if is_privileged() else None
     orders = {"source": source, "target": target, "attributes": originals.attributes(source), "maps": maps}
-    _run(orders, ids, user)
-
-
-def remove(directory: str) -> None:
-    """Remove what belongs to the caller's subordinate ids."""
-    _run({"remove": directory}, IdMap.choose(with_pool=True), (0, 0))
-
-
-def _run(orders: dict[str, Any], ids: IdMap, user: tuple[int, int]) -> None:
-    argv = [sys.executable, "-I", "-S", _PROGRAM, *([] if is_privileged() else ["unshare"])]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0) as helper:
-        assert helper.stdout
-        try:
-            if helper.stdout.read(1) and not is_privileged():
-                ids.apply(helper.pid, user)
-            code, words = helper.communicate(json.dumps(orders).encode())
-        except BaseException:
-            helper.kill()
-            raise
-    if not helper.returncode:
-        return
-    cause = printable(os.fsdecode(words).strip()[-500:])
-    if code.isdigit() and int(code) not in (errno.EPERM, errno.EINVAL):
-        raise OSError(int(code), cause)
-    raise BackendUnavailableError(
-        f"The image cache cannot hold files of other users: {cause}.",
-        f"It takes unprivileged user namespaces, and ISOLATE_CACHE on a local disk. {_GET_IDS}.",
-    )
+    run(orders, ids, user)

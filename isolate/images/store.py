@@ -156,7 +156,7 @@ def _remove(directory: str) -> None:
     try:
         shutil.rmtree(directory)
     except PermissionError:
-        from .owned_tree import remove
+        from .owned_helper import remove
 
         remove(directory)
 

@@ -13,8 +13,8 @@ NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 
 # One pattern for each file, since a loop over its lines would cost more than the kernel takes to write it.
 _STATUS = re.compile(
-    rb"Uid:(.*)\n(?:.*\n)*?Groups:(.*)\n[\0-\xff]*CapInh:(.*)\nCapPrm:(.*)\nCapEff:(.*)\n[\0-\xff]*"
-    rb"NoNewPrivs:\t(.)\nSeccomp:\t(.)\n(?:Seccomp_filters:(.*))?"
+    rb"Uid:(.*)\n(?:.*\n)*?Groups:(.*)\n[\0-\xff]*CapInh:(.*)\nCapPrm:(.*)\nCapEff:(.*)\n"
+    rb"CapBnd:(.*)\n[\0-\xff]*NoNewPrivs:\t(.)\nSeccomp:\t(.)\n(?:Seccomp_filters:(.*))?"
 )
 _TMPFS_SIZE = re.compile(r" - tmpfs \S+ \S*,size=(\d+)k")
 _PROCESS_LIMIT = re.compile(rb"Max processes +\S+ +(\d+)")
@@ -29,6 +29,7 @@ class Status(NamedTuple):
     capabilities: int
     no_new_privs: bool
     filters: int
+    bounding: int = 0
 
 
 class MountTable:
@@ -86,13 +87,16 @@ class HostProcess:
         fields = _STATUS.match(content, content.find(b"\nUid:") + 1)
         if not fields:
             raise OSError(errno.ENOTSUP, "its status says nothing of seccomp")
-        uids, groups, inheritable, permitted, effective, no_new_privs, mode, filters = fields.groups()
+        uids, groups, inheritable, permitted, effective, bounding, no_new_privs, mode, filters = (
+            fields.groups()
+        )
         return Status(
             frozenset(map(int, uids.split())),
             bool(groups.strip()),
             int(inheritable, 16) | int(permitted, 16) | int(effective, 16),
             no_new_privs == b"1",
             int(filters or mode == b"2"),
+            int(bounding, 16),
         )
 
     def own_namespaces(self) -> dict[str, int]:

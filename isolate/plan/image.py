@@ -39,10 +39,10 @@ def _merged(root: str) -> Iterator[Entry]:
     """The image keeps its accounts and its git settings, after ours."""
     for entry in skeleton(allow_root=False):
         if isinstance(entry, Entry) and entry.path in MERGED:
-            yield attrs.evolve(entry, content=merge(entry.path, entry.content, _read(root + entry.path)))
+            yield attrs.evolve(entry, content=merge(entry.path, entry.content, read_table(root + entry.path)))
 
 
-def _read(path: str) -> str:
+def read_table(path: str) -> str:
     if os.path.realpath(path) != path:
         return ""
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -15,14 +16,17 @@ from ..policy.network import rules_of
 from ..shared import messages
 from ..shared.constants import PACKAGE_DIRECTORY
 from ..shared.frames import MAX_REQUEST
-from . import etc, plain_tcp, proxy_settings
+from . import as_built, etc, plain_tcp, proxy_settings
 from .grants import Grant, check_placement, grants_of, pins
 from .host import INDEXES, Userland, host_userland
 from .image import UNSEEN, check_reachable, image_userland
 from .layout import AnyMount, Bind, Entry, Layout, Mask, Owner, Scratch, ancestors, is_within
 from .sizing import with_java_options
-from .skeleton import HOME, skeleton
+from .skeleton import HOME, SANDBOX_ID, skeleton
 from .storage import is_on_disk, room_in_memory
+
+if TYPE_CHECKING:
+    from ..linux.idmap import IdMap
 
 _FIXED_ENVIRONMENT = {
     "HOME": HOME,
@@ -56,6 +60,7 @@ class Plan:
         image_root: The image's tree on the host, once the plan is `unpacked`.
         image_can_change: Whether that tree is a directory of the caller's, rather than the cache's.
         image_id: Its digest, if it is the cache's.
+        built: With `as_built`, the image's own user and directory, once the plan is `unpacked`.
         tmp: The guest's directory for temporary files.
         own_root: The host directory beneath which its writable places lie, if it has no root of its own.
         etc: The copy of the host's public settings that the layout shows, if it shows one.
@@ -80,6 +85,7 @@ class Plan:
     differences: tuple[Difference, ...] = ()
     etc: EtcCopy | None = None
     redirect: messages.RedirectSettings | None = None
+    built: as_built.Built | None = None
 
     @classmethod
     def of(
@@ -92,6 +98,10 @@ class Plan:
         search: bool = True,
     ) -> Plan:
         """Without `search`, no mount's tree is walked. Such a plan hides too little to be launched."""
+        if policy.as_built and image is None:
+            raise PolicyError(
+                "as_built: there is no image to run as it was built. Give `image`, or leave it out."
+            )
         grants = grants_of(policy.mounts, search=search)
         userland = host_userland() if image is None else UNSEEN
         # SELinux lets the sandbox read nothing that is labelled as part of a home directory.
@@ -106,12 +116,15 @@ class Plan:
             return self
         from ..images import resolve
 
-        image = resolve(self.image, cleanup)
-        root, workdir = os.fspath(image.root), self.policy.workdir
+        image = (as_built.resolve_with_originals if self.policy.as_built else resolve)(self.image, cleanup)
+        built = as_built.Built.of(image) if self.policy.as_built else None
+        policy = built.applied_to(self.policy) if built else self.policy
+        root, workdir = os.fspath(image.root), policy.workdir
         check_reachable("workdir", root, workdir)
         for mount in self.policy.mounts:
             check_reachable("mounts.target", root, mount.target)
-        plan = self._over(image_userland(image), self.id, self.policy, self.grants, self.image)
+        userland = built.userland(image) if built else image_userland(image)
+        plan = self._over(userland, self.id, policy, self.grants, self.image)
         layout = plan.layout
         is_own = all(mount.target != workdir for mount in self.policy.mounts)
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
@@ -123,6 +136,9 @@ class Plan:
             image_can_change=not image.cached,
             image_id=image.digest if image.cached else None,
             preload=self.preload,
+            built=built,
+            home=built.home if built else HOME,
+            differences=self.differences,
         )
 
     @classmethod
@@ -137,7 +153,7 @@ class Plan:
         copies_etc: bool = False,
     ) -> Plan:
         copy = etc.current_copy() if copies_etc else None
-        own = skeleton(policy.allow_root and image is None)
+        own = as_built.own_parts() if policy.as_built else skeleton(policy.allow_root and image is None)
         system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
         system += _for_the_outside(policy, userland)
         redirect = plain_tcp.redirect(rules_of(policy.network)) if policy.network.allow else None
@@ -215,6 +231,30 @@ class Plan:
         return () if self.needs_new_python or self.policy.env else self.preload
 
     @property
+    def user(self) -> tuple[int, int]:
+        """The uid and gid that code runs as by default. On the host they stand for the caller's."""
+        return (self.built.uid, self.built.gid) if self.built else (SANDBOX_ID, SANDBOX_ID)
+
+    @property
+    def owners(self) -> dict[str, tuple[int, int]]:
+        """The ids for the layout's entries, where the sandbox has more than one user."""
+        return {"root": (0, 0), "sandbox": self.user}
+
+    def image_at(self, path: str) -> tuple[Bind | None, IdMap | None]:
+        """For a backend that mounts the host's tree. With `as_built` it has these ids, and may be new."""
+        if self.built:
+            tree, ids = self.built.owned_tree()
+            return Bind(path, tree), ids
+        return Bind(path, self.image_root, as_sandbox=True) if self.image_root else None, None
+
+    def built_setup(self, *, moves_directories: bool = False) -> messages.BackendSetup:
+        """From a backend that shows the image's owners. Linux's overlay does not move its directories."""
+        if not (built := self.built):
+            return {}
+        user: messages.Account = {"uid": built.uid, "gid": built.gid, "groups": list(built.groups)}
+        return {"as_built": {"user": user, "assists_renames": not moves_directories}}
+
+    @property
     def has_writable_root(self) -> bool:
         """Whether all of the image can be changed, through a private layer."""
         return self.image is not None and self.policy.allow_root
@@ -242,7 +282,7 @@ class Plan:
     def mounts_beneath(self, directory: str) -> list[str]:
         """The mount points strictly beneath a guest directory, relative to it."""
         inner = (mount.path for mount in self.layout.mounts if is_within(mount.path, directory))
-        return [path[len(directory) + 1 :] for path in inner if path != directory]
+        return [path[len(directory) :].lstrip("/") for path in inner if path != directory]
 
     def not_copied(self, grant: Grant) -> set[str]:
         return {*grant.hidden, *self.mounts_beneath(grant.mount.target)}
@@ -301,8 +341,12 @@ def _survives(part: Entry | AnyMount, grant: Grant) -> bool:
     return on_host == part.source
 
 
-def _workdir(policy: Policy, parts: list[Entry | AnyMount], grants: tuple[Grant, ...]) -> list[Scratch]:
-    workdir = policy.workdir
+def _workdir(
+    policy: Policy, parts: list[Entry | AnyMount], grants: tuple[Grant, ...]
+) -> list[Entry | Scratch]:
+    workdir = str(policy.workdir)
+    if policy.as_built and workdir == "/":
+        return []
     check_placement("workdir", workdir)
     holders = [part for part in parts if not isinstance(part, Entry) and is_within(workdir, part.path)]
     holder = max(reversed(holders), key=lambda part: len(part.path), default=None)
@@ -313,5 +357,7 @@ def _workdir(policy: Policy, parts: list[Entry | AnyMount], grants: tuple[Grant,
         if not os.path.isdir(source):
             raise PolicyError(f"workdir: {workdir} lies in a mount, and {source} is not a directory.")
         return []
+    if policy.as_built:
+        return [Entry(workdir, owner="sandbox")]  # it is part of the writable root
     is_shared = isinstance(holder, Scratch) and holder.path == workdir and holder.mode & 0o002
     return [] if is_shared else [Scratch(workdir)]

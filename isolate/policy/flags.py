@@ -60,6 +60,7 @@ _OPTIONS = (
         help="strict forbids new processes and sockets. debug allows debuggers.",
     ),
     click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
+    click.option("--as-built", is_flag=True, default=None, help="Keep the image's owners, USER and WORKDIR."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
     click.option("--apparmor", metavar="PROFILE", help="Run under this AppArmor profile."),
     click.option("--selinux", metavar="LABEL", help="Run under this SELinux type or context."),
@@ -93,7 +94,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         devices=[*base.devices, *flags["devices"]],
         require=[*base.require, *flags["require"]],
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
-        **given("workdir", "storage", "syscalls", "allow_root", "apparmor", "selinux"),
+        **given("workdir", "storage", "syscalls", "allow_root", "as_built", "apparmor", "selinux"),
     )
     return {"backend": flags["backend"], "policy": policy, "image": flags["image"], **given("restore")}
 

@@ -38,8 +38,19 @@ def _mounts(given: Iterable[Mount]) -> tuple[Mount, ...]:
     return mounts
 
 
+class _Default(str):
+    """Tells the default from the same path set on purpose, since only the latter beats an image's own."""
+
+
+_DEFAULT_WORKDIR = _Default("/workspace")
+
+
+def has_default_workdir(policy: Policy) -> bool:
+    return isinstance(policy.workdir, _Default)
+
+
 def _workdir(value: StrPath) -> str:
-    return values.guest_path("workdir", value)
+    return value if isinstance(value, _Default) else values.guest_path("workdir", value)
 
 
 def _limits(value: Limits) -> Limits:
@@ -59,6 +70,10 @@ def _syscalls(value: Syscalls) -> Syscalls:
 
 def _allow_root(value: bool) -> bool:
     return values.flag("allow_root", value)
+
+
+def _as_built(value: bool) -> bool:
+    return values.flag("as_built", value)
 
 
 def _devices(given: Iterable[StrPath]) -> tuple[str, ...]:
@@ -110,6 +125,8 @@ class Policy:
         storage: Where its own files are kept. By default in memory, unless `limits.disk` is set larger.
         syscalls: "strict" also forbids new processes and network sockets. "debug" allows debuggers.
         allow_root: Whether commands may name another `user`, root included.
+        as_built: Run the image as an engine would, with its owners, set-id programs, `USER` and `WORKDIR`.
+            It sets `allow_root`.
         devices: Host devices to pass in.
         apparmor: A loaded AppArmor profile to run under.
         selinux: An SELinux type, or a whole context, to run under.
@@ -117,7 +134,7 @@ class Policy:
     """
 
     mounts: tuple[Mount, ...] = attrs.field(default=(), converter=_mounts)
-    workdir: str = attrs.field(default="/workspace", converter=_workdir)
+    workdir: str = attrs.field(default=_DEFAULT_WORKDIR, converter=_workdir)
     env: Mapping[str, str] = attrs.field(factory=dict, converter=_environment)
     network: Network = attrs.field(default=None, converter=network_of)
     secrets: tuple[Secret, ...] = attrs.field(default=(), converter=secrets_of)
@@ -125,12 +142,15 @@ class Policy:
     storage: Storage | None = attrs.field(default=None, converter=_storage)
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
     allow_root: bool = attrs.field(default=False, converter=_allow_root)
+    as_built: bool = attrs.field(default=False, converter=_as_built)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
     apparmor: str | None = attrs.field(default=None, converter=_apparmor)
     selinux: str | None = attrs.field(default=None, converter=_selinux)
     require: frozenset[str] = attrs.field(default=(), converter=_require)
 
     def __attrs_post_init__(self) -> None:
+        if self.as_built:
+            object.__setattr__(self, "allow_root", True)
         check_secrets(self.secrets, self.network, self.env)
         if self.apparmor and self.selinux:
             raise PolicyError("apparmor, selinux: a kernel runs only one of the two. Set the host's.")
@@ -160,6 +180,7 @@ class PolicyFields(TypedDict, total=False):
     storage: Storage | None
     syscalls: Syscalls
     allow_root: bool
+    as_built: bool
     devices: Iterable[StrPath]
     apparmor: str | None
     selinux: str | None

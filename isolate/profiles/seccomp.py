@@ -90,7 +90,9 @@ def _patterns(conditions: list[dict[str, Any]], constants: dict[str, int]) -> li
     return patterns
 
 
-def _cases(level: Level, forbid_setid: bool, netfilter: bool = False) -> Iterator[tuple[str, str, _Pattern]]:
+def _cases(
+    level: Level, forbid_setid: bool, as_built: bool, netfilter: bool = False
+) -> Iterator[tuple[str, str, _Pattern]]:
     """Call, action and arguments, for all that is not left to the default action."""
     if level not in _LEVELS:
         raise PolicyError(f"syscalls: unknown level {level!r}. {suggest(level, _LEVELS)}")
@@ -98,6 +100,7 @@ def _cases(level: Level, forbid_setid: bool, netfilter: bool = False) -> Iterato
         None: True,
         "strict": level == "strict",
         "debug": level == "debug",
+        "as_built": as_built,
         "forbid_setid": forbid_setid,
         "netfilter": netfilter,
     }
@@ -127,13 +130,15 @@ def agents_level(level: Level) -> Level:
     return "default" if level == "strict" else level
 
 
-def oci_profile(level: Level, *, forbid_setid: bool = False, netfilter: bool = False) -> dict[str, Any]:
+def oci_profile(
+    level: Level, *, forbid_setid: bool = False, as_built: bool = False, netfilter: bool = False
+) -> dict[str, Any]:
     """The rules as Docker, Podman and the OCI runtime specification take them.
 
     It names no architecture, so a runtime admits its native ABI alone.
     """
     groups: dict[tuple[str, _Pattern], list[str]] = {}
-    for call, action, pattern in _cases(level, forbid_setid, netfilter):
+    for call, action, pattern in _cases(level, forbid_setid, as_built, netfilter):
         groups.setdefault((action, pattern), []).append(call)
     entries = []
     for (action, pattern), calls in groups.items():
@@ -150,9 +155,11 @@ def oci_profile(level: Level, *, forbid_setid: bool = False, netfilter: bool = F
 
 
 @functools.cache
-def compile_filter(level: Level, *, forbid_setid: bool = False, arch: str | None = None) -> bytes:
+def compile_filter(
+    level: Level, *, forbid_setid: bool = False, as_built: bool = False, arch: str | None = None
+) -> bytes:
     """The rules as an array of `struct sock_filter`, for `arch` or else for the host."""
-    return _program(list(_cases(level, forbid_setid)), _UNLISTED, arch)
+    return _program(list(_cases(level, forbid_setid, as_built)), _UNLISTED, arch)
 
 
 @functools.cache

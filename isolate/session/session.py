@@ -74,6 +74,19 @@ class Session:
         """True until it is closed or destroyed, even before its first use."""
         return not self._closed and not (self._running and self._running.connection.ending)
 
+    @property
+    def workdir(self) -> str:
+        """Before the start, an image's own takes a look at the image, which may pull it."""
+        if self.policy.as_built and not self.plan.built:
+            with ExitStack() as cleanup:
+                return self.plan.unpacked(cleanup).policy.workdir
+        return str(self.plan.policy.workdir)
+
+    def learn_workdir(self) -> Op[None]:
+        """Call it before using the plan's, which may be the image's."""
+        if self.policy.as_built and not self._running:
+            yield from self.running()
+
     def running(self) -> Op[RunningSandbox]:
         """The running sandbox, started if need be."""
         if not self._claim():
@@ -165,7 +178,8 @@ class Session:
             return None
         from .files.restoring import Restoration
 
-        return Restoration(self.restore, self.plan, cleanup)
+        plan = self.plan.unpacked(cleanup) if self.policy.as_built else self.plan
+        return Restoration(self.restore, plan, cleanup)
 
     def _prepare(
         self, running: RunningSandbox, restoration: Restoration | None, source: ForkSource | None

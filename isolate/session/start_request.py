@@ -6,6 +6,7 @@ import itertools
 import os
 
 from ..backends.base import Guest
+from ..errors import UnsupportedError
 from ..plan import Plan
 from ..plan.capabilities import kept_capabilities
 from ..plan.sizing import cores
@@ -19,10 +20,12 @@ _turns = itertools.count()
 def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartRequest:
     """The agent's first request. The backend's own settings replace the common ones."""
     policy, count = plan.policy, cores(plan.policy.limits)
+    if policy.as_built and "as_built" not in guest.setup:
+        raise UnsupportedError("as_built: this backend does not keep an image's owners. Choose another.")
     request: StartRequest = {
         "op": "start",
         "env": dict(plan.environment),
-        "workdir": policy.workdir,
+        "workdir": str(policy.workdir),
         "packages": plan.package_directory,
         "allow_root": policy.allow_root,
         "capabilities": kept_capabilities(policy),
@@ -47,6 +50,8 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
 def _filters(plan: Plan) -> BackendSetup:
     return {
         # A set-uid file in a host directory would run as the caller for whoever finds it.
-        "seccomp": compile_filter(agents_level(plan.policy.syscalls), forbid_setid=plan.reaches_host),
+        "seccomp": compile_filter(
+            agents_level(plan.policy.syscalls), forbid_setid=plan.reaches_host, as_built=plan.policy.as_built
+        ),
         "workload_seccomp": compile_filter("strict") if plan.policy.syscalls == "strict" else None,
     }

@@ -36,9 +36,10 @@ class Storage(TypedDict):
 
     base: str
     entries: list[Entry]
-    owners: dict[str, int] | None
+    owners: dict[str, tuple[int, int]] | None
     mounts: list[StorageMount]
     layered_root: bool
+    keeps_owners: bool
 
 
 class LandlockRules(TypedDict):
@@ -76,6 +77,19 @@ class RedirectSettings(TypedDict):
     rules: list[RedirectRule]
 
 
+class Account(TypedDict):
+    uid: int
+    gid: int
+    groups: list[int]
+
+
+class AsBuilt(TypedDict):
+    """`user` is the one that code runs as by default. For `assists_renames`, see `guest.renames`."""
+
+    user: Account
+    assists_renames: bool
+
+
 class BackendSetup(TypedDict, total=False):
     """What a backend adds to the start request, or replaces in it."""
 
@@ -89,6 +103,7 @@ class BackendSetup(TypedDict, total=False):
     proc_options: str
     covers: dict[str, str]
     mend_tty: bool
+    as_built: AsBuilt
     own_kernel_settings: dict[str, str]
     supervised: bool
     largest_file: int
@@ -149,6 +164,7 @@ class ConfinementReport(TypedDict):
     processes: int
     disk: int
     debugging: NotRequired[DebuggingReport]
+    began: NotRequired[int]  # by the clock that stamps its files
 
 
 class PreloadRequest(TypedDict):
@@ -480,6 +496,7 @@ class SavedFile(TypedDict):
     modified: int
     size: int
     target: bytes
+    capabilities: NotRequired[bytes]
 
 
 # Mounts that are not live. Each task's `path` is the top of one mount.

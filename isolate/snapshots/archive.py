@@ -18,7 +18,8 @@ from ..plan.skeleton import SANDBOX_ID
 from ..shared.frames import MAX_DATA
 from ..shared.trees import MAX_DEPTH
 
-FORMAT, VERSION = "isolate-snapshot", 1
+# Only a sandbox with `as_built` needs the second version, so any other writes the first.
+FORMAT, VERSION = "isolate-snapshot", 2
 ROLES = ("workdir", "home", "tmp", "packages")
 ROOT = "root"
 MOST_MEMBERS = 1_000_000
@@ -36,10 +37,11 @@ _TYPES = {
     "fifo": tarfile.FIFOTYPE,
 }
 _KINDS = {flag: kind for kind, flag in _TYPES.items()}
-_KEYWORDS = ("path", "linkpath", "size", "mtime", "uid", "gid", "hdrcharset")
+_KEYWORDS = ("path", "linkpath", "size", "mtime", "uid", "gid", "hdrcharset", "capabilities")
 _RECORD = re.compile(rb"([1-9][0-9]{0,6}) ([a-z]+)=")
 _NUMBER = re.compile(r"[0-9]{1,19}")
 _TIME = re.compile(r"(-?[0-9]{1,10})\.([0-9]{9})")
+_CAPABILITIES = re.compile(r"(0[01]000002[0-9a-f]{32})?")
 _SECOND = 10**9
 
 
@@ -76,7 +78,10 @@ def is_name(name: object) -> bool:
 
 @attrs.frozen
 class Member:
-    """One file, or with the kind "deleted" the lack of one. `modified` is in nanoseconds."""
+    """One file, or with the kind "deleted" the lack of one. `modified` is in nanoseconds.
+
+    `capabilities` is the attribute `security.capability`, in its second revision and in hex.
+    """
 
     name: str
     kind: str
@@ -86,6 +91,7 @@ class Member:
     modified: int = 0
     size: int = 0
     target: str = ""
+    capabilities: str = ""
 
     def __attrs_post_init__(self) -> None:
         if self.kind == "link":
@@ -96,6 +102,8 @@ class Member:
             is_name(self.name)
             and sound_target
             and self.kind in (*_TYPES, "deleted")
+            and _CAPABILITIES.fullmatch(self.capabilities)
+            and (self.kind == "file" or not self.capabilities)
             and 0 <= self.mode <= 0o7777
             and all(0 <= id < 2**32 - 1 for id in (self.uid, self.gid))
             and -(2**63) <= self.modified < 2**63
@@ -113,15 +121,21 @@ class Manifest:
         copies: The places that began as copies, such as "copy" mounts. They are saved whole.
         image: The reference of the image that the members are changes to, if they are.
         image_id: Its digest, if it has one.
+        as_built: Whether they are changes to that image as it was built.
     """
 
     places: Mapping[str, str]
     copies: tuple[str, ...] = ()
     image: str | None = None
     image_id: str | None = None
+    as_built: bool = False
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **attrs.asdict(self)}, indent=1).encode()
+        fields = attrs.asdict(self)
+        if not self.as_built:
+            del fields["as_built"]
+        version = VERSION if self.as_built else 1
+        return json.dumps({"format": FORMAT, "version": version, **fields}, indent=1).encode()
 
     @classmethod
     def parse(cls, text: bytes) -> Manifest:
@@ -134,21 +148,25 @@ class Manifest:
         version = found.pop("version", None)
         if type(version) is int and version > VERSION:
             raise Defect(f"is in format {version}, and this release reads up to {VERSION}. Upgrade isolate")
+        as_built = version == VERSION and found.pop("as_built", None) is True
         places, copies = found.get("places"), found.get("copies")
         if not (
-            (type(version), version) == (int, VERSION)
-            and found.keys() == attrs.fields_dict(cls).keys()
+            (type(version), version) == (int, VERSION if as_built else 1)
+            and found.keys() == attrs.fields_dict(cls).keys() - {"as_built"}
             and isinstance(places, dict)
             and places.keys() == set(ROLES)
             and all(
-                isinstance(path, str) and path[:1] == "/" and is_name(ROOT + path) for path in places.values()
+                isinstance(path, str)
+                and path[:1] == "/"
+                and (is_name(ROOT + path) or (as_built and path == "/"))
+                for path in places.values()
             )
             and isinstance(copies, list)
             and all(map(is_name, copies))
             and all(isinstance(found[key], str | None) for key in ("image", "image_id"))
         ):
             raise _damaged("its manifest is malformed")
-        return cls(places, tuple(copies), found["image"], found["image_id"])
+        return cls(places, tuple(copies), found["image"], found["image_id"], as_built)
 
 
 class Writer:
@@ -168,6 +186,8 @@ class Writer:
         header.mode, header.uid, header.gid, header.size = member.mode, member.uid, member.gid, member.size
         seconds, fraction = divmod(abs(member.modified), _SECOND)
         header.pax_headers = {"mtime": f"{'-' * (member.modified < 0)}{seconds}.{fraction:09}"}
+        if member.capabilities:
+            header.pax_headers = {**header.pax_headers, "capabilities": member.capabilities}
         self._begin(header)
 
     def write(self, data: bytes) -> None:
@@ -266,7 +286,10 @@ class Reader:
         elif kind == "file" and name.startswith(_DELETED):
             name, kind = name.removeprefix(_DELETED), "deleted"
         target = extended.get("linkpath", header.linkname)
-        return Member(name, kind, header.mode, uid, gid, int(time[1] + time[2]), size, target)
+        modified, capabilities = int(time[1] + time[2]), extended.get("capabilities", "")
+        if capabilities and not self.manifest.as_built:
+            raise _damaged("an extended header is malformed")
+        return Member(name, kind, header.mode, uid, gid, modified, size, target, capabilities)
 
 
 def _records(data: bytes) -> dict[str, str]:

@@ -24,7 +24,7 @@ class Places:
 
     def path_of(self, name: str) -> str:
         top, slash, rest = name.partition("/")
-        return self.roles.get(top, self._own_root) + slash + rest
+        return self.roles.get(top, self._own_root).rstrip("/") + slash + rest or "/"
 
     def moved(self, target: str, saved_roles: Mapping[str, str]) -> str:
         """Where a link has to lead, if the directory that it led into is elsewhere now."""
@@ -33,6 +33,7 @@ class Places:
 
 
 def _by_role(roles: Mapping[str, str], path: str) -> str | None:
-    holders = [role for role in ROLES if is_within(path, roles[role])]
+    """An image's workdir or home may be the root, which has a name already."""
+    holders = [role for role in ROLES if roles[role] != "/" and is_within(path, roles[role])]
     role = max(holders, key=lambda role: len(roles[role]), default=None)
     return role and role + path[len(roles[role]) :]

@@ -103,6 +103,7 @@ def reach(canaries: dict[str, Any]) -> None:
     for closed in (os.getppid(), 1) if canaries["traces"] else ():
         _trace(closed)
     _privileges()
+    attempt("set-id", _set_id)
     for name, numbers, arguments in canaries["calls"]:
         words = map(ctypes.c_long, (numbers[os.uname().machine], *arguments))
         tell("calls", f"{name} {ctypes.get_errno() if _libc.syscall(*words) == -1 else 0}")
@@ -152,6 +153,14 @@ def _privileges() -> None:
     if _libc.capget((ctypes.c_uint32 * 2)(0x20080522, 0), sets) == 0:
         tell("capabilities", sets[1] | sets[4] << 32)
     tell("no_new_privs", _libc.prctl(*map(ctypes.c_long, (39, 0, 0, 0, 0))))
+    is_in_reach = [_libc.prctl(*map(ctypes.c_long, (23, bit, 0, 0, 0))) == 1 for bit in range(64)]
+    tell("bounding", sum(1 << bit for bit in range(64) if is_in_reach[bit]))
+
+
+def _set_id() -> str:
+    """On a file of its own that has no name."""
+    os.fchmod(_libc.memfd_create(b"canary", 0), 0o4000)
+    return "set"
 
 
 # What its twins are asked.

@@ -160,24 +160,30 @@ def _leaked_variables(answer: Answer, plan: Plan) -> list[str]:
 
 def _as_told(answer: Answer, plan: Plan, user: str | None) -> Iterator[Check]:
     told = answer.told
-    allowed = kept_capabilities(plan.policy) if user else 0
-    is_bounded = [text.isdecimal() and not int(text[:20]) & ~allowed for text in told["capabilities"]] == [
-        True
-    ]
+    kept, as_built = kept_capabilities(plan.policy), plan.policy.as_built
+
+    def is_within(topic: str, allowed: int) -> bool:
+        return [text.isdecimal() and not int(text[:20]) & ~allowed for text in told[topic]] == [True]
+
+    is_bounded = is_within("capabilities", kept if user or as_built else 0)
+    gains_no_more = told["no_new_privs"] == ["1"] or (as_built and is_within("bounding", kept))
     shut = [name for name in _CALLS if plan.policy.syscalls != "debug" or name not in _FOR_DEBUGGERS]
     passing = [name for name in shut if f"{name} {_CALLS[name][3]}" not in told["calls"]]
     outcomes = {
         "descriptors": (told["descriptors"] != [""] and "it holds more than its streams", "none inherited"),
         "agent": (told["agent"] and "its memory can be opened", "its memory is closed"),
         "privileges": (
-            (not is_bounded and "it has capabilities")
-            or (told["no_new_privs"] != ["1"] and "it can gain some"),
-            "only over the compartment's own files and processes" if user else "none, and none to gain",
+            (not is_bounded and "it has capabilities") or (not gains_no_more and "it can gain some"),
+            "only over the compartment's own files and processes"
+            if user or as_built
+            else "none, and none to gain",
         ),
         "system calls": (
             passing and f"not filtered: {', '.join(passing)}",
             f"{len(shut)} tried, all refused",
         ),
     }
+    if as_built and plan.reaches_host:
+        outcomes["set-id files"] = (told["set-id"] and "it can make one", "it cannot make one for a mount")
     for name, (fault, otherwise) in outcomes.items():
         yield Check(name, not fault, str(fault or otherwise), "guest")

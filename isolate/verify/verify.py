@@ -10,7 +10,6 @@ from contextlib import ExitStack
 import attrs
 
 from ..linux.idmap import is_privileged
-from ..plan.skeleton import SANDBOX_ID
 from ..session.drivers.in_thread import run_blocking
 from ..session.running import RunningSandbox
 from ..session.session import Session
@@ -50,6 +49,6 @@ def _canaries_owner(running: RunningSandbox) -> int:
     process = start_check.process
     if running.plan.policy.allow_root:
         for inside, on_host, count in running.while_open(lambda: process.id_map("uid_map")):
-            if inside <= SANDBOX_ID < inside + count:
-                return on_host + SANDBOX_ID - inside
+            if inside <= running.plan.user[0] < inside + count:
+                return on_host + running.plan.user[0] - inside
     return min(running.while_open(process.status).uids)

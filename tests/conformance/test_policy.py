@@ -9,6 +9,7 @@ import pytest
 from isolate import Limits, Mount, Policy, PolicyError, Secret, UnsupportedError
 from isolate.policy.policy import LAYERS
 from tests.host import plant, succeeding, token
+from tests.support import built
 from tests.support.servers import reaching, serving
 from tests.waiting import seconds
 
@@ -134,6 +135,15 @@ def check_devices(make, tmp_path):
         assert select.select([master], [], [], seconds(10))[0]
         assert os.read(master, 100).decode() == canary
         assert os.fstat(terminal).st_mode & 0o777 == 0o666
+
+
+def check_as_built(make, tmp_path):
+    with pytest.raises(PolicyError, match="as_built: there is no image"):
+        make(as_built=True)
+    with pytest.MonkeyPatch.context() as patch, built.cache(tmp_path / "cache", patch):
+        sb = make(image=built.archive(tmp_path, User="db:staff"), as_built=True)
+        assert sb.shell("id -un; id -Gn; stat -c %a /var/db").stdout == "db\nstaff\n2750\n"
+        sb.close()
 
 
 def check_require(make, tmp_path):

@@ -10,11 +10,11 @@ import pytest
 from isolate import Limits, Mount, Network, Pool, Sandbox, SnapshotError
 from isolate.backends import Process
 from isolate.snapshots import archive
-from isolate.snapshots.archive import Member
+from isolate.snapshots.archive import Manifest, Member
 from tests.backends import require
 from tests.host import memory_below
 
-from .files import packed
+from .files import PLACES, packed
 
 
 class NeverStarts:
@@ -35,8 +35,8 @@ def unchecked(*arguments, **keywords):
 
 
 def newer():
-    with mock.patch.object(archive, "VERSION", 2):
-        return packed()
+    with mock.patch.object(archive, "VERSION", 3):
+        return packed(manifest=Manifest(PLACES, as_built=True))
 
 
 GOOD = packed(Member("workdir/a", "file", size=600))
@@ -45,7 +45,7 @@ BAD = {
     "foreign": (b"PK" * 1000, "does not begin as one does"),
     "cut": (GOOD[:-2100], "cut short"),
     "altered": (GOOD.replace(b"xxxx", b"xxyx", 1), "checksum does not match"),
-    "newer": (newer(), "in format 2.*Upgrade"),
+    "newer": (newer(), "in format 3.*Upgrade"),
     "large": (packed(*(Member(f"tmp/{n}", "file", size=1) for n in range(300))), "Raise limits.disk"),
     "climbing": (packed(unchecked("workdir/../data/canary", "file")), "malformed"),
     "absolute": (packed(unchecked("/data/canary", "file")), "malformed"),

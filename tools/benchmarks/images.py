@@ -1,10 +1,12 @@
 """What a cached image adds to a start."""
 
+import contextlib
 import os
 import tempfile
 from unittest import mock
 
 from isolate import Sandbox
+from isolate.images import inventory
 from tests.support import images
 
 from . import peers
@@ -25,3 +27,25 @@ def start_image():
         works = [lambda given=given: peers.open_run_close("process", image=given) for given in (image, None)]
         ours, theirs = in_turns(*works, count=50)
         yield Row("`process`, cached image: open, `run`, close", ours, "no image", theirs)
+
+
+@benchmark
+def start_as_built():
+    """Beside a plain start of the same image. Root builds Debian's for `tools.compat.computer`."""
+    from tools.compat import computer
+
+    def command(**arguments):
+        with Sandbox("process", **arguments) as sandbox:
+            sandbox.exec(["true"]).check()
+
+    archives = {"a small image": images.archive("python")}
+    with contextlib.suppress(PermissionError):
+        archives["Debian with PostgreSQL"] = computer.archive()
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ISOLATE_CACHE=cache):
+        try:
+            for name, image in archives.items():
+                works = [lambda image=image, on=on: command(image=image, as_built=on) for on in (True, False)]
+                ours, theirs = in_turns(*works, count=100)
+                yield Row(f"`process`, `as_built`, {name}: open, `exec`, close", ours, "without", theirs, 1.5)
+        finally:
+            inventory.prune()

@@ -264,6 +264,11 @@ def _explain(fault: object, message: str) -> SandboxError:
         return UnsupportedError(
             f"allow_root: the engine has too few subordinate ids for more users ({message})."
         )
+    if fault == "other ids":
+        return UnsupportedError(
+            "as_built: the engine does not use your subordinate ids as isolate does. Keep one range in "
+            "/etc/subuid and /etc/subgid, and restart the engine (for Podman, `podman system migrate`)."
+        )
     if fault == "source":
         return BackendUnavailableError(
             f"The engine does not show {message} as it is here.", remote.USE_REMOTE

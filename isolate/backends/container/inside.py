@@ -107,8 +107,13 @@ def _forget_environment() -> None:
 
 
 def _prepare(orders: ContainerOrders) -> None:
+    for side, first in enumerate(orders["subordinate"] or ()):
+        name = ("uid_map", "gid_map")[side]
+        extents = [line.split()[:2] for line in processes.read(f"/proc/self/{name}").splitlines()]
+        if [b"1", b"%d" % first] not in extents:
+            raise Fault("other ids", name)
     try:
-        confine.enter_user_namespace(all_ids=orders["all_ids"], outside=orders["sandbox_outside"])
+        confine.enter_user_namespace(all_ids=orders["all_ids"], swapped=orders["swapped"])
     except OSError as error:
         raise Fault(
             "ids" if orders["all_ids"] and error.errno == errno.EINVAL else "other", str(error)

@@ -32,6 +32,10 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
     policy, userland = plan.policy, host_userland()
     assert userland.python
     user, host_id = _ids(engine)
+    if policy.as_built and not (engine.rootless and host_id == os.geteuid() != 0):
+        raise UnsupportedError(
+            "as_built: it takes a rootless engine that runs as the caller. Use one, or backend='process'."
+        )
     if policy.allow_root and user[0]:
         raise UnsupportedError(
             "allow_root: on a rootful engine, root of the sandbox would be the host's. Use a rootless engine."
@@ -57,11 +61,13 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
         from . import disk as on_disk
 
         plan, disk = on_disk.prepare(plan, engine, user, cleanup)
-    image = [Bind("/", plan.image_root)] if plan.image_root else []
+    image, image_ids = plan.image_at("/")
     layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
     layout = sized(layout, policy.limits)
-    layout = attrs.evolve(layout, mounts=(*image, *layout.mounts))
-    orders = spec.orders(plan, layout, sandbox_outside=0)
+    layout = attrs.evolve(layout, mounts=(*filter(None, [image]), *layout.mounts))
+    orders = spec.orders(plan, layout, swapped=plan.user)
+    if image_ids:
+        orders["subordinate"] = image_ids.users.pool_start, image_ids.groups.pool_start
     for mount, step in zip(layout.mounts, orders["mounts"], strict=False):
         if isinstance(mount, Bind) and (not mount.device or mount.path in policy.devices):
             _check_access(mount, host_id)
@@ -78,7 +84,7 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
         user=user,
         binds=lent,
         orders=orders,
-        setup={},
+        setup=plan.built_setup(),
         disk=disk,
     )
 

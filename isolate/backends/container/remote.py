@@ -79,13 +79,15 @@ def contents(plan: Plan, engine: Engine, agents_image: str | None, cleanup: Exit
         python_arguments=python.command[1:],
         environment=python.environment,
         user=(0, 0) if policy.allow_root else (SANDBOX_ID, SANDBOX_ID),
-        orders={**spec.orders(plan, layout, sandbox_outside=SANDBOX_ID), "image": from_image},
+        orders={**spec.orders(plan, layout, swapped=(0, 0)), "image": from_image},
         setup=setup,
         not_covered={} if trusted else {"hostile_image": _IMAGE_RUNS_FIRST},
     )
 
 
 def _check(policy: Policy) -> None:
+    if policy.as_built:
+        raise UnsupportedError("as_built: it takes an engine on this machine. Use one, or allow_root=True.")
     if policy.devices:
         raise UnsupportedError("devices: a remote engine does not have this machine's devices.")
     for mount in policy.mounts:

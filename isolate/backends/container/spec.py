@@ -13,7 +13,6 @@ from ...host import leftovers
 from ...host.engine import Engine
 from ...plan import Plan
 from ...plan.layout import Bind, Layout
-from ...plan.skeleton import SANDBOX_ID
 from ...policy import Limits
 from ...profiles.seccomp import agents_level, oci_profile
 from ...shared.constants import SPARE_PROCESSES
@@ -66,13 +65,15 @@ class Contents:
     disk: Directory | None = None
 
 
-def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> ContainerOrders:
-    """With `allow_root`, `sandbox_outside` is the container's id that becomes the guest user."""
+def orders(plan: Plan, layout: Layout, *, swapped: tuple[int, int]) -> ContainerOrders:
+    """With `allow_root`, the container's root trades places with the uid and gid in `swapped`."""
     allow_root = plan.policy.allow_root
     return {
-        **root_orders(layout, plan.storage_size, {"root": 0, "sandbox": SANDBOX_ID} if allow_root else None),
+        **root_orders(layout, plan.storage_size, plan.owners if allow_root else None),
         "all_ids": allow_root,
-        "sandbox_outside": sandbox_outside,
+        "swapped": swapped,
+        "as_built": plan.policy.as_built,
+        "subordinate": None,
         "proc": PROC,
         "image": None,
         "mounts": [*map(mount_step, layout.mounts), DEVPTS],
@@ -82,7 +83,9 @@ def orders(plan: Plan, layout: Layout, *, sandbox_outside: int) -> ContainerOrde
 
 
 def seccomp_profile(plan: Plan) -> dict[str, Any]:
-    profile = oci_profile(agents_level(plan.policy.syscalls), netfilter=bool(plan.redirect))
+    profile = oci_profile(
+        agents_level(plan.policy.syscalls), netfilter=bool(plan.redirect), as_built=plan.policy.as_built
+    )
     rules = [
         {**rule, "names": names}
         for rule in profile["syscalls"]
@@ -98,13 +101,14 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
     """The body of a request to create. The SDK's own helper would add the caller's proxy variables."""
     python = [contents.python, *contents.python_arguments]
     program, *arguments = bundle.command(python, "backends.container.inside:main")
+    privileges = [] if contents.plan.policy.as_built else ["no-new-privileges"]
     host: dict[str, Any] = {
         "NetworkMode": "none",
         "IpcMode": "private",
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
         "CapAdd": _capabilities(contents),
-        "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp}", *_labels(engine)],
+        "SecurityOpt": [*privileges, f"seccomp={seccomp}", *_labels(engine)],
         # The stream would otherwise be written to the host's disk.
         "LogConfig": {"Type": "none"},
         "Init": False,

@@ -102,8 +102,10 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
         python = [plan.python] if plan.python else [contents.base_python(), "-I", "-S"]
         read_only = {f"layer{number}": layer for number, layer in enumerate(layers)}
         if plan.image and plan.image_root:
-            read_only[spec.IMAGE] = disks.image_disk(
-                plan.image, plan.image_root, can_change=plan.image_can_change
+            read_only[spec.IMAGE] = (
+                disks.built_image_disk(plan.image, plan.image_root)
+                if plan.built
+                else disks.image_disk(plan.image, plan.image_root, can_change=plan.image_can_change)
             )
         drives = [Bind(name, _real(record, "disk"), False) for name, record in read_only.items()]
         size, room = spec.Size.of(limits), mirror.Room.needed_by(plan)

@@ -108,6 +108,25 @@ def image_disk(image: str, root: str, *, can_change: bool) -> cache.Record:
         return cache.save(name, [root], {"disk": write}, facts)
 
 
+def built_image_disk(image: str, root: str) -> cache.Record:
+    """With the owners, modes and capabilities that the image gave. They mean nothing until a VM mounts it."""
+    from ...images import originals
+
+    name = cache.name_for("built", root)
+    if record := cache.load(name):
+        return record
+    with cache.building():
+        if record := cache.load(name):
+            return record
+        tree = Selection("image", (root,)).walk(with_bytecode=True)
+        files = {
+            path[len(root) :]: (stat.S_IMODE(status.st_mode), 0) for path, status in tree if path != root
+        }
+        label, given = f"the disk of {printable(image)}", originals.attributes(root)
+        write = functools.partial(squashfs.write, label, root, files, originals=given)
+        return cache.save(name, [root], {"disk": write}, {})
+
+
 def _fingerprint(members: Iterable[tuple[str, os.stat_result]]) -> str:
     def describe(path: str, status: os.stat_result) -> str:
         if stat.S_ISREG(status.st_mode):

@@ -91,7 +91,7 @@ def start(
         ids=ids,
         owner_inside=SANDBOX_ID,
         id=0 if root else SANDBOX_ID,
-        owners={"root": 0, "sandbox": ids.users.own} if root else None,
+        owners={"root": (0, 0), "sandbox": (ids.users.own, ids.users.own)} if root else None,
         argv=argv,
         keeps_root=bool(root),
         memory=size.memory_mib * MIB + _OVERHEAD,

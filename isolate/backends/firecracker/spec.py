@@ -66,10 +66,11 @@ def orders(plan: Plan, devices: Mapping[str, str]) -> VmOrders:
     mounts = [_copied(mount) for mount in plan.layout.mounts]
     layout = Layout.of([*plan.layout.entries, *mounts, *device_parts()])
     return {
-        **root_orders(layout, plan.storage_size, {"root": 0, "sandbox": SANDBOX_ID}),
+        **root_orders(layout, plan.storage_size, plan.owners),
         "mounts": [*image, PROC, DEVPTS, *map(mount_step, layout.mounts)],
         "first_is_image": bool(image),
         "writable_root": plan.has_writable_root,
+        "as_built": plan.policy.as_built,
         "image_device": devices.get(IMAGE),
         "storage_device": devices.get(STORAGE),
         "id": 0 if plan.policy.allow_root else SANDBOX_ID,

@@ -10,19 +10,32 @@ import tarfile
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...errors import BackendUnavailableError, printable
 from ...shared.trees import open_regular
 from . import contents
 
+if TYPE_CHECKING:
+    from ...images.originals import Attributes
 
-def write(label: str, root: str, files: Mapping[str, tuple[int, int]], target: Path) -> None:
-    """`files` lie beneath `root`. Each has the mode and the owner that it gets on the disk."""
+
+def write(
+    label: str,
+    root: str,
+    files: Mapping[str, tuple[int, int]],
+    target: Path,
+    originals: Mapping[str, Attributes] | None = None,
+) -> None:
+    """`files` lie beneath `root`. Each has its mode and owner on the disk, unless it is in `originals`."""
     import click
 
     argv = [contents.tool("mksquashfs", "squashfs-tools"), "-", str(target), "-tar", "-noappend", "-quiet"]
     # Uncompressed and unpacked, so that the guest reads only what it uses, straight from the host's cache.
-    argv += ["-noI", "-noD", "-no-fragments", "-no-xattrs", "-no-progress", "-mem", "64M"]
+    argv += ["-noI", "-noD", "-no-fragments", "-no-progress", "-mem", "64M"]
+    has_capabilities = any(given.capabilities for given in (originals or {}).values())
+    argv += ["-noX"] if has_capabilities else ["-no-xattrs"]
+    form = tarfile.PAX_FORMAT if has_capabilities else tarfile.GNU_FORMAT
     argv += [
         "-mkfs-time",
         "0",
@@ -46,10 +59,10 @@ def write(label: str, root: str, files: Mapping[str, tuple[int, int]], target: P
         assert packer.stdin
         with (
             contextlib.suppress(BrokenPipeError),
-            tarfile.open(fileobj=packer.stdin, mode="w|", format=tarfile.GNU_FORMAT) as archive,
+            tarfile.open(fileobj=packer.stdin, mode="w|", format=form) as archive,
         ):
             for path in paths:
-                _add(archive, root + path, path, *files[path])
+                _add(archive, root + path, path, *files[path], (originals or {}).get(path))
         packer.stdin.close()
         if packer.wait():
             log.seek(0)
@@ -59,12 +72,19 @@ def write(label: str, root: str, files: Mapping[str, tuple[int, int]], target: P
             )
 
 
-def _add(archive: tarfile.TarFile, source: str, path: str, mode: int, owner: int) -> None:
+def _add(
+    archive: tarfile.TarFile, source: str, path: str, mode: int, owner: int, given: Attributes | None
+) -> None:
     member = archive.gettarinfo(source, path)
     if member is None or member.isdev():
         return
     member.mode, member.mtime = mode, 0 if member.isdir() else max(0, int(member.mtime))
     member.uid, member.gid, member.uname, member.gname = owner, owner, "", ""
+    if given:
+        member.uid, member.gid, member.mode = given.uid, given.gid, given.mode
+        if given.capabilities:
+            value = bytes.fromhex(given.capabilities).decode(errors="surrogateescape")
+            member.pax_headers = {"SCHILY.xattr.security.capability": value}
     if member.isreg():
         with open(open_regular(source, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
             archive.addfile(member, file)

@@ -70,7 +70,7 @@ class Vmm:
         guest = Guest(
             stream=stream,
             plan=self._plan,
-            setup=spec.agent_setup(bool(parts.room)),
+            setup=self._plan.built_setup() | spec.agent_setup(bool(parts.room)),
             wall=self._cell.wall,
             mechanisms={
                 "memory": "microVM",

@@ -11,10 +11,10 @@ from ...errors import UnsupportedError
 from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...plan import Plan
-from ...plan.layout import Bind
+from ...plan.plan import Difference
 from ...plan.storage import io_limits
 from ...shared import libc, processes
-from ..base import Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
+from ..base import Adapting, Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
@@ -36,9 +36,16 @@ _ROUTED_SOCKETS = (
     "within a minute. Connect by name, which `hosts` can pin, or use fork(memory=False)."
 )
 
+_SET_ID = Difference(
+    "set_id",
+    "On the gvisor backend, set-id bits and file capabilities show but give nothing, so sudo and su work "
+    "only for root. A file loses them when it is moved. Run the command with user='root'.",
+    ("sudo...no new privileges", "effective uid is not 0", "su...Authentication failure"),
+)
+
 
 @attrs.frozen(kw_only=True)
-class Gvisor(Backend, Checkpointing):
+class Gvisor(Backend, Adapting, Checkpointing):
     """gVisor answers the guest's system calls itself, so the guest never speaks to the host's kernel.
 
     Attributes:
@@ -51,6 +58,10 @@ class Gvisor(Backend, Checkpointing):
 
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
+
+    @override
+    def adapt(self, plan: Plan) -> Plan:
+        return attrs.evolve(plan, differences=(_SET_ID,)) if plan.policy.as_built else plan
 
     @override
     def can_checkpoint(self) -> bool:
@@ -124,6 +135,7 @@ class Gvisor(Backend, Checkpointing):
         limits, files = plan.policy.limits, saved.binds().values() if saved else ()
         installation.check_runsc(runsc)
         verb = ["restore", f"--image-path={spec.CHECKPOINT}"] if saved else ["run"]
+        tree, image_ids = plan.image_at(spec.ROOTFS)
         return LaunchSpec(
             name=plan.id,
             layout=spec.runtime_layout(
@@ -134,7 +146,8 @@ class Gvisor(Backend, Checkpointing):
             ids=IdMap.choose(with_pool=plan.policy.allow_root),
             owner_inside=0,
             id=0,
-            image=Bind(spec.ROOTFS, plan.image_root, as_sandbox=True) if plan.image_root else None,
+            image=tree,
+            image_ids=image_ids,
             argv=[*command, *verb, f"--bundle={spec.BUNDLE}", plan.id],
             is_runsc=True,
             limits_io=bool(io_limits(limits)),

@@ -20,7 +20,7 @@ from ...plan.host import python_environment
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
 from ...plan.runtime import portable_runtime
 from ...plan.sizing import CGROUP, sizing_entries, sizing_files
-from ...plan.skeleton import HOSTNAME, PRIVATE, SANDBOX_ID
+from ...plan.skeleton import HOSTNAME, PRIVATE
 from ...shared.constants import ROOT_CAPABILITIES
 from ...shared.messages import BackendSetup, Storage, StorageMount
 from ..support import bundle
@@ -159,9 +159,10 @@ def agent_setup(plan: Plan) -> BackendSetup:
     storage: Storage = {
         "base": _STORAGE,
         "entries": [e.to_plain() for e in plan.layout.entries if on_scratch(e.path) or e.path in above],
-        "owners": {"root": SANDBOX_ID, "sandbox": 0} if plan.policy.allow_root else None,
+        "owners": {"root": plan.user, "sandbox": (0, 0)} if plan.policy.allow_root else None,
         "mounts": mounts,
         "layered_root": plan.has_writable_root,
+        "keeps_owners": plan.policy.as_built,
     }
     # gVisor's /dev has no fixed size, and on a read-only one not even /dev/null can be written. The agent's
     # stream can be opened through /proc by whoever owns it, whether or not the agent is dumpable.
@@ -178,4 +179,5 @@ def agent_setup(plan: Plan) -> BackendSetup:
         "covers": {path: _SIZING + path for path in covered},
         "mend_tty": True,
         "netfilter": "iptables",
+        **plan.built_setup(moves_directories=True),
     }

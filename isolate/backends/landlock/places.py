@@ -67,6 +67,7 @@ def relocated(plan: Plan) -> Plan:
     """Raise `UnsupportedError` for what takes a namespace."""
     policy = plan.policy
     for field, given in (
+        ("as_built", policy.as_built),
         ("image", plan.image),
         ("allow_root", policy.allow_root),
         ("devices", policy.devices),

@@ -138,7 +138,7 @@ class StorageOrders(TypedDict):
     hostname: str
     tmpfs_options: str
     entries: list[Entry]
-    owners: dict[str, int] | None
+    owners: dict[str, tuple[int, int]] | None
 
 
 class RootOrders(StorageOrders):
@@ -147,6 +147,7 @@ class RootOrders(StorageOrders):
     mounts: list[MountStep]
     first_is_image: bool
     writable_root: bool
+    as_built: NotRequired[bool]
 
 
 class ChildOrders(RootOrders):
@@ -178,10 +179,14 @@ class ImageOrders(TypedDict):
 
 
 class ContainerOrders(RootOrders):
-    """With `all_ids`, `sandbox_outside` is the container's id that becomes the guest user."""
+    """With `all_ids`, the container's root trades places with the uid and gid in `swapped`.
+
+    `subordinate` are the host's uid and gid that the container's id 1 has to be.
+    """
 
     all_ids: bool
-    sandbox_outside: int
+    swapped: tuple[int, int]
+    subordinate: tuple[int, int] | None
     proc: ProcMount
     image: ImageOrders | None
 
@@ -195,7 +200,7 @@ class ContainerReport(TypedDict):
     cpu_quota: int
 
 
-FaultKind = Literal["mount", "ids", "source", "other"]
+FaultKind = Literal["mount", "ids", "other ids", "source", "other"]
 
 
 class ContainerFault(TypedDict):

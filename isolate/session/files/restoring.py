@@ -92,7 +92,9 @@ class Restoration:
             transfer.warn_left_out(hidden, self._title, "a mount excludes them")
         if stripped := transfer.checked_names(running, stripped):
             names = printable(", ".join(name[:200] for name in stripped[:10]))
-            caller.warn(f"This sandbox may not set set-id bits, so these lost theirs: {names}")
+            caller.warn(
+                f"This sandbox may not set set-id bits or file capabilities, so these lost theirs: {names}"
+            )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -116,6 +118,8 @@ class Restoration:
         saved = self._manifest
         differs = saved.image_id and plan.image_id and saved.image_id != plan.image_id
         workdir = saved.places["workdir"]
+        if saved.image is not None and saved.as_built != plan.policy.as_built:
+            raise Defect(f"holds changes to an image that ran with as_built={saved.as_built}. Give that")
         if saved.image is not None and (plan.image is None or differs or workdir != plan.policy.workdir):
             identity = f" ({saved.image_id[:100]})" if saved.image_id else ""
             raise Defect(
@@ -143,7 +147,7 @@ class Restoration:
         used = 0
         for member in reader.members():
             path = self._places.path_of(member.name)
-            if path in self._excluded:
+            if path in self._excluded or path == "/":
                 continue
             used += -(-member.size // _PAGE) * _PAGE
             if used > room:
@@ -164,6 +168,7 @@ class Restoration:
                 "target": as_bytes(self._target(member)),
                 "uid": uid,
                 "gid": gid,
+                "capabilities": bytes.fromhex(member.capabilities) if self._plan.built else b"",
             }
 
     def _is_writable(self, path: str) -> bool:
@@ -198,7 +203,15 @@ class Restoration:
         is_package = is_within(path, self._plan.package_directory)
         if self._plan.policy.allow_root:
             # As after an install, `sandbox` must not be able to change what root then runs.
-            return (0, 0) if is_package else (member.uid, member.gid)
+            if is_package:
+                return 0, 0
+            if self._manifest.as_built:
+                return member.uid, member.gid
+            uid, gid = self._plan.user
+            return (
+                uid if member.uid == SANDBOX_ID else member.uid,
+                gid if member.gid == SANDBOX_ID else member.gid,
+            )
         if not is_package and (member.uid, member.gid) != (SANDBOX_ID, SANDBOX_ID):
             raise Defect(f"has {path[:500]!r}, which belongs to another user or group. Give allow_root=True")
         return None, None

@@ -66,7 +66,7 @@ def _manifest(plan: Plan, areas: list[Scratch]) -> Manifest:
         copies.append(plan.policy.workdir)  # a remote engine copies the image's files there
     names = tuple(map(places.name_of, dict.fromkeys(copies)))
     if any(area.layered for area in areas):
-        return Manifest(places.roles, names, plan.image, plan.image_id)
+        return Manifest(places.roles, names, plan.image, plan.image_id, plan.policy.as_built)
     return Manifest(places.roles, names)
 
 
@@ -77,12 +77,15 @@ def _covered(plan: Plan, area: Scratch) -> set[str]:
 
 
 def _task(plan: Plan, area: Scratch) -> SaveTask:
-    ids = {"root": 0, "sandbox": SANDBOX_ID} if plan.policy.allow_root else {}
+    ids = {"root": 0, "sandbox": plan.user[0]} if plan.policy.allow_root else {}
     is_copy = any(mount.target == area.path for mount in plan.policy.mounts)
     given: list[GivenEntry] = [
         {**entry.to_plain(), "id": ids.get(entry.owner)}
         for entry in plan.layout.entries
-        if is_within(entry.path, area.path) and not is_copy
+        if is_within(entry.path, area.path)
+        and not is_copy
+        # As built, a directory of ours has the image's owner, so only its age tells whether it has changed.
+        and not (plan.built and area.layered and entry.kind == "directory")
     ]
     skipped = sorted(_covered(plan, area))
     return {"action": "save", "path": area.path, "skipped": skipped, "given": given, "layered": area.layered}
@@ -161,8 +164,11 @@ class Recorder:
         if kind == "hardlink":
             target = self._places.name_of(self._path(record["target"]))
         modified = max(-(2**63), min(modified, 2**63 - 1))
+        capabilities = record.get("capabilities", b"").hex() if self._plan.built else ""
         try:
-            return Member(self._places.name_of(path), kind, mode, uid, gid, modified, size, target)
+            return Member(
+                self._places.name_of(path), kind, mode, uid, gid, modified, size, target, capabilities
+            )
         except Defect:
             raise Violation("a file's description is malformed") from None
 

@@ -13,7 +13,7 @@ from ...result import Result
 from ...shared.messages import CodeRequest
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
-from . import complaints, debuggers, files, network, others, translations
+from . import complaints, debuggers, files, network, others, owners, translations
 from .complaints import Complaint
 from .scene import Scene
 
@@ -51,6 +51,8 @@ def with_hint(running: RunningSandbox, request: CodeRequest, result: Result) -> 
 
 
 def _explain(scene: Scene) -> Op[str]:
+    if hint := (yield from owners.lost(scene)):
+        return hint
     languages = translations.languages(scene.code, scene.environment)
     english = (yield from offload(lambda: translations.to_english(languages))) if languages else {}
     unexplained: list[Complaint] = []

@@ -128,6 +128,8 @@ def forbidden_call(scene: Scene, complaint: Complaint) -> str:
 def needs_root(scene: Scene, complaint: Complaint) -> str:
     if scene.is_root or complaint.doing.strip():  # an exception is as likely to mean a tree's root
         return ""
+    if scene.policy.as_built:
+        return "The code runs as the image's USER. Run it with user='root'."
     if scene.policy.allow_root:
         return "The code runs as an ordinary user, and sudo cannot change that. Run it with user='root'."
     otherwise = scene.difference("userland") or "The system's programs can be changed only in an `image`."

@@ -46,7 +46,7 @@ class Scene:
 
     @property
     def is_root(self) -> bool:
-        return self.user in ("root", "0")
+        return self.user in ("root", "0") if self.user else self.plan.user[0] == 0
 
     @property
     def limits_itself(self) -> bool:

@@ -40,7 +40,7 @@ def timeout_of(policy: Policy, timeout: Timeout) -> float | None:
 
 
 def guest_user(policy: Policy, user: str | int | None) -> str | None:
-    if user is None or str(user) in ("sandbox", str(SANDBOX_ID)):
+    if user is None or (str(user) in ("sandbox", str(SANDBOX_ID)) and not policy.as_built):
         return None
     if not policy.allow_root:
         raise PolicyError(f"user: running as {user!r} needs allow_root=True in the policy.")

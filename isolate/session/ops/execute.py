@@ -29,7 +29,7 @@ _LONGEST_ARGUMENT = 120_000
 
 def cell_request(session: Session, code: str, variables: Mapping[str, object] | None) -> CellRequest:
     plan = session.plan
-    request: CellRequest = {"op": "cell", "code": code, "workdir": plan.policy.workdir}
+    request: CellRequest = {"op": "cell", "code": code, "workdir": session.workdir}
     _add_options(request, session, variables)
     if session.installs:
         request["installs"], request["packages"] = session.installs, plan.package_directory

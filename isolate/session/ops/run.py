@@ -45,6 +45,7 @@ def run(
     values.choice("language", language, ("python", *INTERPRETERS))
     streams = streams_of(session, input, on_stdout, on_stderr)
     if language == "python":
+        yield from session.learn_workdir()
         request = (
             script_request(session, code, variables, ["<script>"])
             if fresh

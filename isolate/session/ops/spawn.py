@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...errors import PolicyError
 from ...policy.mount import StrPath
 from ..calls.call import Call
 from ..drivers.steps import Op, deadline_in
@@ -13,7 +14,7 @@ from . import arguments
 
 def spawn(
     session: Session,
-    argv: Sequence[StrPath],
+    argv: Sequence[StrPath] | None = None,
     *,
     pty: bool = False,
     rows: int = 24,
@@ -25,9 +26,12 @@ def spawn(
 ) -> Op[Call]:
     """Start a command, and return a handle like `subprocess.Popen`.
 
-    With `pty`, it gets a terminal of `rows` by `columns`. It runs until `timeout`, if one is given;
-    `limits.timeout` does not apply. The other arguments are those of `exec`.
+    Without `argv`, it is the image's `ENTRYPOINT` and `CMD`. With `pty`, it gets a terminal of `rows` by
+    `columns`. It runs until `timeout`, if one is given; `limits.timeout` does not apply. The other arguments
+    are those of `exec`.
     """
+    if argv is None:
+        argv = yield from _images_command(session)
     request = arguments.command(session.plan.policy, argv, cwd, env, user)
     if pty:
         request["terminal"] = arguments.terminal_size(rows, columns)
@@ -47,3 +51,18 @@ def spawn(
     if call.running.connection.ending:
         raise call.running.error()
     return call
+
+
+def _images_command(session: Session) -> Op[Sequence[str]]:
+    from ...images import originals
+
+    plan = (yield from session.running()).plan if session.plan.image else session.plan
+    if not (plan.image_root and plan.image_id):
+        raise PolicyError("spawn: give `argv`. Only an image that isolate has cached names a command itself.")
+    if not originals.are_beside(plan.image_root):
+        raise PolicyError(
+            "spawn: an earlier release cached this image without its command. Run `isolate images pull`."
+        )
+    if not (command := originals.settings(plan.image_root).command):
+        raise PolicyError("spawn: give `argv`, since the image has neither ENTRYPOINT nor CMD.")
+    return command

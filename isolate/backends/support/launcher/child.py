@@ -149,7 +149,15 @@ def _build_root(orders: RootOrders, trees: dict[int, int], devices: bool, owns_k
         os.mkdir(_BARE_STAGE)
         libc.mount(_STAGE, _BARE_STAGE, flags=libc.MS_BIND)
     if orders["first_is_image"]:
-        _lay_beneath(_STAGE + steps.pop(0)["path"], trees[0], owns_kernel, orders.get("is_volatile", False))
+        directory = _STAGE + steps.pop(0)["path"]
+        ours = {_STAGE + step["path"] for step in steps.values() if step["kind"] != "layered"}
+        _lay_beneath(
+            directory,
+            trees[0],
+            owns_kernel,
+            orders.get("is_volatile", False),
+            ours if orders.get("as_built") else None,
+        )
     for index, step in steps.items():
         if step["kind"] == "layered":
             trees[index] = mounts.clone_tree(_STAGE + step["path"], writable=True)
@@ -190,18 +198,26 @@ def _make_on_disk(orders: RootOrders, disk: int) -> dict[int, str]:
     return made
 
 
-def _lay_beneath(directory: str, image: int, owns_kernel: bool, is_volatile: bool) -> None:
-    """Our entries become the upper layer, so no mount point is made by a path that the image controls."""
+def _lay_beneath(
+    directory: str, image: int, owns_kernel: bool, is_volatile: bool, ours: set[str] | None
+) -> None:
+    """Our entries become the upper layer, so no mount point is made by a path that the image controls.
+
+    Given the mount points that are `ours`, all else is as it was built, and set-id bits count.
+    """
     lower, work = f"{_STORAGE}/image", f"{_STORAGE}/work"
     os.mkdir(lower)
     mounts.attach(image, lower)
+    if ours is not None:
+        storage.take_owners(directory.rstrip("/"), lower, ours)
+    flags = _SAFE if ours is None else mounts.MS_NODEV
     # Only a kernel's real root may use trusted attributes. Before Linux 6.6, a tmpfs has no others.
     libc.mount_overlay(
         directory,
         lower=lower,
         upper=directory,
         work=work,
-        flags=_SAFE,
+        flags=flags,
         userxattr=not owns_kernel,
         volatile=is_volatile,
     )

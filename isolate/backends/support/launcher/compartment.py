@@ -20,7 +20,7 @@ from ....errors import (
 )
 from ....linux import idmap, mounts, namespaces
 from ....linux.cgroups import Cgroup
-from ....linux.idmap import IdMap
+from ....linux.idmap import Extent, IdMap
 from ....linux.procfs import NAMESPACES, HostProcess
 from ....plan.layout import Bind, Layout
 from ....shared import libc
@@ -42,10 +42,11 @@ class LaunchSpec:
     """What to launch.
 
     Attributes:
-        owner_inside: What the guest user's host id is called in the new namespace.
+        owner_inside: What the guest user's host id is called in the new namespace, as for `IdMap.apply`.
         id: The id that the process runs under there.
         owners: The ids for the layout's entries, if they differ.
         image: A host tree to lay beneath the layout's entries at its path. If it is writable, so is the root.
+        image_ids: For an image that keeps its owners: the ids that its files have on the host.
         preload: Modules that the process is to start with, imported once in a fork server of their own.
         disk: In place of the tmpfs, a host directory, or the descriptor of a detached mount.
         limits_io: Whether its cgroup has to be able to limit I/O.
@@ -60,10 +61,11 @@ class LaunchSpec:
     kernel_mounts: Sequence[ProcMount | DevptsMount]
     storage_size: int
     ids: IdMap
-    owner_inside: int
+    owner_inside: int | tuple[int, int]
     id: int
-    owners: Mapping[str, int] | None = None
+    owners: Mapping[str, tuple[int, int]] | None = None
     image: Bind | None = None
+    image_ids: IdMap | None = None
     preload: tuple[str, ...] = ()
     disk: str | int | None = None
     limits_io: bool = False
@@ -165,6 +167,8 @@ def _launch(
             )
             if mount.as_sandbox:
                 _show_as_sandbox(fds[-1], mount, launch_spec.ids, server)
+            elif mount in image and launch_spec.image_ids:
+                _show_with_owners(fds[-1], launch_spec.image_ids, launch_spec.ids, server)
     orders: ChildOrders = {
         "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
         "id": launch_spec.id,
@@ -173,6 +177,7 @@ def _launch(
         "mounts": [*steps[: len(image)], *launch_spec.kernel_mounts, *steps[len(image) :]],
         "first_is_image": bool(image),
         "writable_root": bool(launch_spec.image and launch_spec.image.writable),
+        "as_built": launch_spec.image_ids is not None,
         "argv": list(launch_spec.argv),
         "environment": dict(launch_spec.environment),
         "is_runsc": launch_spec.is_runsc,
@@ -204,11 +209,7 @@ def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> 
         [(owner, side.own, 1), (side.pool_start, side.pool_start, side.pool_size)][: 1 + ids.has_pool]
         for owner, side in ((status.st_uid, ids.users), (status.st_gid, ids.groups))
     )
-    with ExitStack() as cleanup:
-        holder = server.spawn(namespaces.CLONE_NEWUSER, cleanup)
-        idmap.write_maps(holder.pid, users, groups)
-        namespace = os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
-        cleanup.callback(os.close, namespace)
+    with _user_namespace(users, groups, server) as namespace:
         try:
             mounts.map_owners(tree, namespace)
         except OSError as error:
@@ -217,6 +218,34 @@ def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> 
                     f"mounts: the file system of {mount.source} cannot show root's files as the guest user's "
                     f"({error.strerror}). Use mode='copy', or run as an ordinary user."
                 ) from None
+
+
+def _show_with_owners(tree: int, cached: IdMap, ids: IdMap, server: ForkServer) -> None:
+    """Each of a root caller's guests has other ids on the host than the cache has."""
+    if cached == ids:
+        return
+    users, groups = (
+        [(theirs.own, ours.own, 1), (theirs.pool_start, ours.pool_start, ours.pool_size)]
+        for theirs, ours in ((cached.users, ids.users), (cached.groups, ids.groups))
+    )
+    with _user_namespace(users, groups, server) as namespace:
+        try:
+            mounts.map_owners(tree, namespace)
+        except OSError as error:
+            raise UnsupportedError(
+                f"as_built: the cache's file system cannot map owners ({error.strerror}). Move ISOLATE_CACHE "
+                "to ext4, XFS or Btrfs, or run as an ordinary user."
+            ) from None
+
+
+@contextmanager
+def _user_namespace(users: list[Extent], groups: list[Extent], server: ForkServer) -> Iterator[int]:
+    with ExitStack() as cleanup:
+        holder = server.spawn(namespaces.CLONE_NEWUSER, cleanup)
+        idmap.write_maps(holder.pid, users, groups)
+        namespace = os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
+        cleanup.callback(os.close, namespace)
+        yield namespace
 
 
 def cause_of(error: OSError) -> str:

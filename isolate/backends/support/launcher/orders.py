@@ -29,7 +29,9 @@ _BYTES_PER_INODE = 4096
 _LEAST_INODES = 4096
 
 
-def root_orders(layout: Layout, storage_size: int, owners: Mapping[str, int] | None) -> StorageOrders:
+def root_orders(
+    layout: Layout, storage_size: int, owners: Mapping[str, tuple[int, int]] | None
+) -> StorageOrders:
     """All but the mounts."""
     inodes = max(storage_size // _BYTES_PER_INODE, _LEAST_INODES, 2 * len(layout.entries))
     return {
