@@ -232,7 +232,8 @@ def compat(session: nox.Session) -> None:
         session.error("Name one of software, programs, clients, pythons and cpython, or nothing for all.")
     env = pytest_env()
     if part in (None, "software"):
-        checks = ["tools/compat/check_software.py", "tools/compat/check_debuggers.py"]
+        session.run("python", "-m", "tools.compat.computer")
+        checks = [f"tools/compat/check_{name}.py" for name in ("software", "debuggers", "as_built")]
         as_ordinary_user(session, "compat", [*PYTEST, *checks, *options], env)
     if part in (None, "programs"):
         session.run("python", "-m", "tools.compat.programs")

@@ -62,11 +62,10 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "allowed_hosts", "An allowed host can receive whatever the code can read."
     if policy.secrets:
         yield "secrets", "The code can use a secret for all that its hosts allow, and they may echo it."
-    if policy.as_built:
-        yield (
-            "set_id",
-            "The image's set-id programs can make the code root of the sandbox, whatever its user.",
-        )
+    if policy.as_built and start_check.report["no_new_privs"]:
+        yield "set_id", "This kernel ignores the image's set-id bits and file capabilities."
+    elif policy.as_built:
+        yield "set_id", "A set-id program of the image can make the code root of the sandbox."
     if policy.devices:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
     yield from debugging.gaps(start_check.plan, start_check.guest, start_check.report.get("debugging"))

@@ -47,9 +47,9 @@ def apply(setup: StartRequest) -> None:
     if new_root:
         os.chroot(new_root)  # only now, since it would rule out a new user namespace
         os.chdir("/")
-    label.enter(**setup["label"])
-    # Without no_new_privs, Landlock and seccomp take CAP_SYS_ADMIN. So set-id programs change the order.
+    # Without no_new_privs, Landlock and seccomp take CAP_SYS_ADMIN. So for set-id programs this comes last.
     if not built:
+        label.enter(**setup["label"])
         keep_only_capabilities(setup["capabilities"])
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
@@ -69,6 +69,7 @@ def apply(setup: StartRequest) -> None:
         if built["assists_renames"]:
             rename_filter.install()
         keep_only_capabilities(setup["capabilities"], for_set_id=True)
+        label.enter(**setup["label"])
     if setup["debug"]:
         debugging.try_tracing()
 

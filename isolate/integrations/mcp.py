@@ -32,9 +32,10 @@ def create_server(backend: str | Backend | None = None, **arguments: Unpack[Sand
     tools = _Tools(backend, arguments)
     policy = tools.sandbox.policy
     mounts = "".join(f" {mount.target} is mounted ({mount.mode})." for mount in policy.mounts)
+    workdir = "the working directory" if policy.as_built else policy.workdir  # the image is not read yet
     server = MCPServer(
         "isolate",
-        instructions=f"These tools share one Linux sandbox. Paths are relative to {policy.workdir}.{mounts}",
+        instructions=f"These tools share one Linux sandbox. Paths are relative to {workdir}.{mounts}",
         lifespan=tools.lifespan,
         log_level="WARNING",
     )

@@ -36,8 +36,8 @@ def roots_image(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(backend, image, cache):
-    """It has not started, until its first test."""
+def sb(backend, image, cache):
+    """Tests share it. It has not started before the first."""
     sandbox = Sandbox(backend, image=image, as_built=True)
     yield sandbox
     sandbox.close()
@@ -51,21 +51,21 @@ def has_set_id(sb):
     return all(difference.name != "set_id" for difference in sb._core.plan.differences)
 
 
-def test_it_has_the_images_user_and_workdir_from_the_first_call(shared):
-    assert shared.files.read_text("a") == "text"
-    assert shared.workdir == "/srv/app"
-    assert said(shared, "id -u; id -G; pwd; echo $HOME $USER") == [
+def test_it_has_the_images_user_and_workdir_from_the_first_call(sb):
+    assert sb.files.read_text("a") == "text"
+    assert sb.workdir == "/srv/app"
+    assert said(sb, "id -u; id -G; pwd; echo $HOME $USER") == [
         str(APP),
         f"{STAFF} {DB}",
         "/srv/app",
         "/home/app app",
     ]
-    assert said(shared, "id -un; echo $HOME", user="root") == ["root", "/root"]
-    assert said(shared, "id -u", user=1000) == ["1000"]
-    assert shared.spawn().stdout.read() == b"app\n/srv/app\n"
+    assert said(sb, "id -un; echo $HOME", user="root") == ["root", "/root"]
+    assert said(sb, "id -u", user=1000) == ["1000"]
+    assert sb.spawn().stdout.read() == b"app\n/srv/app\n"
 
 
-def test_files_have_their_owners_and_modes(shared):
+def test_files_have_their_owners_and_modes(sb):
     expected = {
         "/etc": "0:0 755",
         "/etc/secret": "0:0 600",
@@ -78,36 +78,36 @@ def test_files_have_their_owners_and_modes(shared):
         "/var/db/link": f"{DB}:{DB} 777",
         "/srv/app": f"{APP}:{STAFF} 755",
     }
-    assert said(shared, f"stat -c '%u:%g %a' {' '.join(expected)}") == list(expected.values())
+    assert said(sb, f"stat -c '%u:%g %a' {' '.join(expected)}") == list(expected.values())
     for script in "cat /etc/secret", "touch /bin/planted", "echo >> /var/db/rows":
-        assert "Permission denied" in shared.shell(script).stderr
+        assert "Permission denied" in sb.shell(script).stderr
     with pytest.raises(PermissionError):
-        shared.files.read_text("/etc/secret")
-    assert said(shared, "su db -c 'echo 2 >> /var/db/rows; cat /var/db/rows'", user="root") == ["1", "2"]
-    assert said(shared, "chroot / cat /etc/secret", user="root") == [SECRET]
+        sb.files.read_text("/etc/secret")
+    assert said(sb, "su db -c 'echo 2 >> /var/db/rows; cat /var/db/rows'", user="root") == ["1", "2"]
+    assert said(sb, "chroot / cat /etc/secret", user="root") == [SECRET]
 
 
 @pytest.mark.parametrize("kind", ["set-uid", "capable"])
-def test_a_privileged_program_works_inside_and_cannot_open_the_agent(shared, kind):
-    result = shared.exec([f"/opt/{kind}/cat", "/etc/secret"])
-    assert result.stdout == (SECRET if has_set_id(shared) else "")
-    assert shared.exec([f"/opt/{kind}/cat", "/proc/self/fd/0"], input="own").stdout == "own"
+def test_a_privileged_program_works_inside_and_cannot_open_the_agent(sb, kind):
+    result = sb.exec([f"/opt/{kind}/cat", "/etc/secret"])
+    assert result.stdout == (SECRET if has_set_id(sb) else "")
+    assert sb.exec([f"/opt/{kind}/cat", "/proc/self/fd/0"], input="own").stdout == "own"
     for user in None, "root":
         for name in "mem", "fd/0":
-            refused = shared.exec([f"/opt/{kind}/cat", f"/proc/1/{name}"], user=user, timeout=20)
+            refused = sb.exec([f"/opt/{kind}/cat", f"/proc/1/{name}"], user=user, timeout=20)
             assert re.search("Permission denied|not permitted", refused.stderr)
 
 
-def test_set_uid_gives_no_more_than_root_has_and_describe_and_verify_know(shared):
+def test_set_uid_gives_no_more_than_root_has_and_describe_says_so(sb):
     def capabilities(result):
         return next(line for line in result.check().stdout.splitlines() if line.startswith("CapPrm"))
 
-    gained = capabilities(shared.exec(["/opt/set-uid/cat", "/proc/self/status"]))
-    roots = capabilities(shared.exec(["cat", "/proc/self/status"], user="root"))
-    assert (gained == roots) == has_set_id(shared)
-    description = shared.describe()
+    gained = capabilities(sb.exec(["/opt/set-uid/cat", "/proc/self/status"]))
+    roots = capabilities(sb.exec(["cat", "/proc/self/status"], user="root"))
+    assert (gained == roots) == has_set_id(sb)
+    description = sb.describe()
     assert bin(int(roots.split()[1], 16)).count("1") == len(description.capabilities) == 10
-    assert description.no_new_privs != has_set_id(shared)
+    assert description.no_new_privs != has_set_id(sb)
     assert "set_id" in description.not_covered
 
 

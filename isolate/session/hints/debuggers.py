@@ -18,6 +18,8 @@ _TAIL = 2048
 def refused(scene: Scene, complaint: Complaint) -> str:
     is_allowed = scene.policy.syscalls == "debug"
     if _is_chroot(complaint):
+        if scene.policy.as_built:
+            return "" if scene.is_root else "chroot takes user='root'."
         if is_allowed and scene.is_root:
             return ""
         needs = "chroot takes syscalls='debug', `allow_root=True` and user='root'."
