@@ -26,7 +26,6 @@ from .drivers.in_thread import run_blocking
 from .drivers.reactor import on_reactor
 from .drivers.steps import Notifier, Op, Wait, deadline_in
 from .start_request import start_request
-from .watchdog import Watchdog, start_early
 
 if TYPE_CHECKING:
     from ..network.listener import Listener
@@ -61,6 +60,8 @@ class RunningSandbox:
         self.listeners: set[Listener] = set()
         # Given when mounts are not live: brings back what the guest has written to them.
         self.bring_back: Callable[[], Op[None]] | None = None
+        from .watchdog import Watchdog, start_early  # here, so that `import isolate` need not load ctypes
+
         start_early()
         with ExitStack() as cleanup:
             self.guest = backend.launch(plan, cleanup)
