@@ -58,6 +58,9 @@ THE_POLICYS = [
     ("plain", "bash", "pip download --disable-pip-version-check --retries 1 -i https://own.test:@port x",
      "`install"),
     ("online", "bash", "curl -fsS http://other.test:@port", "Network(allow=['other.test:@port'])"),
+    ("online", "python", "import socket; socket.create_connection(('192.0.2.7', @port))", "lists it"),
+    ("online", "javascript", "net.connect(@port, 'other.test')", "Network(allow=['other.test'])"),
+    ("online", "python", "import socket; socket.create_connection(('own.test', 1)).recv(1)", "own.test:1"),
     # What the caller has, and the sandbox has not.
     ("plain", "python", "import absent_package", "`install", "absent_package"),
     ("plain", "bash", "python3 -c 'from absent_package.part import x'", "`install", "absent_package"),

@@ -9,6 +9,7 @@ import pytest
 from isolate import Limits, Mount, PolicyError, Sandbox, SnapshotError
 from tests.support import archives, built
 from tests.support.built import APP, DB, SECRET, STAFF
+from tests.support.servers import reaching
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 GIT = "git --git-dir /tmp/git --work-tree ."
@@ -206,3 +207,12 @@ def test_without_it_spawn_still_finds_the_command_and_a_hint_points_here(make, i
     said(sb, "git init -q /tmp/own")
     for script in "echo > /opt/new", "git -C /tmp/own status", "echo '/etc has wrong ownership'; false":
         assert "as_built" not in (sb.shell(script, user="db").hint or "")
+
+
+def test_an_allowed_name_resolves_in_place_of_the_images_own_resolver(make, serve, tmp_path):
+    api, theirs = serve("api.test"), archives.file("etc/resolv.conf", b"nameserver 127.0.0.9\n")
+    sb = make(image=built.archive(tmp_path, theirs, User="app"), as_built=True, network=reaching(api))
+    if lack := sb.describe().network["plain_tcp_lack"]:
+        assert "does not set it up" in lack
+        pytest.skip(lack)
+    assert said(sb, f"wget -Y off -qO- {api.url}") == ["api.test"]
