@@ -10,7 +10,7 @@ from tests.host import CHECKOUT
 PAGE = CHECKOUT / "docs/guarantees.md"
 TEXT = PAGE.read_text()
 LINKS = {key: rest for key, *rest in re.findall(r'^\[(\w+)\]: (\S+) "(\w+)"$', TEXT, re.MULTILINE)}
-_FIXTURES = {"sb", "make", "backend", "here", "limited", "copied"}
+_FIXTURES = {"sb", "make", "backend", "here", "limited", "copied", "on_disk"}
 
 
 def section(title):

@@ -11,7 +11,7 @@ import attrs
 
 from ....errors import UnsupportedError, printable
 from ....linux import idmap
-from ....plan import Plan
+from ....plan import Difference, Plan
 from ....shared import libc
 from ...base import WATCHDOG, Guest
 from . import keeper_client, place
@@ -25,6 +25,11 @@ _LEAST_FILE_SIZE = 1024 * 1024
 _NOT_COVERED = (
     "A watchdog polls, so it lets a short burst pass, and then destroys the sandbox. It misses a deleted "
     "file that is only mapped, or whose holder hides it from /proc, and files that are moved as it looks."
+)
+_LARGEST_FILE = Difference(
+    "largest_file",
+    "No file can be larger than limits.disk, and the sandbox is destroyed if its files together are.",
+    signs=("File too large", "File size limit exceeded"),
 )
 
 
@@ -77,6 +82,7 @@ class Directory:
         # This bounds what can happen between two looks. Files in an "rw" mount may have any size.
         if not plan.reaches_host:
             guest.setup["largest_file"] = max(plan.storage_size, _LEAST_FILE_SIZE)
+            guest.plan = attrs.evolve(plan, differences=(*plan.differences, _LARGEST_FILE))
         guest.wall = attrs.evolve(guest.wall, not_covered={**guest.wall.not_covered, "disk": _NOT_COVERED})
 
 

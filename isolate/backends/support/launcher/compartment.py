@@ -254,6 +254,13 @@ def cause_of(error: OSError) -> str:
 
 def _explain(error: OSError) -> SandboxError:
     cause, step = cause_of(error), libc.step_of(error)
+    # The kernel also says ENOSPC when it is out of namespaces, but our own calls name what they were doing.
+    if error.errno in (errno.ENOSPC, errno.EDQUOT) and cause.startswith(os.strerror(error.errno)):
+        return BackendUnavailableError(
+            f"There is no room for the sandbox's first files: {cause}.",
+            "If limits.disk is very small, raise it. Otherwise free some space in the cache, or set "
+            "ISOLATE_CACHE to a directory on another disk.",
+        )
     if step == "mount overlay":
         return UnsupportedError(
             f"image: cannot {cause}. It takes the overlay file system, and an image on a file system that "
