@@ -94,7 +94,7 @@ def dialled(client: socket.socket) -> tuple[str, int] | None:
         else:
             told = client.getsockopt(socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
             port, address = struct.unpack("!2xH4x16s4x", told)
-    except OSError:
+        original = socket.inet_ntop(family, address), port
+        return None if original == client.getsockname()[:2] else original
+    except OSError:  # it was not redirected, or has been reset already
         return None
-    original = socket.inet_ntop(family, address), port
-    return None if original == client.getsockname()[:2] else original
