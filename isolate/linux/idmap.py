@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import secrets
+import select
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import attrs
@@ -18,6 +20,7 @@ _IDS = swapped_ids.IDS
 # Blocks that neither useradd nor systemd hands out, below the point where ids turn negative as ints.
 _FIRST_FREE_BLOCK, _LAST_FREE_BLOCK = 0x7000, 0x7FF0
 _CACHE_BLOCK = 0x7FF1
+_HELPER_SECONDS = 30
 
 # (id inside, id on the host, count), as in /proc/PID/uid_map.
 Extent = tuple[int, int, int]
@@ -94,8 +97,7 @@ class IdMap:
         else:
             users, groups = self.users.swapped(inside[0]), self.groups.swapped(inside[1])
         if self.has_pool and not is_privileged():
-            _ask_helper("newuidmap", pid, users)
-            _ask_helper("newgidmap", pid, groups)
+            _ask_helpers(pid, users, groups)
             return
         if not self.may_set_groups:
             Path(f"/proc/{pid}/setgroups").write_bytes(b"deny")
@@ -104,11 +106,11 @@ class IdMap:
 
 def map_every_id(pid: int) -> None:
     """Give the user namespace that `pid` is waiting in the caller's ids, and all of its subordinate ones."""
-    for program, name, own in ("newuidmap", "subuid", os.geteuid()), ("newgidmap", "subgid", os.getegid()):
-        extents = [(0, own, 1)]
+    users, groups = [(0, os.geteuid(), 1)], [(0, os.getegid(), 1)]
+    for name, extents in ("subuid", users), ("subgid", groups):
         for start, count in _subordinate_ranges(name):
             extents.append((extents[-1][0] + extents[-1][2], start, count))
-        _ask_helper(program, pid, extents)
+    _ask_helpers(pid, users, groups)
 
 
 def write_maps(pid: int, users: list[Extent], groups: list[Extent]) -> None:
@@ -163,13 +165,23 @@ def _subordinate_ranges(name: str) -> list[tuple[int, int]]:
     return list(dict.fromkeys(ranges))
 
 
-def _ask_helper(program: str, pid: int, extents: list[Extent]) -> None:
-    numbers = [str(number) for extent in extents for number in extent]
-    done = subprocess.run(
-        [program, str(pid), *numbers], capture_output=True, text=True, timeout=30, check=False
-    )
-    if done.returncode:
-        raise UnsupportedError(
-            f"allow_root: {program} failed: {done.stderr.strip()}. Check your entries in /etc/subuid and "
-            "/etc/subgid, and that this process may run set-uid programs."
-        )
+def _ask_helpers(pid: int, users: list[Extent], groups: list[Extent]) -> None:
+    """Both at once, since each takes a good part of a start."""
+    with ExitStack() as cleanup:
+        helpers = {}
+        for program, extents in ("newuidmap", users), ("newgidmap", groups):
+            argv = [program, str(pid), *(str(number) for extent in extents for number in extent)]
+            helper = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+            helpers[program] = cleanup.enter_context(helper)
+            cleanup.callback(helper.kill)
+        for program, helper in helpers.items():
+            assert helper.stderr
+            # Not `communicate`: with a timeout, it sleeps for milliseconds between its looks at the process.
+            poll = select.poll()
+            poll.register(helper.stderr, select.POLLIN)
+            words = helper.stderr.read().strip() if poll.poll(_HELPER_SECONDS * 1000) else None
+            if words is None or helper.wait():
+                raise UnsupportedError(
+                    f"allow_root: {program} failed: {words or 'it said nothing'}. Check your entries in "
+                    "/etc/subuid and /etc/subgid, and that this process may run set-uid programs."
+                )

@@ -1,6 +1,7 @@
 """What a cached image adds to a start."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from unittest import mock
@@ -31,7 +32,7 @@ def start_image():
 
 @benchmark
 def start_as_built():
-    """Beside a plain start of the same image. Root builds Debian's for `tools.compat.computer`."""
+    """The larger image is there once root has run `tools.compat.computer`."""
     from tools.compat import computer
 
     def command(**arguments):
@@ -44,8 +45,10 @@ def start_as_built():
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ISOLATE_CACHE=cache):
         try:
             for name, image in archives.items():
-                works = [lambda image=image, on=on: command(image=image, as_built=on) for on in (True, False)]
-                ours, theirs = in_turns(*works, count=100)
-                yield Row(f"`process`, `as_built`, {name}: open, `exec`, close", ours, "without", theirs, 1.5)
+                start = functools.partial(command, image=image, as_built=True)
+                ours, theirs = in_turns(start, command, count=100)
+                yield Row(
+                    f"`process`, `as_built`, {name}: open, `exec`, close", ours, "no image", theirs, 1.5
+                )
         finally:
             inventory.prune()
