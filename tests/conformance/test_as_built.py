@@ -7,7 +7,8 @@ import stat
 import pytest
 
 from isolate import Limits, Mount, PolicyError, Sandbox, SnapshotError
-from tests.support import archives, built
+from tests.conformance.test_debug import value_of
+from tests.support import archives, built, images
 from tests.support.built import APP, DB, SECRET, STAFF
 from tests.support.servers import reaching
 
@@ -216,3 +217,10 @@ def test_an_allowed_name_resolves_in_place_of_the_images_own_resolver(make, serv
         assert "does not set it up" in lack
         pytest.skip(lack)
     assert said(sb, f"wget -Y off -qO- {api.url}") == ["api.test"]
+
+
+def test_its_root_can_debug_and_cannot_gain_the_power_to_trace_the_agent(make):
+    sb = make(image=images.archive("python"), as_built=True, syscalls="debug")
+    interpreter, may_ever_trace_all = sb.run("import os; os.getpid()").value, "libc.prctl(23, 19)"
+    found = value_of(sb, f"os.getuid(), reach({interpreter}), reach(1), {may_ever_trace_all}")
+    assert found == (0, ["file", "memory", "ptrace"], [], 0)
