@@ -36,6 +36,18 @@ def test_a_hidden_path_is_never_downloaded_or_replaced(make, tmp_path, mode, rea
     assert (contents(project), contents(other)) == (files, files)
 
 
+def test_a_download_aimed_at_an_excluded_path_replaces_nothing(make, tmp_path):
+    files = {".env": token(), "keys/id": token(), "results/old": ""}
+    plant(tmp_path, files)
+    sb = make(mounts=[Mount(tmp_path, "/workspace", "copy", [".env", "keys", "results"])])
+    sb.shell("mkdir keys; echo theirs | tee .env keys/id other").check()
+    for source, target in [(".env",) * 2, (".env", ""), ("other", ".env"), ("keys",) * 2, ("keys/id",) * 2]:
+        with pytest.raises(FileExistsError, match="A mount excludes this"):
+            sb.files.download(source, f"{tmp_path}/{target}")
+    sb.files.download("other", tmp_path / "results/old")
+    assert contents(tmp_path) == {**files, "results/old": "theirs\n"}
+
+
 def test_a_hidden_file_says_so(make, tmp_path):
     plant(tmp_path, {".env": token(), "x": ""})
     sb = make(mounts=[Mount(tmp_path, "/workspace", "rw", [".env"])])

@@ -14,7 +14,7 @@ from ...errors import PolicyError, printable
 from ...host import caller
 from ...plan import Plan
 from ...plan.host import links_along
-from ...plan.layout import Mask, is_within
+from ...plan.layout import Mask, ancestors, is_within
 from ...shared import Violation, frames, lock_keeping, plain, trees
 from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask, checked
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
@@ -159,13 +159,16 @@ def download(
 ) -> Op[None]:
     """Copy a guest tree to `target`, or a file to `file_target`. Nothing changes until all of it is here."""
     plan = running.plan
+    # The sandbox has never seen these, so whatever it has in their place is no newer version.
+    spared = {f"{grant.mount.source}/{path}" for grant in plan.grants for path in grant.hidden}
+    for path in (target, file_target):
+        _check_not_spared(plan, source, path, spared)
     unpacker = Unpacker(
         target,
         tempfile.gettempdir(),
         file_top=file_target,
         on_host=True,
-        # The sandbox has never seen these, so whatever it has in their place is no newer version.
-        spared={f"{grant.mount.source}/{path}" for grant in plan.grants for path in grant.hidden},
+        spared=spared,
         # A rename would undo the mount that shows or protects one of these.
         mount_sources={bind.source for bind in plan.granted_binds},
         max_entries=_MAX_ENTRIES,
@@ -192,6 +195,18 @@ def download(
         yield from offload(unpacker.finish)
     warn_left_out(unpacker.left_out, source, "special files or links that lead outside")
     warn_left_out(unpacker.left_alone, source, "they would replace what a mount excludes")
+
+
+def _check_not_spared(plan: Plan, source: str, target: str, spared: set[str]) -> None:
+    """An excluded directory may still take what comes from elsewhere, as one for results does."""
+    is_its_own = any(grant.host_path(posixpath.normpath(source)) == target for grant in plan.grants)
+    is_excluded = not spared.isdisjoint((target, *ancestors(target)))
+    if (target in spared and os.path.isfile(target)) or (
+        is_its_own and is_excluded and os.path.exists(target)
+    ):
+        raise OSError(
+            errno.EEXIST, "A mount excludes this, so it is not replaced. Name another target", target
+        )
 
 
 def warn_left_out(names: list[str], source: str, what: str) -> None:
