@@ -90,6 +90,8 @@ def test_bad_arguments_and_failed_starts_are_raised():
         Pool(0)
     with pytest.raises(PolicyError, match="Did you mean 'workdir'"):
         Pool(1, workdirr="/a")
+    with pytest.raises(PolicyError, match=r"^Pool: .* Did you mean 'size'"):
+        Pool(sise=1)
     with pytest.raises(BackendUnavailableError), Pool(2, backend=Gvisor(runsc="/no/runsc")):
         pass
 

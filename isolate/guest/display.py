@@ -98,6 +98,8 @@ class OutputCollector:
             text = repr(value)
         except Exception as error:
             text = f"<{type(value).__name__}: repr raised {type(error).__name__}>"
+            if type(value) is int:  # Python refuses to spell one of thousands of digits
+                text = f"<int of {value.bit_length()} bits>"
         yield "text/plain", text
         if type(value) in _SIMPLE_TYPES:
             return

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar, Unpack
 from ..backends import Backend
 from ..errors import SandboxClosedError
 from ..handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
-from ..policy import PolicyFields, values
+from ..policy import Policy, PolicyFields, values
 from ..session.drivers.in_loop import run_async
 from ..session.drivers.in_thread import run_blocking
 from .inventory import INHERITED, Inventory, S
@@ -28,6 +28,7 @@ def _size(size: int | None) -> int:
 
 
 def _inventory(kind: type[S], size: int, backend: str | Backend | None, arguments: Any) -> Inventory[S]:
+    values.check_keys("Pool", arguments, Policy, others=("size", *SandboxArguments.__optional_keys__))
     # This one is never started. It checks the arguments now, and freezes the policy for the rest.
     model = kind(backend, **arguments)
     others = {name: value for name, value in arguments.items() if name not in PolicyFields.__annotations__}

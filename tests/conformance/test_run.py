@@ -46,6 +46,10 @@ def test_other_values_have_only_their_text(sb, code, text):
     assert (result.value, result.outputs) == (None, [{"text/plain": text}])
 
 
+def test_an_integer_too_long_to_spell_has_a_short_text(sb):
+    assert str(sb.run("10**5000")) == "<int of 16610 bits>"
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "words"),
     [
