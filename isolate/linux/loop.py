@@ -7,8 +7,10 @@ import errno
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 
 from ..shared import libc
 
@@ -20,6 +22,7 @@ _LO_FLAGS_AUTOCLEAR, _LO_FLAGS_DIRECT_IO = 4, 16
 _CONFIG = struct.Struct("II52xI240x")
 _SECTOR = 512
 _MOST_TRIES = 1000
+_SECONDS_TO_DETACH = 2
 
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
 _CLOEXEC = 1
@@ -47,6 +50,15 @@ def attach(path: str, cleanup: ExitStack) -> str:
                 cleanup.push(attempt.pop_all())
                 return device
     raise OSError(errno.EBUSY, "No loop device stays free")
+
+
+def await_detached(device: str, path: str) -> None:
+    """Another process may let go of the mount a moment after us. A fork of ours may hold it for longer."""
+    deadline = time.monotonic() + _SECONDS_TO_DETACH
+    with contextlib.suppress(OSError):
+        backing = Path("/sys/block", os.path.basename(device), "loop/backing_file")
+        while backing.read_bytes().startswith(os.fsencode(path)) and time.monotonic() < deadline:
+            time.sleep(0.002)
 
 
 def mount_ext4(device: str, flags: Iterable[str], cleanup: ExitStack) -> int:

@@ -18,6 +18,7 @@ from isolate import (
 )
 from isolate.host.paths import cache_directory
 from tests.host import caller, plant, token
+from tests.support import built
 from tests.waiting import eventually, seconds
 
 pytestmark = pytest.mark.filterwarnings("ignore::isolate.WeakerIsolationWarning")
@@ -129,6 +130,16 @@ def test_files_of_many_owners_are_out_of_reach_and_go_with_a_close(on_disk, tmp_
     sb.close()
     assert remains(sb.id) == []
     assert (canary / "file").read_text() == "text"
+
+
+def test_an_image_as_built_has_its_writable_root_on_the_disk(on_disk, tmp_path, monkeypatch):
+    with built.cache(tmp_path / "cache", monkeypatch):
+        limits = Limits(disk="8MiB")
+        with on_disk(image=built.archive(tmp_path), as_built=True, limits=limits) as sb:
+            sb.shell("cp -a /opt /copy && rm -r /opt && chmod 0 /copy").check()
+            script = "for n in 1 2 3; do dd if=/dev/zero of=/$n bs=1M count=4 || exit; done; sleep 600"
+            assert "limits.disk" in sb.shell(script, timeout=seconds(20)).hint
+        assert remains(sb.id) == []
 
 
 def test_other_owners_files_count_towards_the_quota(on_disk):

@@ -43,6 +43,7 @@ class LoopDevice:
                     return None
                 raise
             os.chown(".", *owner, dir_fd=tree)
+            cleanup.callback(loop.await_detached, device, path)
             cleanup.push(on_failure.pop_all())
         return cls(path, tree)
 

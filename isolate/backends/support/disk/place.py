@@ -20,7 +20,8 @@ from .fallback import in_memory_instead
 
 MOVE_THE_CACHE = "Set ISOLATE_CACHE to a directory on another disk."
 
-_swept: set[Path] = set()
+# Folders that a sweep need not try: our own, and those that have resisted one.
+_spared: set[str] = set()
 
 
 def checked(plan: Plan) -> Plan:
@@ -28,8 +29,7 @@ def checked(plan: Plan) -> Plan:
     if not plan.on_disk:
         return plan
     parent = _parent()
-    if parent not in _swept or _free(parent) < plan.policy.limits.disk:
-        sweep(parent)
+    _sweep(parent)
     if mounts.is_in_memory(os.fspath(parent)):
         return in_memory_instead(plan, f"the cache {parent.parent} is itself in memory", MOVE_THE_CACHE)
     check_room(plan, parent, MOVE_THE_CACHE)
@@ -63,20 +63,24 @@ def make(id: str, cleanup: ExitStack) -> tuple[str, int]:
         except BaseException:
             os.rmdir(path)
             raise
+        _spared.add(id)
+        cleanup.callback(_spared.discard, id)
         cleanup.callback(os.close, lock)
         cleanup.callback(_remove, path)
         fcntl.flock(lock, fcntl.LOCK_EX)
     return path, lock
 
 
-def sweep(parent: Path) -> None:
-    """What resists is left for next time."""
-    _swept.add(parent)
-    for name in os.listdir(parent):
-        with contextlib.suppress(OSError, SandboxError), ExitStack() as held:
+def _sweep(parent: Path) -> None:
+    for name in set(os.listdir(parent)) - _spared:
+        with contextlib.suppress(OSError), ExitStack() as held:
             with locked(parent):  # or it might be so new that it is not locked yet
                 held.enter_context(locked(parent / name, wait=False))
-            _remove(os.path.join(parent, name))
+            try:
+                _remove(os.path.join(parent, name))
+            except (OSError, SandboxError) as error:
+                _spared.add(name)
+                caller.warn(f"The files of a sandbox that has gone remain in {parent / name}: {error}")
 
 
 def _remove(path: str) -> None:
