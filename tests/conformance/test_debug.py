@@ -37,6 +37,12 @@ signal.pause()
 """
 
 
+def require_inside(sb, program):
+    require(program)
+    if not sb.shell(f"command -v {program}").ok:
+        pytest.skip(f"this backend shows only some of the host's programs, and not {program}")
+
+
 def value_of(sb, expression, user=None):
     """In a process of its own, whose end lets go of all that it has seized."""
     result = sb.exec(["python3", "-c", f"{REACH}print(({expression}))"], user=user)
@@ -57,7 +63,7 @@ def rooted(backend):
 
 
 def test_gdb_stops_at_a_breakpoint(debug):
-    require("gdb")
+    require_inside(debug, "gdb")
     steps = ("set breakpoint pending on", "break exit", "run", "backtrace 1", "continue")
     result = debug.exec(["gdb", "-nx", "-batch", *(f"--eval-command={step}" for step in steps), "false"])
     assert "Breakpoint 1," in result.stdout, result
@@ -65,7 +71,7 @@ def test_gdb_stops_at_a_breakpoint(debug):
 
 
 def test_strace_follows_children(debug):
-    require("strace")
+    require_inside(debug, "strace")
     result = debug.exec(["strace", "-f", "-e", "trace=chdir", "sh", "-c", "(cd /usr); true"])
     assert 'chdir("/usr")' in result.stderr, result
 

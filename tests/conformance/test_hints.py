@@ -16,9 +16,9 @@ import pytest
 from isolate import Limits, Mount, Network, Sandbox, WeakerIsolationWarning
 from isolate.session.hints.scene import Scene
 from tests.conformance.failures import NOT_THE_POLICYS, THE_POLICYS
+from tests.conformance.test_debug import require_inside
 
 PROGRAMS = ("node", "gcc", "g++", "make", "git", "curl", "service", "dpkg", "unshare", "wget", "pip")
-PROGRAMS += ("gdb", "strace")
 PACKAGES = ("matplotlib", "pandas", "requests")
 SYSTEM = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 FILES = {
@@ -93,6 +93,8 @@ def fail(sandbox, places, monkeypatch):
         if missing:
             pytest.skip(f"{missing[0]} is not installed")
         sb = sandbox(kind)
+        for debugger in needed & {"gdb", "strace"}:
+            require_inside(sb, debugger)
         names = {**places, "workdir": sb.workdir}
         code, *words = (re.sub(r"@([a-z]+)", lambda name: names[name[1]], text) for text in (code, *words))
         as_root = kind == "root" and language == "bash"
