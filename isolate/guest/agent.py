@@ -109,6 +109,8 @@ class Agent:
             self._redirect = Redirect(setup["redirect"], user_space=setup["netfilter"] == "iptables")
         confine.apply(setup)
         libc.prctl(libc.PR_SET_NAME, b"isolate-agent")
+        if "largest_file" in setup:
+            workload.limit_file_size(setup["largest_file"])
         if setup["processes"] is not None:
             workload.limit_processes(setup["processes"] + SPARE_PROCESSES)
         context = self._context = Context(self._loop, setup)

@@ -9,7 +9,7 @@ import resource
 import struct
 
 from ..shared import landlock, libc, swapped_ids
-from . import debugging, label, other_ids, own_terminal, rename_filter, storage, workload
+from . import debugging, label, other_ids, own_terminal, rename_filter, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,8 +59,6 @@ def apply(setup: StartRequest) -> None:
         ahead = debugging.set_core_limit()
     else:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if "largest_file" in setup:
-        workload.lower_limit(resource.RLIMIT_FSIZE, setup["largest_file"])
     if rules := setup.get("landlock"):
         landlock.restrict(**rules)
     has_one_id = not (allow_root or setup.get("supervised"))  # under a supervisor, the ids are the host's

@@ -147,6 +147,10 @@ def limit_processes(count: int) -> None:
     lower_limit(resource.RLIMIT_NPROC, count)
 
 
+def limit_file_size(size: int) -> None:
+    lower_limit(resource.RLIMIT_FSIZE, size)
+
+
 def lower_limit(kind: int, count: int) -> None:
     ceiling = resource.getrlimit(kind)[1]
     if ceiling != resource.RLIM_INFINITY:

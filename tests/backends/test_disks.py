@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
-from isolate import Limits, Sandbox, SandboxClosedError
+from isolate import Limits, Policy, PolicyError, Sandbox, SandboxClosedError, UnsupportedError
+from isolate.backends import Process
 from isolate.backends.support.disk import image, keeper_client
 from isolate.host.paths import cache_directory
 from isolate.linux import disk_usage, loop
@@ -118,3 +120,39 @@ def test_removal_does_not_climb_out_of_a_tree_that_is_rearranged(tmp_path, monke
     with pytest.raises(OSError, match="was moved"):
         disk_usage.remove_tree(str(top))
     assert (tmp_path / "a/canary").exists()
+
+
+class InMemoryAlone:
+    name = "plain"
+
+    def launch(self, plan, cleanup):
+        return Process().launch(plan, cleanup)
+
+
+@pytest.mark.parametrize("cause", ["cannot keep files on disk", "is itself in memory"])
+def test_without_a_disk_a_request_is_refused_and_a_choice_is_given_up_aloud(cause, monkeypatch):
+    backend = Process() if "memory" in cause else InMemoryAlone()
+    limits = Limits(memory="256MiB", disk="1GiB")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as cache, skip_if_unavailable("process"):
+        monkeypatch.setenv("ISOLATE_CACHE", cache)
+        with pytest.raises(UnsupportedError, match=f"storage: .*{cause}"):
+            Sandbox(backend, storage="disk").run("1")
+        with (
+            pytest.warns(UserWarning, match=f"{cause}. So files get 192 MiB"),
+            Sandbox(backend, limits=limits) as sb,
+        ):
+            description = sb.describe()
+    assert (description.storage, description.limits["disk"]["ceiling"]) == ("memory", 192 * 2**20)
+
+
+def test_the_settings_are_read_from_a_file_and_checked(tmp_path):
+    (tmp_path / "policy.toml").write_text(
+        'storage = "disk"\n[limits]\ndisk_bandwidth = "50MB/s"\ndisk_iops = 99'
+    )
+    policy = Policy.from_file(tmp_path / "policy.toml")
+    assert (policy.storage, policy.limits.disk_bandwidth, policy.limits.disk_iops) == ("disk", 50_000_000, 99)
+    for name, value in ("disk_bandwidth", 50), ("disk_iops", 0), ("disk_iops", 1.5):
+        with pytest.raises(PolicyError, match=f"limits.{name}: "):
+            Limits(**{name: value})
+    with pytest.raises(PolicyError, match=r"storage: .*disk"):
+        Policy(storage="ssd")
