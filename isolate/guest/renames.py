@@ -104,9 +104,14 @@ class Renames:
         draft = f".isolate-{os.urandom(8).hex()}"
         os.mkdir(draft, 0o700, dir_fd=parent)
         new = trees.open_to_list(draft, parent)
+        # Whoever may write in the parent could have put a directory of their own in its place.
+        if os.fstat(new).st_uid or os.fstat(new).st_mode & 0o077:
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
         try:
             _move_all(old, new)
             os.fchown(new, before.st_uid, before.st_gid)
+            for attribute in os.listxattr(old):
+                os.setxattr(new, attribute, os.getxattr(old, attribute))
             os.fchmod(new, stat.S_IMODE(before.st_mode))
             os.utime(new, ns=_times(before))
             os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
