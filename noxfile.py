@@ -242,6 +242,7 @@ def compat(session: nox.Session) -> None:
         session.run("python", "-m", "tools.compat.programs")
         install(session, "-e", ".", *group("compat"))
         session.run("python", "-m", "tools.compat.check_clients")
+        session.run("python", "-m", "tools.compat.computer")
         as_ordinary_user(session, "compat", [*PYTEST, "tools/compat/check_clients.py", *options], env)
     if part in (None, "pythons"):  # as whoever has pyenv
         install(session, "-e", ".", *group("compat"))

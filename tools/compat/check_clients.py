@@ -10,10 +10,14 @@ import subprocess
 
 import pytest
 
+from examples import whole_computer
 from isolate import Limits, Network, Sandbox
+from tests.support import built
 from tests.support.servers import serving
 from tests.waiting import eventually, seconds
 from tools.runner import conda
+
+from . import computer
 
 _JAVA = """echo 'class A { public static void main(String[] a) throws Exception {
   System.out.print(new String(new java.net.URL(a[0]).openStream().readAllBytes()));
@@ -123,6 +127,15 @@ def test_a_client_reaches_its_server(connected, client):
     unset = "unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY"
     result = connected.shell(f"set -e; {unset}\n{script}", timeout=seconds(180)).check()
     assert (result.stdout.strip(), result.denials) == (printed, ())
+
+
+@pytest.mark.timeout(seconds(900))
+def test_the_example_of_a_whole_computer(backend, connected, servers, tmp_path, monkeypatch, capsys):
+    with built.cache(tmp_path, monkeypatch):
+        whole_computer.main(computer.archive(), servers[0]["postgres"], backend)
+    printed = capsys.readouterr().out
+    for line in ("knows postgres", "on disk 3000000000", "lib/total.c:6", "$1 = 2", "knows check"):
+        assert line in printed
 
 
 if __name__ == "__main__":
