@@ -12,7 +12,6 @@ from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...plan import Plan
 from ...plan.plan import Difference
-from ...plan.storage import io_limits
 from ...shared import libc, processes
 from ..base import Adapting, Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
 from ..support import bundle
@@ -126,7 +125,7 @@ class Gvisor(Backend, Adapting, Checkpointing):
         )
         hold_limits(guest, limits, compartment.cgroups, GvisorMeter(compartment.root, cleanup))
         if image:
-            disk.hold(guest, plan, image, compartment.cgroup, cleanup)
+            disk.hold(guest, image)
         return guest
 
     def _blueprint(
@@ -150,7 +149,6 @@ class Gvisor(Backend, Adapting, Checkpointing):
             image_ids=image_ids,
             argv=[*command, *verb, f"--bundle={spec.BUNDLE}", plan.id],
             is_runsc=True,
-            limits_io=bool(io_limits(limits)),
             memory=limits.memory and limits.memory + _HEADROOM,
             processes=limits.processes and limits.processes * _HOST_TASKS_PER_PROCESS + _HOST_TASKS,
             cpus=limits.cpus,

@@ -5,10 +5,8 @@ Imports are inside the functions, which a sandbox with its files in memory never
 
 from __future__ import annotations
 
-import os
 from contextlib import ExitStack
 
-from ...linux.cgroups import Cgroup
 from ...plan import Plan
 from ...plan.layout import AnyMount, Bind, Mask
 from ..base import Guest
@@ -20,6 +18,11 @@ SOURCE = "/disk"
 def checked(plan: Plan, runsc: Runsc) -> Plan:
     from ..support.disk import fallback, place
 
+    fallback.refuse_io_limits(
+        plan,
+        "gVisor writes through a mapping and ignores fsync, so no write would wait for its turn",
+        "Use backend='process' or backend='firecracker'.",
+    )
     if runsc.is_old:
         cause = "this runsc is too old to keep files on disk"
         return fallback.in_memory_instead(plan, cause, "Run `isolate setup gvisor`.")
@@ -43,9 +46,8 @@ def runtime_parts(id: str, image: str) -> list[AnyMount]:
     return [Mask(SOURCE), Bind(f"{SOURCE}/.gvisor.filestore.{id}", image, is_directory=False, writable=True)]
 
 
-def hold(guest: Guest, plan: Plan, path: str, cgroup: Cgroup | None, cleanup: ExitStack) -> None:
-    from ..support.disk import image, throttle
+def hold(guest: Guest, path: str) -> None:
+    from ..support.disk import image
 
     guest.mechanisms = {**guest.mechanisms, "disk": "gVisor"}
     guest.disk_fault = image.fault_of(path)
-    throttle.hold(guest, plan, cgroup, os.stat(image.parent_of(path)).st_dev, cleanup)

@@ -90,14 +90,9 @@ def _blocks_in_use(fd: int) -> Iterator[tuple[int, bytes]]:
         at += _BLOCK
 
 
-def parent_of(path: str) -> str:
-    """A directory on the same file system, which stays when the image has lost its name."""
-    return os.path.dirname(os.path.dirname(path))
-
-
 def fault_of(path: str) -> Callable[[], str]:
     """For `Guest.disk_fault`. A write that finds no room beneath an image is lost without a word."""
-    parent = parent_of(path)
+    parent = os.path.dirname(os.path.dirname(path))  # it stays when the image has lost its name
 
     def fault() -> str:
         try:
