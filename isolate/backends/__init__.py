@@ -47,7 +47,7 @@ def __getattr__(name: str) -> type[Backend]:
 
 def resolve(backend: str | Backend | None) -> Backend:
     """The backend that the caller, or else ISOLATE_BACKEND, names. A named one never falls back."""
-    if isinstance(backend, Backend) and not isinstance(backend, type):
+    if not isinstance(backend, str | type | None) and isinstance(backend, Backend):  # the last is slow
         _check_kernel(backend.name)
         return backend
     if backend is None and not os.environ.get("ISOLATE_BACKEND") and sys.platform == "linux":

@@ -74,6 +74,7 @@ class SandboxArguments(PolicyFields, total=False):
     restore: StrPath | None
 
 
+_default_policy = functools.cache(Policy)
 _BESIDES_THE_POLICYS = ("backend", *SandboxArguments.__optional_keys__ - PolicyFields.__optional_keys__)
 
 
@@ -95,8 +96,10 @@ class _Base:
             raise PolicyError(f"policy: {policy!r} is not a Policy. To read a file, use Policy.from_file().")
         values.check_keys(type(self).__name__, fields, Policy, others=_BESIDES_THE_POLICYS)
         reference = None if image is None else _image_reference(image)
-        if fields or policy is None:
-            policy = Policy(**fields) if policy is None else attrs.evolve(policy, **fields)
+        if policy is None:
+            policy = Policy(**fields) if fields else _default_policy()
+        elif fields:
+            policy = attrs.evolve(policy, **fields)
         with explaining_shortage():
             self._core = Session(backends.resolve(backend), policy, reference, _module_names(preload))
         if tools is not None:

@@ -87,7 +87,7 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)  # it is the key of several caches
 class Layout:
     """Both tuples have parents first. Every mount has an entry to go on, and every entry its parents."""
 

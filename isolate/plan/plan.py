@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -153,26 +154,12 @@ class Plan:
         copies_etc: bool = False,
     ) -> Plan:
         copy = etc.current_copy() if copies_etc else None
-        own = as_built.own_parts() if policy.as_built else skeleton(policy.allow_root and image is None)
-        system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
-        system += _for_the_outside(policy, userland)
         redirect = plain_tcp.redirect(rules_of(policy.network)) if policy.network.allow else None
-        if redirect:
-            system = plain_tcp.with_resolver(system)
-        if image is None:
-            targets = [policy.workdir, *(mount.target for mount in policy.mounts)]
-            system = etc.with_etc(system, copy, targets, is_writable=policy.allow_root)
-        granted: list[AnyMount] = []
-        for grant in grants:
-            system = [part for part in system if _survives(part, grant)]
-            granted = [part for part in granted if not is_within(part.path, grant.mount.target)]
-            granted += grant.parts()
-        parts = [*system, *granted]
-        if grants:
-            parts += pins(Layout.of(parts))
-        parts += _workdir(policy, parts, grants)
+        if image or grants or policy.network.allow:
+            layout = _layout(userland, policy, grants, image, copy, resolves=bool(redirect))
+        else:
+            layout = _plain_layout(copy, policy.workdir, policy.allow_root)
         environment = _environment(policy, userland.environment)
-        layout = Layout.of(parts)
         return cls(
             id, policy, layout, grants, environment, userland.python, image, etc=copy, redirect=redirect
         )
@@ -300,6 +287,41 @@ class Plan:
         if self.has_writable_root:
             return {"/": "write", "/dev": "use"}
         return {"/": "read", "/dev": "use", "/proc": "use"} | dict.fromkeys(writable, "write")
+
+
+@functools.lru_cache(maxsize=4)
+def _plain_layout(copy: EtcCopy | None, workdir: str, allow_root: bool) -> Layout:
+    """With no image, mount or network, each start would work out the same one."""
+    return _layout(host_userland(), Policy(workdir=workdir, allow_root=allow_root), (), None, copy)
+
+
+def _layout(
+    userland: Userland,
+    policy: Policy,
+    grants: tuple[Grant, ...],
+    image: str | None,
+    copy: EtcCopy | None,
+    *,
+    resolves: bool = False,
+) -> Layout:
+    own = as_built.own_parts() if policy.as_built else skeleton(policy.allow_root and image is None)
+    system: list[Entry | AnyMount] = [*userland.parts, *own] if image else [*own, *userland.parts]
+    system += _for_the_outside(policy, userland)
+    if resolves:
+        system = plain_tcp.with_resolver(system)
+    if image is None:
+        targets = [policy.workdir, *(mount.target for mount in policy.mounts)]
+        system = etc.with_etc(system, copy, targets, is_writable=policy.allow_root)
+    granted: list[AnyMount] = []
+    for grant in grants:
+        system = [part for part in system if _survives(part, grant)]
+        granted = [part for part in granted if not is_within(part.path, grant.mount.target)]
+        granted += grant.parts()
+    parts = [*system, *granted]
+    if grants:
+        parts += pins(Layout.of(parts))
+    parts += _workdir(policy, parts, grants)
+    return Layout.of(parts)
 
 
 def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, str]:

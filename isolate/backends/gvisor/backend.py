@@ -107,7 +107,7 @@ class Gvisor(Backend, Adapting, Checkpointing):
         guest = Guest(
             stream=DescriptorStream(from_agent, to_agent),
             plan=plan,
-            preamble=b"" if saved else bundle.pack(),
+            preamble=b"" if saved else bundle.pack(sources=plan.needs_new_python),
             setup=spec.agent_setup(plan) | debugging.agent_setup(plan),
             wall=compartment.wall(
                 launch_spec,

@@ -20,20 +20,22 @@ _ROOT = __name__.partition(".")[0]
 _LOADER = """\
 import marshal, os, sys
 if sys.path[:1] == [""]: del sys.path[0]
-def read(size, data=b""):
-    while len(data) < size: data += os.read(int(sys.argv[2]), size - len(data)) or sys.exit(1)
-    return data
-size = read(4)
-bundle = size + read(int.from_bytes(size, "big"))
+def fill(view):
+    while view: view = view[os.readv(int(sys.argv[2]), [view]) or sys.exit(1):]
+size = bytearray(4)
+fill(memoryview(size))
+bundle = bytearray(4 + int.from_bytes(size, "big"))
+bundle[:4] = size
+fill(memoryview(bundle)[4:])
 if sys.argv[2] != "0": os.close(int(sys.argv[2]))
-loader, version, modules = marshal.loads(bundle[4:])
+loader, version, modules = marshal.loads(memoryview(bundle)[4:])
 class Finder:
     def find_spec(self, name, path, target=None, modules=modules, spec=type(os.__spec__)):
         if name in modules: return spec(name, self, is_package=modules[name][0])
     def create_module(self, spec): pass
     def exec_module(self, module):
         _, source, code = modules[module.__name__]
-        same = version == sys.hexversion
+        same = source is None or version == sys.hexversion
         exec(marshal.loads(code) if same else compile(source, module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Finder())
 module, function = ("_isolate." + sys.argv[1]).split(":")
@@ -51,9 +53,14 @@ def command(python: Sequence[str], entry: str, fd: int = 0) -> list[str]:
 
 
 @functools.cache
-def pack(*more: str) -> bytes:
+def pack(*more: str, sources: bool = True) -> bytes:
+    """`sources` are half of it, and are needed only by another version of Python than ours."""
+    found = {
+        name: (is_package, text if sources else None, code)
+        for name, (is_package, text, code) in modules(*more).items()
+    }
     # Version 2 of the format can be read by every Python 3.
-    body = marshal.dumps((LOADER, sys.hexversion, modules(*more)), 2)
+    body = marshal.dumps((LOADER, sys.hexversion, found), 2)
     return len(body).to_bytes(4, "big") + body
 
 
