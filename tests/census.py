@@ -19,7 +19,7 @@ from tests.waiting import eventually
 _HELPERS = (
     "backends.support.launcher.server",
     "backends.support.watchdog.server",
-    "backends.support.disk.keeper",
+    "backends.support.disk.watchdog",
     "container/reaper.py",
 )
 

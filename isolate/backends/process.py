@@ -44,7 +44,7 @@ class Process(Backend):
             from .support.disk import place, shared_kernel
 
             plan = place.checked(plan)
-        launch_spec = _blueprint(plan)
+        launch_spec = _launch_spec(plan)
         if plan.on_disk:
             disk = shared_kernel.Disk(plan, launch_spec, cleanup)
             launch_spec = disk.launch_spec
@@ -91,7 +91,7 @@ def try_namespaces(cleanup: ExitStack) -> None:
     launch(launch_spec, null, null, cleanup)
 
 
-def _blueprint(plan: Plan) -> LaunchSpec:
+def _launch_spec(plan: Plan) -> LaunchSpec:
     policy, limits = plan.policy, plan.policy.limits
     ids = IdMap.choose(with_pool=policy.allow_root)
     image, image_ids = plan.image_at("/")

@@ -9,7 +9,7 @@ import errno
 import struct
 
 from ..shared.c_modules import socket
-from . import iptables, netlink, nftables, route_keeper
+from . import iptables, netlink, nftables, route_helper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Redirect:
         self.families: list[socket.AddressFamily] = []
         self._settings = settings
         self._tables: list[tuple[socket.socket, list[RedirectRule]]] = []
-        self._keeper: socket.socket | None = None
+        self._helper: socket.socket | None = None
         try:
             for family in socket.AF_INET, socket.AF_INET6:
                 if rules := [r for r in settings["rules"] if netlink.family_of(r["address"]) == family]:
@@ -55,8 +55,8 @@ class Redirect:
         netlink.add_to_loopback(socket.inet_aton(self._settings["resolver"]), 8)
         sources = self._settings["sources"]
         if sources and user_space:
-            self._keeper = route_keeper.start(sources)
-            route_keeper.ask(self._keeper)
+            self._helper = route_helper.start(sources)
+            route_helper.ask(self._helper)
         for address in () if user_space else sources:
             netlink.add_to_loopback(address, 8 * len(address))
             netlink.route_all_to_loopback(netlink.family_of(address))
@@ -66,8 +66,8 @@ class Redirect:
         try:
             for table, rules in self._tables:
                 iptables.install(table, rules, self._settings["port"])
-            if self._keeper:
-                route_keeper.ask(self._keeper)
+            if self._helper:
+                route_helper.ask(self._helper)
         except OSError as error:
             self.refusal = error.errno or errno.EIO
 

@@ -1,4 +1,4 @@
-"""What only some kinds of disk have: a keeper that can die, an image whose host can fill up."""
+"""What only some kinds of disk have: a watchdog that can die, an image whose host can fill up."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ import pytest
 
 from isolate import Limits, Policy, PolicyError, Sandbox, SandboxClosedError, UnsupportedError
 from isolate.backends import Process
-from isolate.backends.support.disk import image, keeper_client
+from isolate.backends.support.disk import image, watchdog_client
 from isolate.host.paths import cache_directory
 from isolate.linux import disk_usage, loop
 from tests import census
@@ -33,15 +33,15 @@ def in_directory(monkeypatch):
     return make
 
 
-def test_a_sandbox_ends_with_its_keeper_and_is_removed_all_the_same(in_directory):
-    parent = keeper_client.keepers().process.pid
+def test_a_sandbox_ends_with_its_watchdog_and_is_removed_all_the_same(in_directory):
+    parent = watchdog_client.watchdogs().process.pid
     others = set(census.children(parent))
     with in_directory(allow_root=True) as sb:
         sb.shell("mkdir -p /opt/a/b && chown -R 4321:4321 /opt/a && chmod 0 /opt/a", user="root").check()
         assert eventually(lambda: set(census.children(parent)) - others)
-        (keeper,) = set(census.children(parent)) - others
+        (watchdog,) = set(census.children(parent)) - others
         assert (cache_directory() / "disks" / sb.id).is_dir()
-        os.kill(keeper, signal.SIGKILL)
+        os.kill(watchdog, signal.SIGKILL)
         assert eventually(lambda: not sb.alive)
         with pytest.raises(SandboxClosedError, match="watchdog of its files has died"):
             sb.run("1")

@@ -63,10 +63,10 @@ def test_each_release_has_plain_tcp_and_keeps_its_routes_out_of_reach(release, s
     network = Network([server.entry, "192.0.2.7:1"], reaching(server).hosts)
     with Sandbox(release, network=network, allow_root=True) as sb:
         assert sb.run(f"{PRELUDE}hear('server.test', {server.port})").value == b"hello"
-        keeper = sb.shell("pgrep isolate-routes").check().stdout.strip()
-        attempts = [f"kill -9 {keeper}", f": < /proc/{keeper}/mem", f"ls /proc/{keeper}/root/"]
-        assert host.succeeding(sb, [*attempts, f"test -d /proc/{keeper}"], user="root") == [
-            f"test -d /proc/{keeper}"
+        helper = sb.shell("pgrep isolate-routes").check().stdout.strip()
+        attempts = [f"kill -9 {helper}", f": < /proc/{helper}/mem", f"ls /proc/{helper}/root/"]
+        assert host.succeeding(sb, [*attempts, f"test -d /proc/{helper}"], user="root") == [
+            f"test -d /proc/{helper}"
         ]
 
 

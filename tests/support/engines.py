@@ -136,8 +136,8 @@ def _serve(kind, place, process):
     path, argv = {"podman": _podman, "docker": _docker}[kind](place)
     log = place.path / "log"
     with log.open("wb") as file:
-        keeper = lifeline.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
-    eventually(lambda: keeper.poll() is not None or _accepts(path), within=60)
+        service = lifeline.start(place.command(*argv), process, stdout=file, stderr=file, env=place.env)
+    eventually(lambda: service.poll() is not None or _accepts(path), within=60)
     assert _accepts(path), log.read_text()
     assert _answers(path), log.read_text()
     return path

@@ -58,8 +58,8 @@ class Layers:
         self.guest_code("guest.job", "Job._time_out = lambda self: None")
 
     def launch_spec(self, change):
-        make = process._blueprint
-        self.patch.setattr(process, "_blueprint", lambda *arguments: change(make(*arguments)))
+        make = process._launch_spec
+        self.patch.setattr(process, "_launch_spec", lambda *arguments: change(make(*arguments)))
 
     def mounts(self, change):
         """`change` takes each mount, and returns what is to be mounted instead, or None."""

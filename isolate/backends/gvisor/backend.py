@@ -86,7 +86,7 @@ class Gvisor(Backend, Adapting, Checkpointing):
             plan = disk.checked(plan, runsc)
         with ExitStack() as theirs:
             image = disk.make_image(plan, theirs) if plan.on_disk else None
-            launch_spec = self._blueprint(plan, runsc.path, command, saved, image)
+            launch_spec = self._launch_spec(plan, runsc.path, command, saved, image)
             # Pipes on stdio are what a restored checkpoint can be given again.
             stdin, to_agent = _pipe(theirs, cleanup)
             from_agent, stdout = _pipe(cleanup, theirs)
@@ -128,7 +128,7 @@ class Gvisor(Backend, Adapting, Checkpointing):
             disk.hold(guest, image)
         return guest
 
-    def _blueprint(
+    def _launch_spec(
         self, plan: Plan, runsc: str, command: list[str], saved: CheckpointFiles | None, image: str | None
     ) -> LaunchSpec:
         limits, files = plan.policy.limits, saved.binds().values() if saved else ()

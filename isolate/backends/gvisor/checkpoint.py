@@ -23,10 +23,10 @@ def save(pidfd: int, runsc: list[str], id: str, saved_files: CheckpointFiles) ->
     with saved_files.inbox() as inbox:
         # Uncompressed, it is restored several times as quickly.
         options = [f"--image-path=/proc/self/fd/{inbox}", "--leave-running", "--compression=none"]
-        visitor = bundle.command([sys.executable, "-I", "-S"], f"{_NSENTER}:main")
+        nsenter = bundle.command([sys.executable, "-I", "-S"], f"{_NSENTER}:main")
         try:
             done = subprocess.run(
-                [*visitor, str(pidfd), *runsc, "checkpoint", *options, id],
+                [*nsenter, str(pidfd), *runsc, "checkpoint", *options, id],
                 input=bundle.pack("linux.namespaces", _NSENTER),
                 capture_output=True,
                 pass_fds=[pidfd, inbox],

@@ -262,16 +262,16 @@ class Supervising(TypedDict):
     agent: int
 
 
-# The keepers of directories on disk.
+# The watchdogs of directories on disk.
 
 
-class Keep(TypedDict):
+class Watch(TypedDict):
     """It comes with its line, the directory's lock, and the sandbox's pidfd, /proc and user namespace.
 
     `free` is the room that the host's disk had while the directory was empty.
     """
 
-    op: Literal["keep"]
+    op: Literal["watch"]
     path: str
     limit: int
     leeway: int
@@ -280,7 +280,7 @@ class Keep(TypedDict):
 
 
 class Remove(TypedDict):
-    """It comes with the keeper's line."""
+    """It comes with the watchdog's line."""
 
     op: Literal["remove"]
     path: str
@@ -299,7 +299,7 @@ Record = (
     | ChildOrders
     | SupervisorOrders
     | Supervising
-    | Keep
+    | Watch
     | Remove
 )
 

@@ -55,10 +55,10 @@ class Mirror:
     def standing_still(self) -> Iterator[list[SyncState]]:
         """Around a checkpoint. It gives what the copy's mirror has to `inherit`."""
         with self._lock:
-            yield [pair.knowledge() for pair in self._pairs]
+            yield [pair.sync_state() for pair in self._pairs]
 
-    def inherit(self, knowledge: list[SyncState]) -> None:
-        for pair, known in zip(self._pairs, knowledge, strict=True):
+    def inherit(self, states: list[SyncState]) -> None:
+        for pair, known in zip(self._pairs, states, strict=True):
             pair.host, pair.guest = known
 
     def unlisted(self) -> dict[str, int]:

@@ -55,7 +55,7 @@ class Pair:
         self._kind = "directory" if bind.is_directory else "file"
         self._guests_survey: dict[str, Stamp] = {}
 
-    def knowledge(self) -> SyncState:
+    def sync_state(self) -> SyncState:
         host, guest = (Side(dict(side.agreed), dict(side.now)) for side in (self.host, self.guest))
         return host, guest
 

@@ -57,7 +57,7 @@ def starts_process():
 
 def launched(code, **changes):
     """What a program prints that is started as root of a namespace, with no seccomp and no agent."""
-    launch_spec = process._blueprint(Plan.of(os.urandom(8).hex(), Policy(allow_root=True)))
+    launch_spec = process._launch_spec(Plan.of(os.urandom(8).hex(), Policy(allow_root=True)))
     launch_spec = attrs.evolve(launch_spec, argv=["/bin/sh", "-c", code], **changes)
     with contextlib.ExitStack() as cleanup:
         reader, writer = os.pipe()

@@ -14,7 +14,7 @@ from ....linux import idmap
 from ....plan import Difference, Plan
 from ....shared import libc
 from ...base import WATCHDOG, Guest
-from . import keeper_client, place
+from . import place, watchdog_client
 
 # So that one file which the kernel has stopped at the limit does not cost the whole sandbox.
 _LEEWAY = 256 * 1024
@@ -37,7 +37,7 @@ class Directory:
     """Make it before the launch, so that it goes after the sandbox. `owner` has the builder's host ids."""
 
     def __init__(self, plan: Plan, owner: tuple[int, int], cleanup: ExitStack) -> None:
-        keeper_client.keepers()
+        watchdog_client.watchdogs()
         self._plan = plan
         self.path, self._lock = place.make(plan.id, cleanup)
         self._after_sandbox = cleanup.enter_context(ExitStack())
@@ -54,7 +54,7 @@ class Directory:
         os.chmod(self.path, 0o700)
 
     def hold(self, guest: Guest) -> None:
-        """Give it its keeper. The agent has to be PID 1 of its namespace, and still dumpable."""
+        """Give it its watchdog. The agent has to be PID 1 of its namespace, and still dumpable."""
         plan, pid = self._plan, guest.wall.pid
         assert pid
         with ExitStack() as handed_over:
@@ -63,9 +63,9 @@ class Directory:
             for name in ("root/proc", "ns/user"):
                 fds.append(os.open(f"/proc/{pid}/{name}", os.O_RDONLY))
                 handed_over.callback(os.close, fds[-1])
-            line = keeper_client.keepers().start(
+            line = watchdog_client.watchdogs().start(
                 {
-                    "op": "keep",
+                    "op": "watch",
                     "path": self.path,
                     "limit": plan.storage_size,
                     "leeway": _LEEWAY + _ROOM_PER_ENTRY * len(plan.layout.entries),
@@ -75,7 +75,7 @@ class Directory:
                 [self._lock, *fds],
                 self._after_sandbox,
             )
-        self._after_sandbox.callback(keeper_client.wait_for, line)
+        self._after_sandbox.callback(watchdog_client.wait_for, line)
         line.setblocking(False)
         guest.disk_fault = lambda: _verdict(line)
         guest.mechanisms = {**guest.mechanisms, "disk": WATCHDOG}

@@ -30,9 +30,9 @@ def start(addresses: list[bytes]) -> socket.socket:
     return ours
 
 
-def ask(keeper: socket.socket) -> None:
-    keeper.send(b".")
-    if code := (keeper.recv(1) or bytes([errno.ESRCH]))[0]:
+def ask(helper: socket.socket) -> None:
+    helper.send(b".")
+    if code := (helper.recv(1) or bytes([errno.ESRCH]))[0]:
         raise OSError(code, os.strerror(code))
 
 

@@ -1,9 +1,9 @@
-"""A keeper holds one sandbox's directory to limits.disk, and removes it once the sandbox has gone.
+"""A watchdog holds one sandbox's directory to limits.disk, and removes it once the sandbox has gone.
 
 It joins the sandbox's user namespace, and none of its others. There it may read and remove the files of every
 id in the sandbox, while the sandbox cannot see it. It outlasts a caller that is killed.
 
-Keepers are forks of one process, whose stdin holds its bundle, and whose stdout is the control socket.
+Watchdogs are forks of one process, whose stdin holds its bundle, and whose stdout is the control socket.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..launcher import records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..messages import Keep, Remove
+    from ..messages import Remove, Watch
 
 _GLANCE = 0.05
 # A large tree is walked less often. These are seconds of pause for each second of walking: while the host's
@@ -43,7 +43,7 @@ def main() -> int:
             if os.fork() == 0:
                 try:
                     control.close()
-                    (_keep if orders["op"] == "keep" else _remove)(orders, *fds)
+                    (_watch_and_remove if orders["op"] == "watch" else _remove)(orders, *fds)
                 finally:
                     with suppress(OSError):  # a fork of the caller may hold a copy of our end
                         socket.socket(fileno=fds[0]).shutdown(socket.SHUT_RDWR)
@@ -52,7 +52,7 @@ def main() -> int:
             os.close(fd)
 
 
-def _keep(orders: Keep, line: int, lock: int, sandbox: int, proc: int, namespace: int) -> None:
+def _watch_and_remove(orders: Watch, line: int, lock: int, sandbox: int, proc: int, namespace: int) -> None:
     """`line` closes when we are done. Before that, it carries why we ended the sandbox, if we did."""
     ended = select.poll()
     ended.register(sandbox, select.POLLIN)
@@ -71,7 +71,7 @@ def _keep(orders: Keep, line: int, lock: int, sandbox: int, proc: int, namespace
     disk_usage.remove_tree(orders["path"])
 
 
-def _watch(orders: Keep, proc: str, ended: select.poll) -> str:
+def _watch(orders: Watch, proc: str, ended: select.poll) -> str:
     """Return when the sandbox has gone, or with the reason why it has to."""
     top, most = orders["path"], orders["limit"] + orders["leeway"]
     # No more than this can be in use, unless something else has freed room on the same disk meanwhile.

@@ -1,4 +1,4 @@
-"""The caller's handle on its keepers."""
+"""The caller's handle on its watchdogs."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from ..launcher import records
 from ..launcher.client import SECONDS_TO_ANSWER
 
 if TYPE_CHECKING:
-    from ..messages import Keep, Remove
+    from ..messages import Remove, Watch
 
-_KEEPER = "backends.support.disk.keeper"
-_MODULES = ("linux.disk_usage", "backends.support.launcher.records", _KEEPER)
+_WATCHDOG = "backends.support.disk.watchdog"
+_MODULES = ("linux.disk_usage", "backends.support.launcher.records", _WATCHDOG)
 # A tree of millions of files is slow to remove.
 _SECONDS_TO_REMOVE = 600
 
 
-class Keepers(lifeline.Helper):
+class Watchdogs(lifeline.Helper):
     """Making one does not wait for it, so that it starts while a backend does."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Keepers(lifeline.Helper):
             on_failure.callback(self._control.close)
             self._control.settimeout(SECONDS_TO_ANSWER)
             super().__init__(
-                bundle.command([sys.executable, "-I", "-S"], f"{_KEEPER}:main"),
+                bundle.command([sys.executable, "-I", "-S"], f"{_WATCHDOG}:main"),
                 stdin=code,
                 stdout=theirs.fileno(),
                 env=python_environment(),
@@ -46,8 +46,8 @@ class Keepers(lifeline.Helper):
             )
             on_failure.pop_all()
 
-    def start(self, orders: Keep | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
-        """Return the line to a new keeper, which closes when that has ended."""
+    def start(self, orders: Watch | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
+        """Return the line to a new watchdog, which closes when that has ended."""
         line, theirs = sockets.pair()
         cleanup.enter_context(line)
         with theirs, self._lock:
@@ -55,11 +55,11 @@ class Keepers(lifeline.Helper):
         return line
 
 
-_keepers = lifeline.Helpers[Keepers]()
+_watchdogs = lifeline.Helpers[Watchdogs]()
 
 
-def keepers() -> Keepers:
-    return _keepers.get(Keepers)
+def watchdogs() -> Watchdogs:
+    return _watchdogs.get(Watchdogs)
 
 
 def wait_for(line: socket.socket) -> None:
@@ -73,7 +73,7 @@ def remove_with_subordinate_ids(path: str) -> None:
     cause = ""
     try:
         with ExitStack() as cleanup:
-            line = keepers().start({"op": "remove", "path": path}, (), cleanup)
+            line = watchdogs().start({"op": "remove", "path": path}, (), cleanup)
             line.settimeout(SECONDS_TO_ANSWER)
             if pid := line.recv(32):
                 idmap.map_every_id(int(pid))
