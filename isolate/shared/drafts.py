@@ -13,8 +13,9 @@ import stat
 from . import frames, lock_keeping, trees
 
 _CANNOT_RENAME = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
+_ACL = "system.posix_acl_access"
 # A capability or a signature vouches for the old content alone.
-_KEPT_ATTRIBUTES = ("user.", "system.posix_acl_access")
+_KEPT_ATTRIBUTES = ("user.", _ACL)
 
 
 def new_prefix() -> str:
@@ -26,6 +27,11 @@ def status_of(name: str, parent: int) -> os.stat_result | None:
         return os.stat(name, dir_fd=parent, follow_symlinks=False)
     except FileNotFoundError:
         return None
+
+
+def acl_of(name: str, parent: int) -> bytes | None:
+    path = f"/proc/self/fd/{parent}/{name}"
+    return os.getxattr(path, _ACL, follow_symlinks=False) if _ACL in _attributes(path) else None
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -120,9 +126,13 @@ class Draft:
         os.symlink(target, self.label, dir_fd=parent)
         self._exists = True
 
-    def begin_as_hard_link(self, parent: int, first: str, firsts_parent: int) -> None:
+    def begin_as_hard_link(self, parent: int, first: str, firsts_parent: int, status: os.stat_result) -> None:
+        """`first` has to be still the file that `status` is of."""
         os.link(first, self.label, src_dir_fd=firsts_parent, dst_dir_fd=parent, follow_symlinks=False)
         self._exists = True
+        if not os.path.samestat(status, os.stat(self.label, dir_fd=parent, follow_symlinks=False)):
+            self.discard(parent)
+            raise OSError(errno.EBUSY, "Something else has taken its place")
 
     def is_same(self, parent: int) -> bool:
         """Whether the file holds what has been written here."""
@@ -186,6 +196,8 @@ class Draft:
     def _take_after(self, parent: int, old: os.stat_result) -> bool:
         """Return whether it got the old file's owner and attributes."""
         new = os.fstat(self.fd)
+        if _ACL in _attributes(self.fd):  # from its directory's default, which the old file may not follow
+            os.removexattr(self.fd, _ACL)
         try:
             if new.st_gid != old.st_gid:
                 os.fchown(self.fd, -1, old.st_gid)
@@ -232,13 +244,14 @@ class Draft:
             os.close(fd)
 
 
-def _attributes(path: str) -> list[str]:
+def _attributes(file: str | int) -> list[str]:
+    if not hasattr(os, "listxattr"):
+        return []
     try:
-        return [
-            name for name in os.listxattr(path, follow_symlinks=False) if name.startswith(_KEPT_ATTRIBUTES)
-        ]
+        names = os.listxattr(file) if isinstance(file, int) else os.listxattr(file, follow_symlinks=False)
     except OSError:
         return []  # the file system or the sandbox has none
+    return [name for name in names if name.startswith(_KEPT_ATTRIBUTES)]
 
 
 def _set_mode(fd: int, mode: int) -> None:

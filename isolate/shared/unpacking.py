@@ -11,7 +11,7 @@ from .drafts import Draft
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
+    from collections.abc import Callable, Container, Iterable
     from typing import Any
 
     from .messages import TreeEntry
@@ -76,6 +76,7 @@ class Unpacker:
         is_copy: The directories that are there already, other than `top`, get their modes too.
         spared: Paths beneath `top` that are not to be written.
         mount_sources: Files that have to keep their inodes.
+        shared: Paths that the sender can write to. No file within one is linked to another.
 
     Attributes:
         left_out: The first special files and refused links.
@@ -93,6 +94,7 @@ class Unpacker:
         is_copy: bool = False,
         spared: Container[str] = (),
         mount_sources: Container[str] = (),
+        shared: Iterable[str] = (),
         max_entries: int = 2**63,
         max_bytes: int = 2**63,
     ) -> None:
@@ -103,6 +105,7 @@ class Unpacker:
         self._top, self._file_top, self._spare = top, file_top or top, spare
         self._on_host, self._is_copy = on_host, is_copy
         self._spared, self._mount_sources = spared, mount_sources
+        self._shared = tuple(os.path.join(path, "") for path in shared)
         self._entries_left, self._bytes_left = max_entries, max_bytes
         self._decoder = frames.Decoder(frames.MAX_DATA)
         self._root: _Directory | None = None
@@ -115,8 +118,8 @@ class Unpacker:
         self._file: TreeEntry | None = None  # whose content is arriving
         self._draft: Draft | None = None  # where that goes, unless it is not needed
         self._may_be_same = False
-        # For each group of hard links: the directory and present name of its first, and the mode asked for.
-        self._firsts: dict[int, tuple[_Directory, str, int]] = {}
+        # For each group of hard links: its first's directory, present name, intended mode and identity.
+        self._firsts: dict[int, tuple[_Directory, str, int, tuple[int, int]]] = {}
 
     def feed(self, data: bytes) -> None:
         try:
@@ -252,6 +255,8 @@ class Unpacker:
             self._hand_in(directory)
 
     def _begin_file(self, directory: _Directory, fd: int, name: str, entry: TreeEntry) -> None:
+        if f"{self._path}/".startswith(self._shared):
+            entry["group"] = 0  # through this name, the sender could go on writing to the others
         old = drafts.status_of(name, fd)
         self._draft = draft = self._new_draft(name, old)
         old = old if old and stat.S_ISREG(old.st_mode) else None
@@ -273,16 +278,20 @@ class Unpacker:
         """Return whether that worked. If not, it becomes a file of its own."""
         assert self._draft
         assert self._file
-        firsts_directory, first, firsts_mode = self._firsts[self._file["group"]]
+        firsts_directory, first, firsts_mode, identity = self._firsts[self._file["group"]]
         parent = trees.reach(firsts_directory.path())
         try:
             status = os.stat(first, dir_fd=parent, follow_symlinks=False)
+            if (status.st_dev, status.st_ino) != identity:
+                return False
             if old and os.path.samestat(old, status):
                 self._draft = None
                 return True
             if mode != firsts_mode or (old and (old.st_uid, old.st_gid) != (status.st_uid, status.st_gid)):
                 return False
-            self._draft.begin_as_hard_link(fd, first, parent)
+            if old and drafts.acl_of(self._draft.name, fd) != drafts.acl_of(first, parent):
+                return False
+            self._draft.begin_as_hard_link(fd, first, parent, status)
         except OSError:
             return False  # it is in another mount, or this file system has no hard links
         finally:
@@ -297,14 +306,18 @@ class Unpacker:
             return
         directory, fd = here
         # A file that has not changed keeps its inode, and so its other names and whoever has it open.
-        if is_same := self._may_be_same and draft.is_same(fd):
+        is_same = self._may_be_same and draft.is_same(fd)
+        # On the host, a file that was there may be protected, or have names elsewhere. It gains no more.
+        if entry["group"] and (not self._on_host if is_same else not draft.in_place):
+            name = draft.name if is_same else draft.label
+            status = os.stat(name, dir_fd=fd, follow_symlinks=False) if is_same else os.fstat(draft.fd)
+            self._firsts[entry["group"]] = directory, name, draft.mode, (status.st_dev, status.st_ino)
+        if is_same:
             draft.discard(fd)
             self._draft = None
         else:
             draft.seal(fd, entry["modified"])
             self._hand_in(directory)
-        if entry["group"] and (is_same or not draft.in_place):
-            self._firsts[entry["group"]] = directory, draft.name if is_same else draft.label, draft.mode
 
     def _hand_in(self, directory: _Directory) -> None:
         assert self._draft

@@ -224,3 +224,12 @@ def test_changes(make, tmp_path, mode):
         changed=["/other/edited", "/project/backdated", "/project/edited", "/project/mode", "/single"],
         deleted=["/project/dir/gone", "/project/gone"],
     )
+
+
+def test_a_download_gives_a_writable_mount_no_name_of_a_file_outside(make, tmp_path):
+    (tmp_path / "shared").mkdir()
+    sb = make(mounts=[Mount(tmp_path / "shared", "/data", "rw")])
+    sb.shell("mkdir -p tree/shared && echo one > tree/file && ln tree/file tree/shared/file").check()
+    sb.files.download("tree", tmp_path)
+    assert (tmp_path / "file").read_text() == (tmp_path / "shared/file").read_text() == "one\n"
+    assert (tmp_path / "file").stat().st_nlink == 1

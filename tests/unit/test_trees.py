@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import struct
 import tempfile
 from pathlib import Path
 
@@ -142,3 +143,53 @@ def test_no_series_of_downloads_leaves_anything_that_leads_outside(entries):
                 unpack(top, TOP, *entries[start:])
         assert set(os.listdir(parent)) <= {"a"}
         assert all(Path(os.path.realpath(path)).is_relative_to(top) for path in top.rglob("*"))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_no_hard_link_leads_into_what_the_sender_can_write(out, step):
+    parts = [file("a", group=1), entry("directory", "rw") + file("rw", "b", group=1)]
+    unpack(out, TOP, *parts[::step], file("z", group=1), CLOSE, shared=[f"{out}/rw"])
+    assert contents(out) == dict.fromkeys(("a", "rw/b", "z"), "guest")
+    assert (out / "rw/b").stat().st_nlink == 1
+    assert (out / "a").samefile(out / "z")
+
+
+def test_a_file_that_was_there_gains_no_name(out):
+    unpack(out, TOP, file("old"), CLOSE)
+    before = (out / "old").stat()
+    unpack(
+        out, TOP, file("old", group=1, mode=before.st_mode), file("new", group=1, mode=before.st_mode), CLOSE
+    )
+    after = (out / "old").stat()
+    assert (after.st_ino, after.st_nlink, (out / "new").read_text()) == (before.st_ino, 1, "guest")
+
+
+def test_a_first_name_that_is_swapped_meanwhile_is_not_linked(out):
+    def chunks():
+        yield TOP + file("a", group=1)
+        (draft,) = out.iterdir()
+        plant(out, {"other": "host"})
+        (out / "other").rename(draft)
+        yield file("b", group=1) + CLOSE
+
+    with contextlib.closing(Unpacker(str(out), tempfile.gettempdir(), on_host=True)) as unpacker:
+        for chunk in chunks():
+            unpacker.feed(chunk)
+        unpacker.finish()
+    assert (out / "b").read_text() == "guest"
+
+
+@pytest.mark.parametrize("group", [0, 1])
+def test_a_replaced_file_does_not_get_its_directorys_default_acl(out, group):
+    (plant(out, {"old": "host"}) / "old").chmod(0o644)
+    # The owner, user 4321, the group, the mask and others.
+    rights = [(1, 6, -1), (2, 4, 4321), (4, 4, -1), (16, 4, -1), (32, 4, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *right) for right in rights)
+    try:
+        os.setxattr(out, "system.posix_acl_default", acl)
+    except OSError as error:
+        pytest.skip(f"this file system takes no ACL: {error}")
+    unpack(out, TOP, file("new", group=group), file("old", group=group), CLOSE)
+    assert (out / "old").read_text() == "guest"
+    assert "system.posix_acl_access" in os.listxattr(out / "new")
+    assert "system.posix_acl_access" not in os.listxattr(out / "old")

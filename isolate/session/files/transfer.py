@@ -90,9 +90,13 @@ def ask_worker(
     return answer.get("value")
 
 
+def _rw_sources(plan: Plan) -> list[str]:
+    return [str(mount.source) for mount in plan.policy.mounts if mount.mode == "rw"]
+
+
 def resolve_on_host(plan: Plan, path: str) -> str:
     """`path` without links. One that lies in an "rw" mount may be the guest's, so it is refused."""
-    shared = [str(mount.source) for mount in plan.policy.mounts if mount.mode == "rw"]
+    shared = _rw_sources(plan)
     for symlink in links_along(path):
         if any(is_within(symlink.path, source) for source in shared):
             raise OSError(errno.ELOOP, "A link that the sandbox can change is not followed", symlink.path)
@@ -171,6 +175,7 @@ def download(
         spared=spared,
         # A rename would undo the mount that shows or protects one of these.
         mount_sources={bind.source for bind in plan.granted_binds},
+        shared=_rw_sources(plan),
         max_entries=_MAX_ENTRIES,
         max_bytes=max_bytes,
     )
