@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -68,8 +69,17 @@ def _syscalls(value: Syscalls) -> Syscalls:
     return level
 
 
-def _allow_root(value: bool) -> bool:
-    return values.flag("allow_root", value)
+class _Unset(enum.IntEnum):
+    """Tells the default from a False set on purpose, since only the latter contradicts `as_built`."""
+
+    FALSE = 0
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+def _root_setting(value: bool | _Unset) -> bool | _Unset:
+    return value if isinstance(value, _Unset) else values.flag("allow_root", value)
 
 
 def _as_built(value: bool) -> bool:
@@ -111,7 +121,7 @@ def _selinux(value: str | None) -> str | None:
 
 
 @values.names_unknown_keywords
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class Policy:
     """What a sandbox may reach and use.
 
@@ -126,7 +136,7 @@ class Policy:
         syscalls: "strict" also forbids new processes and network sockets. "debug" allows debuggers.
         allow_root: Whether commands may name another `user`, root included.
         as_built: Run the image as an engine would, with its owners, set-id programs, `USER` and `WORKDIR`.
-            It sets `allow_root`.
+            It implies `allow_root`.
         devices: Host devices to pass in.
         apparmor: A loaded AppArmor profile to run under.
         selinux: An SELinux type, or a whole context, to run under.
@@ -141,7 +151,8 @@ class Policy:
     limits: Limits = attrs.field(factory=Limits, converter=_limits)
     storage: Storage | None = attrs.field(default=None, converter=_storage)
     syscalls: Syscalls = attrs.field(default="default", converter=_syscalls)
-    allow_root: bool = attrs.field(default=False, converter=_allow_root)
+    # As it was given, so that `attrs.evolve` does not carry over what `as_built` only implied.
+    _allow_root: bool | _Unset = attrs.field(default=_Unset.FALSE, converter=_root_setting)
     as_built: bool = attrs.field(default=False, converter=_as_built)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
     apparmor: str | None = attrs.field(default=None, converter=_apparmor)
@@ -149,11 +160,23 @@ class Policy:
     require: frozenset[str] = attrs.field(default=(), converter=_require)
 
     def __attrs_post_init__(self) -> None:
-        if self.as_built:
-            object.__setattr__(self, "allow_root", True)
+        if self.as_built and self._allow_root is False:
+            raise PolicyError(
+                "as_built: an image that runs as it was built has root, which allow_root=False forbids. "
+                "Leave one of the two out."
+            )
         check_secrets(self.secrets, self.network, self.env)
         if self.apparmor and self.selinux:
             raise PolicyError("apparmor, selinux: a kernel runs only one of the two. Set the host's.")
+
+    def __repr__(self) -> str:
+        settings = (f"{field.alias}={getattr(self, field.alias)!r}" for field in attrs.fields(Policy))
+        return f"Policy({', '.join(settings)})"
+
+    @property
+    def allow_root(self) -> bool:
+        """Whether commands may name another `user`, root included. `as_built` implies it."""
+        return bool(self._allow_root or self.as_built)
 
     @classmethod
     def from_file(cls, path: StrPath) -> Policy:

@@ -183,7 +183,7 @@ def check_keys(
     name: str, given: Iterable[object], kind: type, *, others: Iterable[str] = (), in_file: bool = False
 ) -> None:
     """`others` are the keys that are taken in the same place, besides the fields of `kind`."""
-    known = [*attrs.fields_dict(kind), *others]
+    known = [*(field.alias for field in attrs.fields(kind)), *others]
     for key in given:
         if key not in known:
             meant = misplaced.meant(str(key))

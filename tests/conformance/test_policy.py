@@ -164,7 +164,7 @@ def check_selinux(make, tmp_path):
     pytest.fail("It ran under a type that no policy has. tests/mac has the real one, in the lab.")
 
 
-@pytest.mark.parametrize("field", attrs.fields_dict(Policy))
+@pytest.mark.parametrize("field", [field.alias for field in attrs.fields(Policy)])
 def test_each_field_is_honoured_or_refused_by_name(make, tmp_path, field):
     """A new field of `Policy` fails here until it has a `check_` function."""
     refusals = []

@@ -1,8 +1,10 @@
 """What `as_built` keeps in the cache, and the images and hosts that it refuses."""
 
 import os
+import pickle
 import stat
 
+import attrs
 import pytest
 
 from isolate import BackendUnavailableError, Policy, PolicyError, Sandbox, UnsupportedError
@@ -132,6 +134,28 @@ def test_a_copy_that_fails_leaves_nothing(image, cleanup, cache):
     with pytest.raises(BackendUnavailableError, match="image cache"):
         Sandbox("process", image=path, as_built=True).exec(["true"])
     assert not [*cache.glob("images/*/sha256/*/owned-*"), *cache.glob("images/*/work/*")]
+
+
+def test_it_refuses_a_policy_that_forbids_root(tmp_path):
+    (tmp_path / "policy.toml").write_text("as_built = true\nallow_root = false\n")
+    for contradict in (
+        lambda: Policy(as_built=True, allow_root=False),
+        lambda: Policy.from_file(tmp_path / "policy.toml"),
+        lambda: Sandbox(policy=Policy(as_built=True), allow_root=False),
+        lambda: Sandbox(policy=Policy(allow_root=False), as_built=True),
+    ):
+        with pytest.raises(PolicyError, match=r"as_built: .*allow_root=False"):
+            contradict()
+
+
+def test_the_root_that_it_implies_goes_with_it():
+    policy = pickle.loads(pickle.dumps(attrs.evolve(Policy(), as_built=True)))
+    assert policy.allow_root is True
+    assert Sandbox(policy=policy, as_built=False).policy.allow_root is False
+    assert attrs.evolve(Policy(as_built=True, allow_root=True), as_built=False).allow_root is True
+    assert Policy().allow_root is False
+    assert len({Policy(), Policy(allow_root=False)}) == 1
+    assert ", allow_root=False, " in repr(Policy())
 
 
 def test_it_needs_an_image_that_records_owners(tmp_path):

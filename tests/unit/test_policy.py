@@ -113,7 +113,7 @@ def test_a_policy_is_a_value_that_cannot_change():
 
 
 def test_every_field_is_a_typed_keyword_of_sandbox():
-    assert PolicyFields.__annotations__.keys() == attrs.fields_dict(Policy).keys()
+    assert PolicyFields.__annotations__.keys() == {field.alias for field in attrs.fields(Policy)}
 
 
 TOML = """\
