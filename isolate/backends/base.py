@@ -212,3 +212,8 @@ class Checkpoint(Backend, Protocol):
     def discard(self) -> None:
         """Free what it takes on the host, as collecting it would. Copies that are running go on."""
         ...
+
+
+def has_watched_disk(plan: Plan, guest: Guest) -> bool:
+    """Whether its files lie on the host's disk, with no quota but a watchdog."""
+    return guest.mechanisms.get("disk") == WATCHDOG and plan.on_disk

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from ..backends.base import has_watched_disk
 from ..linux import procfs
 from ..linux.lsm import is_confining
 from ..plan import capabilities
@@ -29,7 +30,12 @@ def describe(start_check: StartCheck, rules: Rules) -> Description:
     status, label = start_check.status(), start_check.label()
     confinement, mounts = start_check.confinement(status), start_check.mounts()
     has_map = process and "user" in start_check.namespaces
-    profile = oci_profile(plan.policy.syscalls, forbid_setid=plan.reaches_host, as_built=plan.policy.as_built)
+    profile = oci_profile(
+        plan.policy.syscalls,
+        forbid_setid=plan.reaches_host,
+        as_built=plan.policy.as_built,
+        watched_disk=has_watched_disk(plan, start_check.guest),
+    )
     abi, asked = start_check.report["landlock"], start_check.guest.setup.get("landlock")
     network = _network(start_check, rules)
     return Description(

@@ -91,7 +91,7 @@ def _patterns(conditions: list[dict[str, Any]], constants: dict[str, int]) -> li
 
 
 def _cases(
-    level: Level, forbid_setid: bool, as_built: bool, netfilter: bool = False
+    level: Level, forbid_setid: bool, as_built: bool, watched_disk: bool, netfilter: bool = False
 ) -> Iterator[tuple[str, str, _Pattern]]:
     """Call, action and arguments, for all that is not left to the default action."""
     if level not in _LEVELS:
@@ -103,6 +103,7 @@ def _cases(
         "as_built": as_built,
         "forbid_setid": forbid_setid,
         "netfilter": netfilter,
+        "watched_disk": watched_disk,
     }
     return _cut(_load(), applies, _UNLISTED)
 
@@ -131,14 +132,19 @@ def agents_level(level: Level) -> Level:
 
 
 def oci_profile(
-    level: Level, *, forbid_setid: bool = False, as_built: bool = False, netfilter: bool = False
+    level: Level,
+    *,
+    forbid_setid: bool = False,
+    as_built: bool = False,
+    netfilter: bool = False,
+    watched_disk: bool = False,
 ) -> dict[str, Any]:
     """The rules as Docker, Podman and the OCI runtime specification take them.
 
     It names no architecture, so a runtime admits its native ABI alone.
     """
     groups: dict[tuple[str, _Pattern], list[str]] = {}
-    for call, action, pattern in _cases(level, forbid_setid, as_built, netfilter):
+    for call, action, pattern in _cases(level, forbid_setid, as_built, watched_disk, netfilter):
         groups.setdefault((action, pattern), []).append(call)
     entries = []
     for (action, pattern), calls in groups.items():
@@ -156,10 +162,15 @@ def oci_profile(
 
 @functools.cache
 def compile_filter(
-    level: Level, *, forbid_setid: bool = False, as_built: bool = False, arch: str | None = None
+    level: Level,
+    *,
+    forbid_setid: bool = False,
+    as_built: bool = False,
+    watched_disk: bool = False,
+    arch: str | None = None,
 ) -> bytes:
     """The rules as an array of `struct sock_filter`, for `arch` or else for the host."""
-    return _program(list(_cases(level, forbid_setid, as_built)), _UNLISTED, arch)
+    return _program(list(_cases(level, forbid_setid, as_built, watched_disk)), _UNLISTED, arch)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 
-from ..backends.base import Guest
+from ..backends.base import Guest, has_watched_disk
 from ..errors import UnsupportedError
 from ..plan import Plan
 from ..plan.capabilities import kept_capabilities
@@ -42,16 +42,19 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
         request["redirect"] = plan.redirect
     setup: BackendSetup = request
     if "seccomp" not in guest.setup:
-        setup.update(_filters(plan))
+        setup.update(_filters(plan, guest))
     setup.update(guest.setup)
     return request
 
 
-def _filters(plan: Plan) -> BackendSetup:
+def _filters(plan: Plan, guest: Guest) -> BackendSetup:
     return {
         # A set-uid file in a host directory would run as the caller for whoever finds it.
         "seccomp": compile_filter(
-            agents_level(plan.policy.syscalls), forbid_setid=plan.reaches_host, as_built=plan.policy.as_built
+            agents_level(plan.policy.syscalls),
+            forbid_setid=plan.reaches_host,
+            as_built=plan.policy.as_built,
+            watched_disk=has_watched_disk(plan, guest),
         ),
         "workload_seccomp": compile_filter("strict") if plan.policy.syscalls == "strict" else None,
     }

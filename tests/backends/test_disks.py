@@ -1,5 +1,6 @@
 """What only some kinds of disk have: a watchdog that can die, an image whose host can fill up."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -53,6 +54,28 @@ def test_no_single_file_in_a_directory_passes_the_limit(in_directory):
         assert "limits.disk" in sb.run("open('large', 'wb', buffering=0).truncate(8 << 20)").hint
         assert "limits.disk" in sb.shell("head -c 8M /dev/zero > large; s=$?; rm large; exit $s").hint
         assert sb.alive
+
+
+_RESERVE = """
+import ctypes, errno, os, struct
+libc, size = ctypes.CDLL(None, use_errno=True), ctypes.c_long(1 << 20)
+fd = os.open("file", os.O_RDWR | os.O_CREAT)
+def outcome(result):
+    return errno.errorcode[ctypes.get_errno()] if result else "done"
+span = struct.pack("hhqq24x", 0, 0, 0, size.value)
+found = [outcome(libc.fallocate(fd, mode, ctypes.c_long(0), size)) for mode in (0, 1, 16)]
+found += [outcome(libc.ioctl(fd, 0x40305800 + number, span)) for number in (40, 42, 57)]
+found.append(os.fstat(fd).st_blocks)
+os.posix_fallocate(fd, 0, size.value)
+[*found, os.fstat(fd).st_size, outcome(libc.fallocate(fd, 3, ctypes.c_long(0), size))]
+"""
+
+
+def test_room_in_a_directory_cannot_be_taken_faster_than_by_writing(in_directory):
+    with in_directory(limits=Limits(disk="8MiB")) as sb:
+        assert sb.run(_RESERVE).check().value == [*["ENOTSUP"] * 6, 0, 1 << 20, "done"]
+        rules = sb.describe().seccomp["profile"]["syscalls"]
+    assert errno.EOPNOTSUPP in [rule.get("errnoRet") for rule in rules if "fallocate" in rule["names"]]
 
 
 _ON_A_SMALL_DISK = f"""
