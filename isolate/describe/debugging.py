@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..backends.base import WATCHDOG
@@ -46,24 +45,24 @@ def check_trial(policy: Policy, trial: DebuggingReport | None) -> None:
 
 def core_pattern() -> bytes:
     try:
-        return Path("/proc/sys/kernel/core_pattern").read_bytes()
+        with open("/proc/sys/kernel/core_pattern", "rb", buffering=0) as file:
+            return file.read(256)
     except (FileNotFoundError, PermissionError):  # a kernel without core dumps, or a confined caller
         return b""
 
 
-def gaps(plan: Plan, guest: Guest, trial: DebuggingReport | None) -> Iterator[tuple[str, str]]:
-    is_locked = trial is not None and trial["core_limit"] == _NO_DUMP
+def gaps(plan: Plan, guest: Guest, core_limit: int) -> Iterator[tuple[str, str]]:
     if guest.wall.kernel == "shared" and guest.wall.pid is not None:
         handler = core_pattern()[:1]
-        if handler == b"@" or (handler == b"|" and not is_locked):
+        if handler == b"@" or (handler == b"|" and core_limit != _NO_DUMP):
             yield (
                 "core_handler",
                 "kernel.core_pattern names a host program, which gets the memory of a crashed process.",
             )
-    if trial is None:
+    if plan.policy.syscalls != "debug":
         return
     yield "debug", "The code can trace its user's other processes, and reaches the kernel's code for ptrace."
-    if 0 <= trial["core_limit"] <= _NO_DUMP:
+    if 0 <= core_limit <= _NO_DUMP:
         yield (
             "core_files",
             "A crash leaves no core file, and `ulimit -c` changes nothing. That takes a Linux kernel whose "

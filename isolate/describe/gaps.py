@@ -68,7 +68,7 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "set_id", "A set-id program of the image can make the code root of the sandbox."
     if policy.devices:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
-    yield from debugging.gaps(start_check.plan, start_check.guest, start_check.report.get("debugging"))
+    yield from debugging.gaps(start_check.plan, start_check.guest, start_check.report["core_limit"])
 
 
 def _of_mounts(start_check: StartCheck) -> Iterator[tuple[str, str]]:

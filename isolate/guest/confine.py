@@ -54,11 +54,7 @@ def apply(setup: StartRequest) -> None:
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     # The workload has our uid. This keeps it out of our memory and descriptors.
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    ahead = b""
-    if setup["debug"]:
-        ahead = debugging.set_core_limit()
-    else:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ahead = debugging.set_core_limit(debug=setup["debug"], is_piped=setup["pipes_cores"])
     if rules := setup.get("landlock"):
         landlock.restrict(**rules)
     has_one_id = not (allow_root or setup.get("supervised"))  # under a supervisor, the ids are the host's
@@ -86,6 +82,7 @@ def report(setup: StartRequest) -> ConfinementReport:
         "label_refusal": label.refusal,
         "processes": resource.getrlimit(resource.RLIMIT_NPROC)[1],
         "disk": disk.f_blocks * disk.f_frsize if disk else 0,
+        "core_limit": resource.getrlimit(resource.RLIMIT_CORE)[1],
     }
     if not told["no_new_privs"]:
         told["capabilities"] |= _bounding_set()

@@ -35,10 +35,10 @@ _agent = 0
 trial: DebuggingReport | None = None
 
 
-def set_core_limit() -> bytes:
-    """Allow core files where they stay inside. Returns instructions to put ahead of the seccomp filter."""
-    ceiling = resource.getrlimit(resource.RLIMIT_CORE)[1]
-    if not ceiling or _is_relative(_core_pattern()):
+def set_core_limit(*, debug: bool, is_piped: bool) -> bytes:
+    """With `debug`, allow core files that stay inside. Returns instructions to precede the filter."""
+    ceiling = resource.getrlimit(resource.RLIMIT_CORE)[1] if debug or is_piped else 0
+    if not ceiling or (not is_piped and _is_relative(_core_pattern())):
         resource.setrlimit(resource.RLIMIT_CORE, (ceiling, ceiling))
         return b""
     resource.setrlimit(resource.RLIMIT_CORE, (_NO_DUMP, _NO_DUMP))
@@ -89,11 +89,7 @@ def try_tracing() -> None:
             os._exit(code)
     status = os.waitpid(pid, 0)[1]
     code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else errno.EINTR
-    trial = {
-        "agent_is_open": code == _AGENT_IS_OPEN,
-        "refusal": code,
-        "core_limit": resource.getrlimit(resource.RLIMIT_CORE)[1],
-    }
+    trial = {"agent_is_open": code == _AGENT_IS_OPEN, "refusal": code}
 
 
 def _reaches(pid: int) -> bool:

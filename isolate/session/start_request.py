@@ -6,6 +6,7 @@ import itertools
 import os
 
 from ..backends.base import Guest, has_watched_disk
+from ..describe import debugging
 from ..errors import UnsupportedError
 from ..plan import Plan
 from ..plan.capabilities import kept_capabilities
@@ -30,6 +31,7 @@ def start_request(plan: Plan, guest: Guest, measured: str | None) -> StartReques
         "allow_root": policy.allow_root,
         "capabilities": kept_capabilities(policy),
         "debug": policy.syscalls == "debug",
+        "pipes_cores": guest.wall.kernel == "shared" and debugging.core_pattern().startswith(b"|"),
         "label": {"apparmor": policy.apparmor, "selinux": policy.selinux},
         "processes": policy.limits.processes,
         "python": plan.pythons if plan.needs_new_python else None,

@@ -117,6 +117,7 @@ class StartRequest(BackendSetup):
     """`measured` is a path on the file system whose size is to be reported.
 
     The workload runs on `cores` of those that there are, from the `first_core` on.
+    `pipes_cores` says that its kernel is the host's, and pipes core dumps to a program there.
     """
 
     op: Literal["start"]
@@ -126,6 +127,7 @@ class StartRequest(BackendSetup):
     allow_root: bool
     capabilities: int
     debug: bool
+    pipes_cores: bool
     label: Label
     python: list[str] | None
     reply_timeout: float
@@ -149,7 +151,6 @@ class DebuggingReport(TypedDict):
 
     agent_is_open: bool
     refusal: int
-    core_limit: int
 
 
 class ConfinementReport(TypedDict):
@@ -163,6 +164,7 @@ class ConfinementReport(TypedDict):
     redirect_refusal: NotRequired[int]
     processes: int
     disk: int
+    core_limit: int
     debugging: NotRequired[DebuggingReport]
     began: NotRequired[int]  # by the clock that stamps its files
 

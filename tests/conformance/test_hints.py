@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from isolate import Limits, Mount, Network, Sandbox, WeakerIsolationWarning
+from isolate.describe.debugging import core_pattern
 from isolate.session.hints.scene import Scene
 from tests.conformance.failures import NOT_THE_POLICYS, THE_POLICYS
 from tests.conformance.test_debug import require_inside
@@ -92,6 +93,8 @@ def fail(sandbox, places, monkeypatch):
         missing += [name for name in PACKAGES if name in needed and not importlib.util.find_spec(name)]
         if missing:
             pytest.skip(f"{missing[0]} is not installed")
+        if code == "ulimit -c unlimited" and core_pattern().startswith(b"|"):
+            pytest.skip("where core dumps are piped, this succeeds and changes nothing")
         sb = sandbox(kind)
         for debugger in needed & {"gdb", "strace"}:
             require_inside(sb, debugger)

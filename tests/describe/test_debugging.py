@@ -77,8 +77,22 @@ def test_it_can_be_lowered_where_dumps_stay_inside(layers):
         assert sb.run(CHANGE_LIMIT).value == [0, 0, 500, 500]
 
 
-def test_other_levels_list_the_hosts_handler(layers):
+@pytest.mark.parametrize("syscalls", ["default", "strict"])
+@pytest.mark.parametrize(
+    ("pattern", "limit", "gaps"),
+    [(b"|/usr/lib/handler %p", 1, set()), (b"@/run/handler", 0, {"core_handler"}), (b"core", 0, set())],
+)
+def test_other_levels_hold_it_too_if_the_host_has_a_pipe(layers, syscalls, pattern, limit, gaps):
+    """Only the host is shown the pattern, as where the guest cannot read it."""
+    layers.patch.setattr(debugging, "core_pattern", lambda: pattern)
+    with Sandbox("process", syscalls=syscalls) as sb:
+        assert sb.run(CHANGE_LIMIT).value == [limit, limit, 500, 500]
+        assert {name for name in sb.describe().not_covered if name.startswith("core")} == gaps
+
+
+def test_the_handler_is_listed_if_a_hard_limit_of_zero_is_inherited(layers):
     with_pattern(layers, b"|/usr/lib/handler %p")
+    layers.agent("apply = lambda setup, apply=apply: (resource.setrlimit(4, (0, 0)), apply(setup))")
     with Sandbox("process") as sb:
         assert "core_handler" in sb.describe().not_covered
 

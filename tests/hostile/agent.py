@@ -11,7 +11,7 @@ from tests.waiting import seconds
 
 OUTCOME = {"exit_code": 0, "signal": 0, "cpu_time": 0.0, "peak_memory": 0}
 REPORT = {"no_new_privs": 1, "seccomp": 2}
-REPORT |= dict.fromkeys(("capabilities", "landlock", "processes", "disk", "label_refusal"), 0)
+REPORT |= dict.fromkeys(("capabilities", "landlock", "processes", "disk", "label_refusal", "core_limit"), 0)
 END, CLOSE = frames.pack(frames.END), frames.pack(frames.CLOSE)
 CONTENT = frames.pack(frames.DATA, payload=b"evil")
 DIRECTORY = ("directory", 0o755, 0, 0, 0, 0)
