@@ -265,13 +265,13 @@ class Supervising(TypedDict):
 # The watchdogs of directories on disk.
 
 
-class Watch(TypedDict):
+class WatchDirectory(TypedDict):
     """It comes with its line, the directory's lock, and the sandbox's pidfd, /proc and user namespace.
 
     `free` is the room that the host's disk had while the directory was empty.
     """
 
-    op: Literal["watch"]
+    op: Literal["watch_directory"]
     path: str
     limit: int
     leeway: int
@@ -299,7 +299,7 @@ Record = (
     | ChildOrders
     | SupervisorOrders
     | Supervising
-    | Watch
+    | WatchDirectory
     | Remove
 )
 

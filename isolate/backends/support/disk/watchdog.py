@@ -20,7 +20,7 @@ from ..launcher import records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..messages import Remove, Watch
+    from ..messages import Remove, WatchDirectory
 
 _GLANCE = 0.05
 # A large tree is walked less often. These are seconds of pause for each second of walking: while the host's
@@ -43,7 +43,7 @@ def main() -> int:
             if os.fork() == 0:
                 try:
                     control.close()
-                    (_watch_and_remove if orders["op"] == "watch" else _remove)(orders, *fds)
+                    (_watch_and_remove if orders["op"] == "watch_directory" else _remove)(orders, *fds)
                 finally:
                     with suppress(OSError):  # a fork of the caller may hold a copy of our end
                         socket.socket(fileno=fds[0]).shutdown(socket.SHUT_RDWR)
@@ -52,7 +52,9 @@ def main() -> int:
             os.close(fd)
 
 
-def _watch_and_remove(orders: Watch, line: int, lock: int, sandbox: int, proc: int, namespace: int) -> None:
+def _watch_and_remove(
+    orders: WatchDirectory, line: int, lock: int, sandbox: int, proc: int, namespace: int
+) -> None:
     """`line` closes when we are done. Before that, it carries why we ended the sandbox, if we did."""
     ended = select.poll()
     ended.register(sandbox, select.POLLIN)
@@ -71,7 +73,7 @@ def _watch_and_remove(orders: Watch, line: int, lock: int, sandbox: int, proc: i
     disk_usage.remove_tree(orders["path"])
 
 
-def _watch(orders: Watch, proc: str, ended: select.poll) -> str:
+def _watch(orders: WatchDirectory, proc: str, ended: select.poll) -> str:
     """Return when the sandbox has gone, or with the reason why it has to."""
     top, most = orders["path"], orders["limit"] + orders["leeway"]
     # No more than this can be in use, unless something else has freed room on the same disk meanwhile.

@@ -20,7 +20,7 @@ from ..launcher import records
 from ..launcher.client import SECONDS_TO_ANSWER
 
 if TYPE_CHECKING:
-    from ..messages import Remove, Watch
+    from ..messages import Remove, WatchDirectory
 
 _WATCHDOG = "backends.support.disk.watchdog"
 _MODULES = ("linux.disk_usage", "backends.support.launcher.records", _WATCHDOG)
@@ -46,7 +46,7 @@ class Watchdogs(lifeline.Helper):
             )
             on_failure.pop_all()
 
-    def start(self, orders: Watch | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
+    def start(self, orders: WatchDirectory | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
         """Return the line to a new watchdog, which closes when that has ended."""
         line, theirs = sockets.pair()
         cleanup.enter_context(line)
