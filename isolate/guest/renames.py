@@ -57,7 +57,7 @@ class Renames:
         directory, address = (_AT_FDCWD, first) if number == self._plain_rename else (first, second)
         try:
             path = _as_owner_of(thread, lambda: _read_path(thread, ctypes.c_int(directory).value, address))
-            if self._is_stuck(os.lstat(path)):
+            if self._may_be_stuck(os.lstat(path)):
                 worker = workload.fork(lambda: self._free(path, thread), [self._context.null] * 3, [])
                 self._context.children[worker] = lambda status, usage: self._let_go(id)
                 return
@@ -71,8 +71,8 @@ class Renames:
         except FileNotFoundError:
             pass  # it has been killed
 
-    def _is_stuck(self, status: os.stat_result) -> bool:
-        """Whether this is a directory that the image has a part in. One with two layers has a single link."""
+    def _may_be_stuck(self, status: os.stat_result) -> bool:
+        """Whether the image may have a part in it. Two layers give a single link, but so does Btrfs."""
         is_ours = stat.S_ISDIR(status.st_mode) and status.st_dev == self._root
         return is_ours and (status.st_nlink == 1 or status.st_ctime_ns < self._context.began)
 
@@ -84,7 +84,7 @@ class Renames:
         groups = processes.read(f"/proc/{thread}/status").partition(b"\nGroups:")[2].partition(b"\n")[0]
         os.setgroups([int(group) for group in groups.split()])
         may_rename = _as_owner_of(thread, lambda: os.access(".", os.W_OK, dir_fd=parent, effective_ids=True))
-        if may_rename and name not in (".", ".."):
+        if may_rename and name not in (".", "..") and _is_stuck(parent, name):
             self._rebuild(parent, name, 0)
         return 0
 
@@ -97,16 +97,11 @@ class Renames:
         # All the copying comes first, while every file is still in its place.
         for child in os.listdir(old):
             status = os.lstat(child, dir_fd=old)
-            if self._is_stuck(status):
+            if self._may_be_stuck(status) and _is_stuck(old, child):
                 self._rebuild(old, child, depth + 1)
             else:
                 os.utime(child, ns=_times(status), dir_fd=old, follow_symlinks=False)
-        draft = f".isolate-{os.urandom(8).hex()}"
-        os.mkdir(draft, 0o700, dir_fd=parent)
-        new = trees.open_to_list(draft, parent)
-        # Whoever may write in the parent could have put a directory of their own in its place.
-        if os.fstat(new).st_uid or os.fstat(new).st_mode & 0o077:
-            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+        draft, new = _make_draft(parent)
         try:
             _move_all(old, new)
             os.fchown(new, before.st_uid, before.st_gid)
@@ -121,6 +116,33 @@ class Renames:
             raise
         os.close(old)
         os.close(new)
+
+
+def _make_draft(parent: int) -> tuple[str, int]:
+    name = f".isolate-{os.urandom(8).hex()}"
+    os.mkdir(name, 0o700, dir_fd=parent)
+    draft = trees.open_to_list(name, parent)
+    # Whoever may write in the parent could have put a directory of their own in its place.
+    if os.fstat(draft).st_uid or os.fstat(draft).st_mode & 0o077:
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+    return name, draft
+
+
+def _is_stuck(parent: int, name: str) -> bool:
+    """Ask the overlay, by a rename that must fail. It says EXDEV before it finds the target not empty."""
+    target, draft = _make_draft(parent)
+    try:
+        os.mkdir("filler", dir_fd=draft)
+        try:
+            os.rename(name, target, src_dir_fd=parent, dst_dir_fd=parent)
+        except OSError as error:
+            return error.errno == errno.EXDEV
+        finally:
+            os.rmdir("filler", dir_fd=draft)
+        return False
+    finally:
+        os.close(draft)
+        os.rmdir(target, dir_fd=parent)
 
 
 def _times(status: os.stat_result) -> tuple[int, int]:
