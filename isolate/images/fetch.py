@@ -22,10 +22,13 @@ from .tree import Tree
 
 @attrs.frozen
 class Fetch:
+    """With `only`, an image of any other digest is refused, and stays out of the cache."""
+
     store: Store
     reference: Cacheable
     work: str
     cleanup: ExitStack
+    only: str | None = None
 
     def run(self, source: Source | None) -> tuple[Image, Source]:
         """With no `source`, look in the engine and then in the registry, as `docker run` does."""
@@ -57,8 +60,9 @@ class Fetch:
         return self._unpack(files, manifests.of_archive(files))
 
     def _only_from_engine(self, engine: engines.Engine) -> Image:
-        if found := export.image_id(engine, str(self.reference)):
-            return self._from_engine(engine, found)
+        for name in filter(None, (self.only, str(self.reference))):
+            if found := export.image_id(engine, name):
+                return self._from_engine(engine, found)
         raise Defect(
             f"the engine at {engine.url} has no such image",
             "Build or load it there, or pull a name with `isolate images pull --from registry`.",
@@ -76,6 +80,7 @@ class Fetch:
     def _from_engine(self, engine: engines.Engine, image_id: str) -> Image:
         image = self.store.open_by_engine_id(image_id, self.cleanup)
         if image and originals.are_beside(image.root):
+            self._check_digest(image.digest)
             return image
         progress.say(f"Exporting {self.reference} from {engine.kind}")
         path = f"{self.work}/export.tar"
@@ -87,7 +92,12 @@ class Fetch:
         self.store.remember_engine_id(image, image_id)
         return image
 
+    def _check_digest(self, digest: str) -> None:
+        if self.only not in (None, digest):
+            raise Defect("its source now has another image under that name", "The cached one is kept.")
+
     def _unpack(self, files: blobs.Blobs, manifest: manifests.Manifest) -> Image:
+        self._check_digest(manifest.digest)
         budget = Budget()
         image = self.store.open(manifest.digest, self.cleanup)
         if image and originals.are_beside(image.root):

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 from ..host.locks import lock
-from .store import OWNED, Store
+from .store import OwnedTrees, Store
 
 
 @attrs.frozen
@@ -56,6 +56,7 @@ def prune(*, only_unreferenced: bool = False) -> tuple[list[Listing], list[Listi
             record = store.recall(key)
             if work and not (record and os.path.exists(store.directory(record.digest))):
                 Path(store.path, "names", key).unlink(missing_ok=True)
+    OwnedTrees().prune(store)
     return removed, in_use
 
 
@@ -70,7 +71,7 @@ def _remove(store: Store, digest: str) -> bool:
 
 def _size(directory: Path) -> int:
     try:
-        trees = 1 + len(list(directory.glob(f"{OWNED}*")))
+        trees = 1 + sum(name.startswith(directory.name) for name in OwnedTrees().contents("sha256"))
         return trees * int(json.loads((directory / "image.json").read_bytes())["size"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return 0  # A damaged image has to be listed, or it could not be pruned.

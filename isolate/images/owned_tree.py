@@ -12,7 +12,7 @@ from ..errors import UnsupportedError
 from ..linux.idmap import IdMap, is_privileged
 from . import originals, progress
 from .owned_helper import GET_IDS, run
-from .store import OWNED, Store, key_of
+from .store import OwnedTrees
 
 
 def check_ids(ids: IdMap, highest: tuple[int, int]) -> None:
@@ -29,20 +29,21 @@ def check_ids(ids: IdMap, highest: tuple[int, int]) -> None:
 
 
 def owned_tree(root: str, ids: IdMap, user: tuple[int, int]) -> str:
-    """The tree beside `root` for these ids, made if need be. The caller holds the image, against `prune`."""
-    name = "-".join(str(id) for side in (ids.users, ids.groups) for id in (side.own, side.pool_start))
-    directory = f"{os.path.dirname(root)}/{OWNED}{name}"
-    if not os.path.exists(directory):
-        store = Store()
-        try:
-            store.sweep()
-            with store.working_on(key_of(directory)) as work:
-                if not os.path.exists(directory):
-                    os.mkdir(f"{work}/owned", 0o700)
-                    _copy(root, f"{work}/owned/root", ids, user)
-                    os.rename(f"{work}/owned", directory)
-        except OSError as error:
-            raise store.failure(error) from error
+    """The copy of `root` for these ids, made if need be. The caller holds the image, against `prune`."""
+    numbers = (str(id) for side in (ids.users, ids.groups) for id in (side.own, side.pool_start))
+    name = "-".join([os.path.basename(os.path.dirname(root)), *numbers])
+    trees = OwnedTrees()
+    directory = trees.directory(f"sha256:{name}")
+    try:
+        if not os.path.exists(directory):
+            trees.sweep()
+        with trees.working_on(name) as work:
+            if not os.path.exists(directory):
+                os.mkdir(f"{work}/owned", 0o700)
+                _copy(root, f"{work}/owned/root", ids, user)
+                os.rename(f"{work}/owned", directory)
+    except OSError as error:
+        raise trees.failure(error) from error
     return f"{directory}/root"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Literal
 
-from ..errors import PolicyError, printable
+from ..errors import PolicyError, SandboxError, printable
 from .image import Defect, Image
 from .reference import Archive, Cacheable, Id, Name, RootDirectory, parse
 from .store import Record, Source, Store, key_of
@@ -42,6 +42,31 @@ def pull(
         return _fetch(store, parsed, cleanup, refresh=True, source=source)
     except OSError as error:
         raise store.failure(error) from error
+
+
+def add_originals(reference: str, image: Image, cleanup: ExitStack) -> None:
+    """Read again the very image that an earlier release cached. What `reference` stands for stays."""
+    from . import originals
+    from .fetch import Fetch
+
+    parsed, store = parse(reference), Store()
+    assert not isinstance(parsed, RootDirectory)
+    key = key_of(str(parsed))
+    try:
+        with store.working_on(key) as work:
+            if work is None:
+                raise FileNotFoundError("it was deleted while in use")
+            if not originals.are_beside(image.root):
+                record = store.recall(key)
+                Fetch(store, parsed, work, cleanup, only=image.digest).run(record.source if record else None)
+    except OSError as error:
+        raise store.failure(error) from error
+    except (Defect, SandboxError) as error:
+        raise PolicyError(
+            f"as_built: an earlier release cached {printable(str(parsed))} without its owners, and it cannot "
+            f"be read again: {error if isinstance(error, SandboxError) else printable(str(error))}\n"
+            f"To take what it stands for now, run `isolate images pull {printable(str(parsed))}`."
+        ) from error
 
 
 def _stamp(reference: Cacheable) -> str:

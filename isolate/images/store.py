@@ -3,7 +3,6 @@
 sha256/HEX/root/        the flattened tree
 sha256/HEX/image.json   its ENV and size; a user holds a shared lock on this, and `prune` an exclusive one
 sha256/HEX/*.json       the rest are its `originals`
-sha256/HEX/owned-IDS/   its `owned_tree` for these host ids
 sha256/HEX/engine-ID    empty; an engine has this image under another id
 names/KEY               what a reference stood for when it was last read
 work/KEY/, KEY.lock     work in progress on a reference, and the lock of whoever is doing it
@@ -25,14 +24,16 @@ from typing import Literal
 
 import attrs
 
-from ..errors import BackendUnavailableError, PolicyError, UnsupportedError, printable
+from ..errors import BackendUnavailableError, PolicyError, SandboxError, UnsupportedError, printable
+from ..host import caller
 from ..host.locks import lock
 from ..host.paths import cache_directory
 from .image import Image
 
 # Raise this when the layout changes, or when the same image would unpack to a different tree.
 VERSION = 1
-OWNED = "owned-"
+# Raise this with it, and when the same image would give a different `owned_tree`.
+OWNED_VERSION = 1
 
 Source = Literal["archive", "engine", "registry"]
 
@@ -142,14 +143,43 @@ class Store:
     def sweep(self) -> None:
         """Remove the work of processes that were killed."""
         for key in {name.removesuffix(".lock") for name in self.contents("work")}:
-            with self.working_on(key, wait=False):
+            with self._or_warn(key), self.working_on(key, wait=False):
                 pass
+
+    @contextlib.contextmanager
+    def _or_warn(self, key: str) -> Iterator[None]:
+        """One tree that resists must not stop every pull and prune."""
+        try:
+            yield
+        except (OSError, SandboxError) as error:
+            caller.warn(f"Files that the image cache does not need remain in {self.path}/work/{key}: {error}")
 
     def failure(self, error: OSError) -> BackendUnavailableError:
         return BackendUnavailableError(
             printable(f"The image cache {self.path} cannot be used: {error}"),
             "If the disk is full, run `isolate images prune`. ISOLATE_CACHE chooses another place.",
         )
+
+
+class OwnedTrees(Store):
+    """Each `owned_tree`, in sha256/HEX-IDS/. An earlier release shares the store, and could not remove one.
+
+    Whoever uses a tree holds its image, and looks for the tree only in its turn at the tree's name.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path = f"{os.path.dirname(self.path)}/owned-v{OWNED_VERSION}"
+
+    def prune(self, images: Store) -> None:
+        """Remove those whose image has gone."""
+        self.sweep()
+        for name in self.contents("sha256"):
+            image = images.directory(f"sha256:{name.partition('-')[0]}")
+            with self._or_warn(name), self.working_on(name, wait=False) as work:
+                if work and not os.path.exists(image):
+                    with contextlib.suppress(FileNotFoundError):  # another prune was quicker
+                        os.rename(self.directory(f"sha256:{name}"), f"{work}/tree")
 
 
 def _remove(directory: str) -> None:

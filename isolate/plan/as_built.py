@@ -81,7 +81,8 @@ class Built:
 
 
 def resolve_with_originals(reference: str, cleanup: ExitStack) -> Image:
-    from ..images import originals, pull, resolve
+    from ..images import originals, resolve
+    from ..images.resolution import add_originals
 
     image = resolve(reference, cleanup)
     if not image.cached:
@@ -89,7 +90,9 @@ def resolve_with_originals(reference: str, cleanup: ExitStack) -> Image:
             f"as_built: {image.root} is a root directory, which has no USER and whose owners are the host's. "
             "Give an image's name or archive."
         )
-    return image if originals.are_beside(image.root) else pull(reference, cleanup)
+    if not originals.are_beside(image.root):
+        add_originals(reference, image, cleanup)
+    return image
 
 
 def own_parts() -> Iterator[Entry | AnyMount]:

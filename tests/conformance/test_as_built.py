@@ -182,10 +182,21 @@ def test_no_privileged_file_reaches_a_host_path_that_others_can_use(make, reques
         assert not path.stat().st_mode & SET_ID
         assert "security.capability" not in os.listxattr(path)
     # Even if the cache itself were opened to others.
-    for path in cache.glob("images/*/sha256/*/*/**/set-uid/cat"):
-        tree = next(parent for parent in path.parents if parent.parent.parent.name == "sha256")
+    for path in cache.glob("images/*/sha256/*/root/**/set-uid/cat"):
+        tree = next(parent for parent in path.parents if parent.parent.name == "sha256")
         assert not path.stat().st_mode & SET_ID or not tree.stat().st_mode & 0o077
         assert not path.stat().st_mode & SET_ID or path.stat().st_uid != 0
+
+
+def test_a_directory_that_can_be_renamed_is_not_rebuilt(make, image):
+    """Its link count would not tell, since on Btrfs every directory has one link."""
+    sb = make(image=image, as_built=True, storage="disk", limits=Limits(disk="32MiB"))
+    script = "mkdir -p new/inner && cd new/inner && mv ../../new ../../newer && echo > kept && pwd -P"
+    assert said(sb, script) == ["/srv/app/newer/inner"]
+    said(sb, f"{GIT} init -q && mv newer src/ && {GIT} add .")
+    script = f"cd src/newer/inner && (cd /srv/app && {GIT} mv src lib) && pwd -P"
+    assert said(sb, script) == ["/srv/app/lib/newer/inner"]
+    assert said(sb, "find . -name '.isolate-*'") == []
 
 
 def test_a_rename_with_no_room_loses_nothing(make, tmp_path):

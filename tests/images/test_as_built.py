@@ -2,19 +2,25 @@
 
 import os
 import pickle
+import shutil
 import stat
+from contextlib import ExitStack
+from pathlib import Path
 
 import attrs
 import pytest
 
-from isolate import BackendUnavailableError, Policy, PolicyError, Sandbox, UnsupportedError
-from isolate.images import inventory, originals, resolve
-from isolate.images.store import Store
+from isolate import BackendUnavailableError, Policy, PolicyError, Sandbox, SandboxError, UnsupportedError
+from isolate.images import inventory, originals, resolve, store
+from isolate.images.store import OwnedTrees, Store
 from isolate.linux.idmap import IdMap, Ids
 from isolate.plan import Plan
 from tests.backends import require
 from tests.support import archives
 from tests.support.built import owned
+
+from .test_cache import saying
+from .test_registry import unique
 
 PASSWD = archives.file("etc/passwd", b"ann:x:7:8::/home/ann/:/bin/sh\r\nbroken\n")
 GROUP = archives.file("etc/group", b"ann:x:8:\nmore:x:9:bob,ann\n")
@@ -83,13 +89,42 @@ def test_a_later_layer_decides_a_files_owner(pack, cleanup):
     assert originals.attributes(str(root)) == {"/e/f": (6, 7, 0o644, "")}
 
 
+def as_an_earlier_release_cached(reference, cleanup):
+    image = resolve(reference, cleanup)
+    for name in originals.ATTRIBUTES, originals.SETTINGS:
+        image.root.with_name(name).unlink()
+    return image
+
+
+def unpacked(reference, cleanup):
+    return Plan.of("id", Policy(as_built=True), str(reference)).unpacked(cleanup)
+
+
 def test_an_image_that_an_earlier_release_cached_is_read_again(image, cleanup):
     path = image(owned(archives.file("a"), 5), User="5")
-    root = resolve(path, cleanup).root
-    for name in originals.ATTRIBUTES, originals.SETTINGS:
-        root.with_name(name).unlink()
-    plan = Plan.of("id", Policy(as_built=True), str(path)).unpacked(cleanup)
+    root = as_an_earlier_release_cached(path, cleanup).root
+    plan = unpacked(path, cleanup)
     assert (plan.image_root, plan.user) == (str(root), (5, 0))
+
+
+def test_reading_again_never_follows_a_tag_that_has_moved(registry, pack, cleanup, refused):
+    first = pack(unique())
+    reference = registry.push(first, "as-built:1")
+    old = as_an_earlier_release_cached(reference, cleanup)
+    registry.push(pack(unique()), "as-built:1")
+    with refused(PolicyError, f"(?s)as_built: .*another image.*`isolate images pull {reference}`"):
+        unpacked(reference, cleanup)
+    registry.push(first, "as-built:1")
+    assert unpacked(reference, cleanup).image_root == str(old.root)
+
+
+def test_reading_again_asks_an_engine_for_the_same_image(engine, pack, cleanup, monkeypatch):
+    monkeypatch.setenv("ISOLATE_ENGINE", engine.url)
+    engine.load(pack(saying("as built")), "localhost/as-built:1")
+    old = as_an_earlier_release_cached("localhost/as-built:1", cleanup)
+    engine.load(pack(saying("as rebuilt")), "localhost/as-built:1")
+    assert unpacked("localhost/as-built:1", cleanup).image_root == str(old.root)
+    assert resolve("localhost/as-built:1", cleanup) == old
 
 
 def test_the_tree_with_owners_is_private_and_is_pruned(image):
@@ -99,12 +134,48 @@ def test_the_tree_with_owners_is_private_and_is_pruned(image):
         assert sb.files.read_text("/d/a") == "text"
     (digits,) = Store().contents("sha256")
     directory = Store().directory(f"sha256:{digits}")
-    (name,) = (name for name in os.listdir(directory) if name.startswith("owned-"))
-    assert stat.S_IMODE(os.stat(f"{directory}/{name}").st_mode) == 0o700
-    assert os.stat(f"{directory}/{name}/root/d").st_uid not in (0, 5, os.geteuid())
+    (name,) = OwnedTrees().contents("sha256")
+    tree = OwnedTrees().directory(f"sha256:{name}")
+    assert stat.S_IMODE(os.stat(tree).st_mode) == 0o700
+    assert os.stat(f"{tree}/root/d").st_uid not in (0, 5, os.geteuid())
     assert stat.S_IMODE(os.stat(f"{directory}/root/d/a").st_mode) == 0o755
     assert len(inventory.prune()[0]) == 1
     assert Store().contents("sha256") == Store().contents("work") == []
+    assert OwnedTrees().contents("sha256") == OwnedTrees().contents("work") == []
+
+
+def test_the_tree_with_owners_goes_after_an_earlier_release_has_pruned_its_image(image):
+    require("process")
+    path = image(owned(archives.directory("d", 0o700), 5), archives.file("d/a"))
+    with Sandbox("process", image=path, as_built=True) as sb:
+        sb.files.write_text("/b", "")
+        inventory.prune()
+        assert sb.files.read_text("/d/a") == ""
+        assert len(OwnedTrees().contents("sha256")) == 1
+    assert {file.lstat().st_uid for file in Path(Store().path).rglob("*")} == {os.geteuid()}
+    shutil.rmtree(Store().path)
+    inventory.prune()
+    assert OwnedTrees().contents("sha256") == OwnedTrees().contents("work") == []
+
+
+@pytest.mark.parametrize("place", ["v1/work/stuck", "owned-v1/work/stuck", "owned-v1/sha256/0-stuck"])
+def test_a_tree_that_cannot_be_removed_stops_no_pull_or_prune(image, cache, monkeypatch, place):
+    def remove(directory, plainly=store._remove):
+        if any(Path(directory).rglob("theirs")):
+            raise SandboxError("the subordinate ids are gone")
+        plainly(directory)
+
+    def pull_and_prune():
+        with ExitStack() as held:
+            resolve(image(archives.file("a")), held)
+        return inventory.prune()[0]
+
+    (cache / "images" / place / "theirs").mkdir(parents=True)
+    cache.chmod(0o700)
+    monkeypatch.setattr(store, "_remove", remove)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="remain in .*stuck: the subordinate ids are gone"):
+            assert len(pull_and_prune()) == 1
 
 
 @pytest.mark.parametrize(
@@ -123,7 +194,7 @@ def test_ids_that_the_host_cannot_map_are_refused(image, cache, monkeypatch, ent
         monkeypatch.setattr(IdMap, "for_cache", lambda: IdMap(ids, ids))
     with pytest.raises(UnsupportedError, match=f"as_built: .*{match}"):
         Sandbox("process", image=image(entry, User=user), as_built=True).exec(["true"])
-    assert not [*cache.glob("images/*/sha256/*/owned-*"), *cache.glob("images/*/work/*")]
+    assert not [*cache.glob("images/owned-*/sha256/*"), *cache.glob("images/*/work/*")]
 
 
 def test_a_copy_that_fails_leaves_nothing(image, cleanup, cache):
@@ -133,7 +204,7 @@ def test_a_copy_that_fails_leaves_nothing(image, cleanup, cache):
     root.with_name(originals.ATTRIBUTES).write_text('{"/d": [5, 5, 448, ""], "/d/a": [0, 0, 420, "00"]}')
     with pytest.raises(BackendUnavailableError, match="image cache"):
         Sandbox("process", image=path, as_built=True).exec(["true"])
-    assert not [*cache.glob("images/*/sha256/*/owned-*"), *cache.glob("images/*/work/*")]
+    assert not [*cache.glob("images/owned-*/sha256/*"), *cache.glob("images/*/work/*")]
 
 
 def test_it_refuses_a_policy_that_forbids_root(tmp_path):
