@@ -1,4 +1,4 @@
-"""A program that copies a tree and gives its files their owners, or removes such a copy.
+"""A program that copies a tree and gives its files their owners, or removes a tree of such files.
 
 An ordinary user can do either only in a user namespace, so it is a process of its own. It says when it is
 there, and then reads its orders. If it fails, it prints the errno. Both trees are closed to other users, and
@@ -10,11 +10,11 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import shutil
 import signal
 import stat
 import struct
 import sys
+import types
 from typing import Any
 
 _CLONE_NEWUSER = 0x10000000
@@ -71,6 +71,15 @@ class Copier:
         return capabilities[:3] + _THIRD_REVISION + capabilities[4:] + struct.pack("<I", self._id(0, 0))
 
 
+def _remove(top: str) -> None:
+    # An empty package stands in for ours, whose dependencies are not on this program's path.
+    sys.modules["isolate"] = package = types.ModuleType("isolate")
+    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    from isolate.linux.disk_usage import remove_tree
+
+    remove_tree(top)
+
+
 def main() -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     if sys.argv[1:] and libc.unshare(_CLONE_NEWUSER):
@@ -80,7 +89,7 @@ def main() -> None:
     orders = json.load(sys.stdin.buffer)
     try:
         if "remove" in orders:
-            shutil.rmtree(orders["remove"])
+            _remove(orders["remove"])
         else:
             copier = Copier(orders["target"], orders["attributes"], orders["maps"])
             copier.copy(orders["source"], None, orders["target"], None, "")

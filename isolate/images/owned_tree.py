@@ -52,4 +52,4 @@ def _copy(source: str, target: str, ids: IdMap, user: tuple[int, int]) -> None:
     # An ordinary user's helper sees the ids as the sandbox will. Root's sees the host's.
     maps = (ids.users.swapped(user[0]), ids.groups.swapped(user[1])) if is_privileged() else None
     orders = {"source": source, "target": target, "attributes": originals.attributes(source), "maps": maps}
-    run(orders, ids, user)
+    run(orders, lambda pid: ids.apply(pid, user))

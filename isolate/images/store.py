@@ -186,9 +186,9 @@ def _remove(directory: str) -> None:
     try:
         shutil.rmtree(directory)
     except PermissionError:
-        from .owned_helper import remove
+        from .owned_helper import remove_with_subordinate_ids
 
-        remove(directory)
+        remove_with_subordinate_ids(directory)
 
 
 def _damaged(directory: str) -> PolicyError:

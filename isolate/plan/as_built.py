@@ -16,6 +16,7 @@ from ..policy.policy import has_default_workdir
 from .host import Userland
 from .image import UNSEEN, read_table
 from .layout import AnyMount, Entry
+from .links import resolved
 from .skeleton import skeleton
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from ..linux.idmap import IdMap
 
 _FROM_SKELETON = ("/proc", "/etc/hostname", "/etc/hosts", "/etc/mtab", "/dev/shm")
-_MOST_LINKS = 40
 _NO_ID = 2**32 - 1
 
 
@@ -123,19 +123,14 @@ def _id(text: str) -> int:
 
 
 def _real_path(root: str, path: str) -> str:
-    """With the image's links followed as they would be inside, so that none leads out of it."""
-    pending, real, links = path.split("/")[::-1], "/", 0
-    while pending:
-        step = posixpath.normpath(posixpath.join(real, pending.pop()))
+    def target_of(step: str) -> str | None:
         try:
-            target = str(Path(root + step).readlink())
+            return str(Path(root + step).readlink())
         except OSError:
-            real = step
-            continue
-        if (links := links + 1) > _MOST_LINKS:
-            raise PolicyError(
-                printable(f"as_built: the image's {path[:200]} is a loop of links. Build it again.")
-            )
-        real = "/" if target.startswith("/") else real
-        pending += target.split("/")[::-1]
+            return None
+
+    if (real := resolved(path, target_of)) is None:
+        raise PolicyError(
+            printable(f"as_built: the image's {path[:200]} is a loop of links. Build it again.")
+        )
     return real

@@ -170,7 +170,8 @@ class Policy:
             raise PolicyError("apparmor, selinux: a kernel runs only one of the two. Set the host's.")
 
     def __repr__(self) -> str:
-        settings = (f"{field.alias}={getattr(self, field.alias)!r}" for field in attrs.fields(Policy))
+        names = (field.name.lstrip("_") for field in attrs.fields(Policy))
+        settings = (f"{name}={getattr(self, name)!r}" for name in names)
         return f"Policy({', '.join(settings)})"
 
     @property

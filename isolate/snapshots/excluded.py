@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import posixpath
 from collections.abc import Iterable
 
 from ..plan import Plan
 from ..plan.layout import ancestors, is_within
+from ..plan.links import resolved
 from ..plan.patterns import is_match
-
-_LONGEST_CHAIN = 40
 
 
 class Excluded:
@@ -43,7 +41,7 @@ class Excluded:
             elif kind == "hardlink":
                 groups.setdefault(target, [target]).append(path)
         for path in self.paths & symlinks.keys():
-            real, top = _resolved(path, symlinks), self._mount_of(path)
+            real, top = resolved(path, symlinks.get) or path, self._mount_of(path)
             if top and real != top and is_within(real, top):
                 self.paths.add(real)
         for names in groups.values():
@@ -57,16 +55,3 @@ class Excluded:
         top = self._mount_of(path)
         patterns = self._grants[top].mount.exclude if top else ()
         return path in self._on_host or any(is_match(path[len(top or "") + 1 :], each) for each in patterns)
-
-
-def _resolved(path: str, symlinks: dict[str, str]) -> str:
-    real, waiting, followed = "/", path.split("/")[::-1], 0
-    while waiting and followed <= _LONGEST_CHAIN:
-        step = posixpath.normpath(posixpath.join(real, waiting.pop()))
-        if step in symlinks:
-            followed += 1
-            waiting += symlinks[step].split("/")[::-1]
-            real = "/" if symlinks[step].startswith("/") else real
-        else:
-            real = step
-    return path if waiting else real

@@ -271,19 +271,11 @@ class WatchDirectory(TypedDict):
     `free` is the room that the host's disk had while the directory was empty.
     """
 
-    op: Literal["watch_directory"]
     path: str
     limit: int
     leeway: int
     free: int
     is_privileged: bool
-
-
-class Remove(TypedDict):
-    """It comes with the watchdog's line."""
-
-    op: Literal["remove"]
-    path: str
 
 
 # All that travels through `launcher.records`.
@@ -300,7 +292,6 @@ Record = (
     | SupervisorOrders
     | Supervising
     | WatchDirectory
-    | Remove
 )
 
 

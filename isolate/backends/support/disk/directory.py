@@ -65,7 +65,6 @@ class Directory:
                 handed_over.callback(os.close, fds[-1])
             line = watchdog_client.watchdogs().start(
                 {
-                    "op": "watch_directory",
                     "path": self.path,
                     "limit": plan.storage_size,
                     "leeway": _LEEWAY + _ROOM_PER_ENTRY * len(plan.layout.entries),

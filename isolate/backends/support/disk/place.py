@@ -89,7 +89,7 @@ def _remove(path: str) -> None:
     except FileNotFoundError:
         pass
     except PermissionError:
-        from .watchdog_client import remove_with_subordinate_ids
+        from ....images.owned_helper import remove_with_subordinate_ids
 
         remove_with_subordinate_ids(path)
 

@@ -20,7 +20,7 @@ from ..launcher import records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..messages import Remove, WatchDirectory
+    from ..messages import WatchDirectory
 
 _GLANCE = 0.05
 # A large tree is walked less often. These are seconds of pause for each second of walking: while the host's
@@ -43,7 +43,7 @@ def main() -> int:
             if os.fork() == 0:
                 try:
                     control.close()
-                    (_watch_and_remove if orders["op"] == "watch_directory" else _remove)(orders, *fds)
+                    _watch_and_remove(orders, *fds)
                 finally:
                     with suppress(OSError):  # a fork of the caller may hold a copy of our end
                         socket.socket(fileno=fds[0]).shutdown(socket.SHUT_RDWR)
@@ -93,11 +93,3 @@ def _watch(orders: WatchDirectory, proc: str, ended: select.poll) -> str:
             return f"it passed limits.disk ({orders['limit'] / 2**20:g} MiB)"
         walked, took = time.monotonic(), time.process_time() - began
     return ""
-
-
-def _remove(orders: Remove, line: int) -> None:
-    """For a sandbox whose namespace has gone. The caller maps its subordinate ids into a new one."""
-    libc.call("unshare", libc.CLONE_NEWUSER)
-    os.write(line, b"%d" % os.getpid())
-    if os.read(line, 1):
-        disk_usage.remove_tree(orders["path"])

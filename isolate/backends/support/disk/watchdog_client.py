@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import sys
 import threading
@@ -11,16 +10,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ....errors import SandboxError, UnsupportedError, printable
 from ....host import lifeline, sockets
-from ....linux import idmap
 from ....plan.host import python_environment
 from .. import bundle
 from ..launcher import records
 from ..launcher.client import SECONDS_TO_ANSWER
 
 if TYPE_CHECKING:
-    from ..messages import Remove, WatchDirectory
+    from ..messages import WatchDirectory
 
 _WATCHDOG = "backends.support.disk.watchdog"
 _MODULES = ("linux.disk_usage", "backends.support.launcher.records", _WATCHDOG)
@@ -46,7 +43,7 @@ class Watchdogs(lifeline.Helper):
             )
             on_failure.pop_all()
 
-    def start(self, orders: WatchDirectory | Remove, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
+    def start(self, orders: WatchDirectory, fds: Sequence[int], cleanup: ExitStack) -> socket.socket:
         """Return the line to a new watchdog, which closes when that has ended."""
         line, theirs = sockets.pair()
         cleanup.enter_context(line)
@@ -67,22 +64,3 @@ def wait_for(line: socket.socket) -> None:
     with contextlib.suppress(ConnectionError, TimeoutError):
         while line.recv(4096):
             pass
-
-
-def remove_with_subordinate_ids(path: str) -> None:
-    cause = ""
-    try:
-        with ExitStack() as cleanup:
-            line = watchdogs().start({"op": "remove", "path": path}, (), cleanup)
-            line.settimeout(SECONDS_TO_ANSWER)
-            if pid := line.recv(32):
-                idmap.map_every_id(int(pid))
-                line.send(b".")
-                wait_for(line)
-    except (OSError, UnsupportedError) as error:
-        cause = f" ({error})"
-    if os.path.lexists(path):
-        raise SandboxError(
-            f"Cannot remove {printable(path)}, which holds files of your subordinate ids{cause}.\n"
-            "Remedy: check your entries in /etc/subuid and /etc/subgid, or have root remove it."
-        )
