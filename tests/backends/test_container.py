@@ -22,6 +22,7 @@ from isolate import (
     BackendUnavailableError,
     Limits,
     Mount,
+    Policy,
     PolicyError,
     Sandbox,
     SandboxClosedError,
@@ -413,7 +414,9 @@ def test_the_attach_stream_in_any_pieces(step, pollable):
 def test_what_an_engines_defaults_or_host_would_change_is_set_or_declared(version, mode):
     engine = types.SimpleNamespace(kind="docker", info={"CgroupVersion": version})
     facts = {"image": "", "python": "", "environment": {}, "user": (0, 0), "setup": {}}
-    contents = spec.Contents(plan=types.SimpleNamespace(id=""), orders={"all_ids": False}, **facts)
+    contents = spec.Contents(
+        plan=types.SimpleNamespace(id="", policy=Policy()), orders={"all_ids": False}, **facts
+    )
     assert spec.request(engine, contents, Limits(), "")["HostConfig"].get("CgroupnsMode") == mode
 
 

@@ -179,7 +179,8 @@ def test_each_field_is_honoured_or_refused_by_name(make, tmp_path, field):
     with contextlib.suppress(UnsupportedError):
         globals()[f"check_{field}"](make_or_note, tmp_path)
         return
-    assert [str(error).startswith(field) for error in refusals] == [True]
+    names = (field, "image") if field == "as_built" else field  # which is nothing without an image
+    assert [str(error).startswith(names) for error in refusals] == [True]
 
 
 @pytest.mark.unless_different("paths", "identity", "loopback")

@@ -11,6 +11,7 @@ from unittest import mock
 
 from isolate import ExecutionError, Limits, Mount, Sandbox, SandboxError
 from isolate.backends import Container
+from isolate.errors import explaining_shortage
 from isolate.guest import confine
 from isolate.linux import namespaces
 from isolate.shared import landlock, libc
@@ -65,12 +66,20 @@ def planning_without_descriptors(backend):
     with socket.socket(socket.AF_UNIX) as canary, mock.patch.object(landlock, "abi", return_value=6):
         canary.bind("source/inner/socket")
         mounts, plans = [Mount("source")], []
+
+        def searched():
+            """The plan as a start completes it."""
+            with explaining_shortage():
+                session = Sandbox(backend, mounts=mounts)._core
+                session._search_mounts()
+            return session.plan
+
         for warm in False, True:
             with _descriptors_limited() as leave, contextlib.suppress(SandboxError):
                 leave(0)
-                plans.append(Sandbox(backend, mounts=mounts)._core.plan)
+                plans.append(searched())
             assert not plans, warm
-            assert Sandbox(backend, mounts=mounts)._core.plan.grants[0].hidden == ("inner/socket",)
+            assert searched().grants[0].hidden == ("inner/socket",)
 
 
 def _each_step(sb):
