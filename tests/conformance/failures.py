@@ -8,6 +8,9 @@ directory that is not mounted, @ro one that is, and @port a listener of the test
 C_MAIN = "echo 'int main(void){return 0;}' > ok.c; "
 WHERE = ("can write", "@workdir")
 
+# So that no packet could leave, whatever else is wrong.
+_ONLY_LOOPBACK = "import socket; assert [name for _, name in socket.if_nameindex()] == ['lo']"
+
 THE_POLICYS = [
     # Host files that are not mounted.
     ("plain", "python", "open('@host/data.csv')", "`mounts`", "@host/data.csv"),
@@ -58,7 +61,7 @@ THE_POLICYS = [
     ("plain", "bash", "pip download --disable-pip-version-check --retries 1 -i https://own.test:@port x",
      "`install"),
     ("online", "bash", "curl -fsS http://other.test:@port", "Network(allow=['other.test:@port'])"),
-    ("online", "python", "import socket; socket.create_connection(('192.0.2.7', @port))", "lists it"),
+    ("online", "python", f"{_ONLY_LOOPBACK}; socket.create_connection(('192.0.2.7', @port))", "lists it"),
     ("online", "javascript", "net.connect(@port, 'other.test')", "Network(allow=['other.test'])"),
     ("online", "python", "import socket; socket.create_connection(('own.test', 1)).recv(1)", "own.test:1"),
     # What the caller has, and the sandbox has not.

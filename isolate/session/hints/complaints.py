@@ -19,7 +19,8 @@ _SPELLINGS = {
     "root": r"requires superuser privilege|superuser to (use |un)mount|are you root|only root (may|can)"
     r"|(must|needs?( to)?) (be|run|be run)( as)? root"
     r"|root privileges|^sudo: .*(no new privileges|uid 0|uid is not 0)",
-    "unreachable": r"Network (is )?unreachable|ENETUNREACH|failure (in name resolution|resolving)"
+    "unreachable": r"Network (is )?unreachable|E(NET|HOST)UNREACH|No route to host"
+    r"|failure (in name resolution|resolving)"
     r"|Name or service not known|Name does not resolve|(Could not|unable to) resolve (host|name)"
     r"|EAI_AGAIN|\bENOTFOUND\b|UnknownHostException|no such host|failed to lookup address",
     "EROFS": r"Read-only file ?system|EROFS",

@@ -40,7 +40,7 @@ def unreachable(scene: Scene, complaint: Complaint) -> str:
     if lack := scene.running.start_check.lack_of_plain_tcp():
         return _ONLY_BY_PROXY.format(lack)
     # A name that does not resolve, and was not denied, is unknown to the host too.
-    return _NO_ROUTE if re.search("unreachable|ENETUNREACH|connect to", complaint.line) else ""
+    return _NO_ROUTE if re.search("unreachable|UNREACH|No route|connect to", complaint.line) else ""
 
 
 def hosts_loopback(scene: Scene, complaint: Complaint) -> Op[str]:
