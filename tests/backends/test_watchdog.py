@@ -8,12 +8,14 @@ from isolate.backends import Process
 from isolate.backends.base import WATCHDOG
 from tests import host
 from tests.backends import require
+from tests.conformance import targets
 from tests.waiting import eventually
 
 
 @pytest.fixture(scope="module", params=["process", "landlock", "gvisor"])
 def name(request):
-    return require(request.param)
+    with targets.prepare(request.param) as backend:
+        return require(backend)
 
 
 def test_one_serves_all_and_its_death_takes_them_along(name):

@@ -97,13 +97,14 @@ def test_what_does_not_fit_changes_nothing(make, tmp_path):
     plant(tmp_path, {"single": "old", "tree/a": "new", "tree/b/file": "", "tree/file": "x" * 3_000_000})
     sb = make(limits=Limits(disk="2MiB"), mounts=[Mount(tmp_path / "single", "/single", "copy")])
     sb.shell("printf old | tee a file linked; ln linked other").check()
+    in_tmp = sb.shell("ls -A /tmp").stdout.split()  # the way to the caller's Python, if that lies there
     for path in ("file", "linked", "/single", "absent"):
         with pytest.raises(OSError, match="No space left"):
             sb.files.write_bytes(path, bytes(3_000_000))
     with pytest.raises(OSError, match="No space left"):
         sb.files.upload(tmp_path / "tree", ".")
     listing = sb.shell("ls -A . /tmp; cat a file linked /single").stdout.split()
-    assert listing == [".:", "a", "file", "linked", "other", "/tmp:", "old" * 4]
+    assert listing == [".:", "a", "file", "linked", "other", "/tmp:", *in_tmp, "old" * 4]
     sb.files.write_text("/single", "1")
     assert sb.files.read_text("/single") == "1"
 
