@@ -9,12 +9,15 @@ from dataclasses import dataclass
 import attrs
 
 from isolate import BackendUnavailableError, PolicyError, UnsupportedError
-from isolate.backends.toolkit import Bind, Difference, Guest, Plan, Scratch, launch_wrapped, open_source
+from isolate.backends.toolkit import Bind, Difference, Guest, Mask, Plan, Scratch, launch_wrapped, open_source
 
 # bubblewrap binds only from the root that it was started in. So a first one makes the sandbox's one tmpfs,
 # over a directory that no mount can come from, and a second one builds the root out of that.
 STORAGE = "/sys"
 USERLAND = Difference("userland", "The bubblewrap backend has the host's programs, one user and no devices.")
+SIZING = Difference("sizing", "On the bubblewrap backend, programs see the host's memory and CPUs.")
+# `launch_wrapped` refuses a live mount in /etc in these words.
+ETC = Difference("etc", "this backend starts a Python in the root")
 NOT_COVERED = {
     "inodes": "Only the kernel's default limits the number of files.",
     "mount_points": "A mount point that is swapped for a link during the start is followed, inside the root.",
@@ -35,7 +38,7 @@ class Bubblewrap:
         for setting, value in asked.items():
             if value:
                 raise UnsupportedError(f"{setting}: {USERLAND.text}")
-        return attrs.evolve(plan, differences=(USERLAND,))
+        return attrs.evolve(plan, differences=(USERLAND, SIZING, ETC))
 
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
         bwrap = shutil.which(self.program)
@@ -61,6 +64,7 @@ class Bubblewrap:
 def storage(plan: Plan, fds: list[int], cleanup: ExitStack) -> Iterator[str]:
     """The arguments that make the layout's own directories, files and links."""
     yield from ("--size", str(plan.storage_size), "--tmpfs", STORAGE)
+    shown_by = hidden_files(plan)
     for entry in plan.layout.entries:
         path, mode = STORAGE + entry.path, f"{entry.mode:04o}"
         if entry.kind == "link":
@@ -70,7 +74,8 @@ def storage(plan: Plan, fds: list[int], cleanup: ExitStack) -> Iterator[str]:
         else:
             fds.append(os.memfd_create("entry"))
             cleanup.callback(os.close, fds[-1])
-            os.pwrite(fds[-1], os.fsencode(entry.content), 0)
+            if shown_by.get(entry.path, entry.path) == entry.path:
+                os.pwrite(fds[-1], os.fsencode(entry.content), 0)
             yield from ("--perms", mode, "--file", str(fds[-1]), path)
 
 
@@ -80,6 +85,7 @@ def root(plan: Plan, fds: list[int], cleanup: ExitStack) -> Iterator[str]:
     yield from ("--ro-bind", "/proc/sys", "/proc/sys")
     for path in filter(os.path.exists, HIDDEN):
         yield from ("--ro-bind", os.devnull, path)
+    shown_by = hidden_files(plan)
     for mount in plan.layout.mounts:
         check_mount_point(plan, mount.path)
         if isinstance(mount, Bind):
@@ -88,10 +94,17 @@ def root(plan: Plan, fds: list[int], cleanup: ExitStack) -> Iterator[str]:
         else:
             yield from (
                 "--bind" if isinstance(mount, Scratch) else "--ro-bind",
-                STORAGE + mount.path,
+                STORAGE + shown_by.get(mount.path, mount.path),
                 mount.path,
             )
     yield from ("--remount-ro", "/dev")
+
+
+def hidden_files(plan: Plan) -> dict[str, str]:
+    """Each excluded file shows the same notice. So the first serves for all, or each would take a page."""
+    masks = (mount for mount in plan.layout.mounts if isinstance(mount, Mask))
+    paths = [mask.path for mask in masks if mask.granted and not mask.is_directory]
+    return dict.fromkeys(paths, paths[0]) if paths else {}
 
 
 def check_mount_point(plan: Plan, path: str) -> None:

@@ -113,8 +113,10 @@ def title(row):
 
 
 @pytest.mark.parametrize("row", THE_POLICYS, ids=title)
-def test_a_failure_that_is_the_policys_doing_names_the_setting(fail, row, differences):
+def test_a_failure_that_is_the_policys_doing_names_the_setting(fail, row, differences, sandbox):
     result, words = fail(*row)
+    if row[0] == "online" and "curl" not in row[2] and not sandbox("online").describe().network["plain_tcp"]:
+        words = ["only by the proxy"]
     if "'/etc/dpkg" in result.stderr and "tmp" in differences:  # it is stopped sooner
         words = [differences["tmp"]]
     assert [word for word in words if word not in result.hint] == [], str(result)

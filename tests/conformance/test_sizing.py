@@ -21,6 +21,7 @@ def total_memory(sb):
     return int(sb.exec(["free", "-m"]).check().stdout.splitlines()[1].split()[1])
 
 
+@pytest.mark.unless_different("sizing")
 def test_programs_see_the_limits(make):
     sb = make(limits=Limits(cpus=1, memory="512MiB"))
     assert sb.shell("nproc; getconf _NPROCESSORS_ONLN").check().stdout == "1\n1\n"
@@ -31,6 +32,7 @@ def test_programs_see_the_limits(make):
     assert sb.shell("echo $JAVA_TOOL_OPTIONS").stdout == f"-XX:MaxRAM={512 * MIB}\n"
 
 
+@pytest.mark.unless_different("sizing")
 def test_so_do_those_that_ask_the_cgroup(make):
     sb = make(limits=Limits(cpus=0.5, memory="512MiB"))
     if sb.describe().kernel == "dedicated":
@@ -46,6 +48,7 @@ def test_so_do_those_that_ask_the_cgroup(make):
     assert "denied" not in result.stderr
 
 
+@pytest.mark.unless_different("sizing")
 def test_the_default_limit_shows_too_and_leaves_every_core(sb):
     assert total_memory(sb) <= 2048 * (1.25 if sb.describe().kernel == "dedicated" else 1)
     assert int(sb.exec(["nproc"]).stdout) >= min(len(os.sched_getaffinity(0)), 2)
