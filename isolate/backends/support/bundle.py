@@ -17,6 +17,7 @@ from typing import IO, Any
 
 _ROOT = __name__.partition(".")[0]
 
+# Once glibc has freed the block of 1 MiB, it stops mapping and unmapping a buffer for each large read.
 _LOADER = """\
 import marshal, os, sys
 if sys.path[:1] == [""]: del sys.path[0]
@@ -41,6 +42,7 @@ sys.meta_path.insert(0, Finder())
 module, function = ("_isolate." + sys.argv[1]).split(":")
 __import__(module)
 del sys.meta_path[0]
+bytes(1 << 20)
 vars(sys.modules["_isolate"]).update(bundle=bundle, loader=loader)
 os._exit(getattr(sys.modules[module], function)())
 """
