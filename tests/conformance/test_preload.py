@@ -23,8 +23,8 @@ def test_modules_are_there_before_any_code_and_no_two_processes_draw_alike(make)
 
 @pytest.mark.parametrize("more", [{}, {"PYTHONHASHSEED": "1"}], ids=["forked", "new interpreter"])
 def test_a_preloaded_module_sees_the_policys_variables(make, more):
-    sb = make(preload=["sysconfig"], env={"_PYTHON_PROJECT_BASE": "/chosen", **more})
-    look = "import sys; print(sys.modules['sysconfig']._PROJECT_BASE)"
+    sb = make(preload=["xml.sax"], env={"PY_SAX_PARSER": "/chosen", **more})
+    look = "import sys; print(*sys.modules['xml.sax'].default_parser_list)"
     assert sb.run(look).stdout == sb.run(look, fresh=True).stdout == "/chosen\n"
 
 
