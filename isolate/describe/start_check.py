@@ -23,8 +23,9 @@ from ..plan import Plan
 from ..plan.capabilities import kept_capabilities
 from ..plan.layout import Bind, Mask, Scratch
 from ..shared import Violation
+from ..shared.checking import checked
 from ..shared.constants import SPARE_PROCESSES
-from ..shared.messages import ConfinementReport, checked
+from ..shared.messages import ConfinementReport
 from . import debugging, labels
 
 Source = Literal["host", "guest", "policy"]

@@ -24,7 +24,8 @@ from ..session.files import transfer
 from ..session.ops.arguments import guest_user
 from ..session.session import Session
 from ..shared import Violation, frames, trees
-from ..shared.messages import FileStatus, FileTask, checked
+from ..shared.checking import checked
+from ..shared.messages import FileStatus, FileTask
 from ..shared.plain import field
 
 User = str | int | None

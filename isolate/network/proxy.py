@@ -12,8 +12,9 @@ import h11
 from ..plan import Plan, proxy_settings
 from ..policy.rules import Rules
 from ..shared import Violation
+from ..shared.checking import checked
 from ..shared.constants import KNOWN, MOST_CONNECTIONS, MOST_LOOKUPS, UNKNOWN
-from ..shared.messages import ConnectRequest, ProxySettings, ResolveRequest, checked
+from ..shared.messages import ConnectRequest, ProxySettings, ResolveRequest
 from ..shared.multiplexer import Channel
 from .channels import Channels
 from .client_connection import ClientConnection

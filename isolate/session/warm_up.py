@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..errors import preload_error
 from ..result import Result
-from ..shared.messages import CellRequest, PreloadAnswer, checked
+from ..shared.checking import checked
+from ..shared.messages import CellRequest, PreloadAnswer
 from .calls.exchange import Capture
 from .calls.results import Streams, collect
 from .drivers.steps import Notifier, Op, Wait, deadline_in

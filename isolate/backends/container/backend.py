@@ -18,7 +18,7 @@ from ...host.engine import Engine
 from ...plan import Plan
 from ...policy import Limits
 from ...shared import Violation, plain
-from ...shared.messages import checked
+from ...shared.checking import checked
 from ..base import Backend, Guest, Wall
 from ..support import bundle
 from ..support.launcher.orders import unreachable_mount

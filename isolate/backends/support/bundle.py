@@ -94,8 +94,8 @@ def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
 def _members(package: str) -> list[str]:
     paths = importlib.import_module(f"{_ROOT}.{package}").__path__
     names = (f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))
-    # Inside, only the type checker imports the messages' definitions.
-    return [package, *(name for name in names if name != "shared.messages")]
+    # Inside, only the type checker imports the messages' definitions, and nothing checks them.
+    return [package, *(name for name in names if name not in ("shared.messages", "shared.checking"))]
 
 
 @functools.cache

@@ -12,7 +12,8 @@ import attrs
 
 from ...errors import ProtocolError
 from ...shared import Violation, frames, messages
-from ...shared.messages import Control, JobRequest, Started, checked
+from ...shared.checking import checked
+from ...shared.messages import Control, JobRequest, Started
 from ...shared.multiplexer import QUESTIONS, STDIN
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 from ..running import RunningSandbox

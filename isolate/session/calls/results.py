@@ -10,8 +10,9 @@ import attrs
 
 from ...result import ErrorInfo, Result, Usage
 from ...shared import Violation, outputs, plain
+from ...shared.checking import checked
 from ...shared.constants import REPLY_PARTS
-from ...shared.messages import CodeRequest, PythonReply, checked
+from ...shared.messages import CodeRequest, PythonReply
 from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox

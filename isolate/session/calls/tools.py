@@ -14,8 +14,9 @@ from concurrent.futures import Future
 
 from ...errors import PolicyError
 from ...shared import Violation, frames, plain
+from ...shared.checking import checked
 from ...shared.constants import MAX_IN_FLIGHT
-from ...shared.messages import CodeRequest, ToolAnswer, ToolQuestion, checked
+from ...shared.messages import CodeRequest, ToolAnswer, ToolQuestion
 from ...shared.multiplexer import ANSWERS
 from ..drivers.steps import Notify, Op
 from .call import Call

@@ -14,7 +14,8 @@ from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, is_within
 from ...plan.skeleton import SANDBOX_ID
 from ...shared import Violation, frames, plain, trees
-from ...shared.messages import GivenEntry, SavedFile, SaveTask, checked
+from ...shared.checking import checked
+from ...shared.messages import GivenEntry, SavedFile, SaveTask
 from ...snapshots.archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from ...snapshots.places import NOT_FILES, Places
 from ..drivers.steps import Op, offload

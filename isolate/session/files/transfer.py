@@ -16,7 +16,8 @@ from ...plan import Plan
 from ...plan.host import links_along
 from ...plan.layout import Mask, ancestors, is_within
 from ...shared import Violation, frames, lock_keeping, plain, trees
-from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask, checked
+from ...shared.checking import checked
+from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
 from ...shared.unpacking import Unpacker
 from ..calls.call import Call

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from ...shared import Violation, trees
-from ...shared.messages import MirrorRequest, MirrorTask, MountSurvey, Receipt, ReceiveTask, checked
+from ...shared.checking import checked
+from ...shared.messages import MirrorRequest, MirrorTask, MountSurvey, Receipt, ReceiveTask
 from ...shared.plain import field
 from ...shared.replica import Receiver, Replica, checked_stamp
 from ..calls.exchange import Feed, Reader
