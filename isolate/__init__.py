@@ -14,6 +14,7 @@ from .errors import (
     UnsupportedError,
     WeakerIsolationWarning,
 )
+from .handles.changes import AsyncChanges, Changes
 from .handles.files import AsyncFiles, FileInfo, Files
 from .handles.forward import AsyncForward, Forward
 from .handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
@@ -21,12 +22,13 @@ from .handles.spawned import AsyncSpawned, Spawned
 from .policy import Limits, Mount, Network, Policy, PolicyFields, Secret
 from .pool import AsyncPool, Pool
 from .result import Denial, ErrorInfo, ExecutionError, Result, Usage
-from .session.files.changes import Changes
+from .session.changes.marks import Mark
 from .verify.verification import Check, Verification
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncChanges",
     "AsyncFiles",
     "AsyncForward",
     "AsyncPool",
@@ -44,6 +46,7 @@ __all__ = [
     "Forward",
     "InstallError",
     "Limits",
+    "Mark",
     "Mount",
     "Network",
     "Policy",

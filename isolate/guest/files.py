@@ -61,6 +61,8 @@ def carry_out(task: FileTask, began: int) -> object:
         return Restorer(chunks(0), task["mount_points"]).run()
     elif task["action"] == "fingerprints":
         return fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
+    elif task["action"] == "contents":
+        write_all(1, _contents(b"".join(chunks(0)).split(b"\0"), task["each"], task["in_all"]))
     else:
         return _unpack(task)
     return None
@@ -80,6 +82,30 @@ def _read(path: str, max_bytes: int) -> None:
     if os.fstat(fd).st_size > max_bytes:
         raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}", path)
     write_all(1, chunks(fd))
+
+
+def _contents(paths: list[bytes], each: int, room: int) -> Iterator[bytes]:
+    """For each file or link, its data, and an END with an error's number and the mode."""
+    for path in map(os.fsdecode, paths):
+        try:
+            status = os.lstat(path)
+            left = status.st_size
+            if left > min(each, room):
+                raise OSError(errno.EFBIG, "")
+            room -= left
+            if stat.S_ISLNK(status.st_mode):
+                yield frames.pack(frames.DATA, payload=os.fsencode(os.readlink(path))[:left])
+            elif not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, "")
+            else:
+                with open(trees.open_regular(path, os.O_RDONLY | os.O_NOFOLLOW), "rb", 0) as file:
+                    while left and (data := file.read(min(left, frames.MAX_DATA))):
+                        left -= len(data)
+                        yield frames.pack(frames.DATA, payload=data)
+            ending = 0, status.st_mode
+        except OSError as error:
+            ending = error.errno or errno.EIO, 0
+        yield frames.pack(frames.END, payload=plain.encode(ending))
 
 
 def _content() -> Iterator[bytes]:

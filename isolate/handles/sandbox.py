@@ -23,6 +23,7 @@ from ..session.drivers.reactor import tool_loop
 from ..session.drivers.steps import Op
 from ..session.session import Session
 from ..verify.operation import verify as verify_sandbox
+from .changes import AsyncChanges, Changes
 from .files import AsyncFiles, FileOperations, Files
 from .forward import AsyncForward, Forward
 from .spawned import AsyncSpawned, Spawned
@@ -169,7 +170,8 @@ class Sandbox(_Base):
         )
     )
     reset = blocking(ops.run.reset)
-    changes = blocking(ops.changes.changes)
+    mark = blocking(ops.changes.mark)
+    changes = blocking(_with_handle(ops.changes.changes, Changes, lambda _, found: Changes._of(found)))
     sync = blocking(ops.sync.sync)
     describe = blocking(ops.describe.describe)
     verify = blocking(verify_sandbox)
@@ -215,7 +217,10 @@ class AsyncSandbox(_Base):
         )
     )
     reset = awaitable(ops.run.reset)
-    changes = awaitable(ops.changes.changes)
+    mark = awaitable(ops.changes.mark)
+    changes = awaitable(
+        _with_handle(ops.changes.changes, AsyncChanges, lambda _, found: AsyncChanges._of(found))
+    )
     sync = awaitable(ops.sync.sync)
     describe = awaitable(ops.describe.describe)
     verify = awaitable(verify_sandbox)

@@ -26,9 +26,9 @@ from ..policy.rules import Rules
 from . import storage, templates, warm_up
 from .calls.connection import Ending
 from .calls.tools import Toolbox
+from .changes.tracker import ChangeTracker
 from .drivers.in_thread import run_blocking
 from .drivers.steps import Op, OpLock, offload
-from .files.changes import ChangeTracker
 from .files.transfer import copy_in
 from .mirror import Mirror, SyncState
 from .running import RunningSandbox

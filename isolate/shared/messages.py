@@ -401,6 +401,14 @@ class FingerprintsTask(_Task):
     skipped: list[str]
 
 
+class ContentsTask(_Task):
+    """The paths come on stdin, between NULs. `each` and `in_all` bound the bytes that are sent."""
+
+    action: Literal["contents"]
+    each: int
+    in_all: int
+
+
 class GivenEntry(Entry):
     """`id` is its owner's number, where there are several users."""
 
@@ -430,6 +438,7 @@ FileTask = (
     | MkdirTask
     | RemoveTask
     | FingerprintsTask
+    | ContentsTask
     | SaveTask
     | RestoreTask
 )

@@ -58,6 +58,8 @@ def test_cells_and_scripts_run_on_the_images_own_python_in_its_own_workdir(make)
         for paths in (changes.added, changes.changed, changes.deleted)
     ]
     assert names == [["new"], ["tool.py"], ["scanner.py"]]
+    assert '\n-"""JSON token scanner\n' in changes.diff()
+    assert changes.diff().endswith("\n+# more\n")
 
 
 def test_root_changes_the_image_in_a_private_layer_within_the_disk_limit(make):
