@@ -126,7 +126,7 @@ def test_git_moves_a_directory_and_changes_and_snapshots_follow(make, image, tmp
     changes = sb.changes()
     assert (changes.added, changes.changed) == (["/srv/app/lib/inner/c"], ["/srv/app/a"])
     assert changes.deleted == ["/srv/app/b", "/srv/app/src/inner/c"]
-    assert "+more\ndiff --git a/b b/b\ndeleted file mode 100644\n" in changes.diff()
+    assert "+textmore\ndiff --git a/b b/b\ndeleted file mode 100644\n" in changes.diff()
     said(sb, "mv /opt/capable /opt/set-uid /var/ && su db -c 'echo > /var/db/new'", user="root")
     look = "stat -c '%n %u:%g %a' . $(find * /var/* /opt | sort) /etc; /var/capable/cat /etc/secret; true"
     before = said(sb, look)
