@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import math
+import re
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -27,6 +29,10 @@ _DENIALS = {
 }
 _DENIALS_SHOWN = 5
 _MOST_CHARACTERS = 20_000
+# A line up to its last carriage return, where that starts a redraw.
+_REDRAWN = r"(?m)^.*\r(?![\x00-\x1a]|\Z)(?:\x1b\[[02]?K)?"
+
+EventKind = Literal["stdout", "stderr", "output"]
 
 
 class _ShortRepr(reprlib.Repr):
@@ -121,6 +127,8 @@ class Result:
     usage: Usage
     denials: tuple[Denial, ...] = ()
     _hint: str = attrs.field(default="", repr=False)
+    # Each kind in its turn, with how many of its bytes or outputs there had been by the end of that turn.
+    _order: tuple[tuple[EventKind, int], ...] = attrs.field(default=(), repr=False, eq=False)
 
     @property
     def stdout(self) -> str:
@@ -131,6 +139,26 @@ class Result:
     def stderr(self) -> str:
         """`stderr_bytes` as text, with bad UTF-8 replaced."""
         return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def events(self) -> list[tuple[EventKind, Any]]:
+        """In order, as `(kind, data)`: text for "stdout" and "stderr", and one of `outputs` for "output"."""
+        streams = {"stdout": self.stdout_bytes, "stderr": self.stderr_bytes}
+        decoders = {kind: codecs.getincrementaldecoder("utf-8")("replace") for kind in streams}
+        rest: dict[EventKind, int] = {
+            "stdout": len(self.stdout_bytes),
+            "stderr": len(self.stderr_bytes),
+            "output": len(self.outputs),
+        }
+        done = dict.fromkeys(rest, 0)
+        events: list[tuple[EventKind, Any]] = []
+        for kind, end in (*self._order, *rest.items()):
+            start, done[kind] = done[kind], max(end, done[kind])
+            if kind == "output":
+                events += ((kind, output) for output in self.outputs[start:end])
+            elif text := decoders[kind].decode(streams[kind][start:end], final=end >= rest[kind]):
+                events.append((kind, events.pop()[1] + text if events and events[-1][0] == kind else text))
+        return events
 
     @property
     def ok(self) -> bool:
@@ -174,9 +202,10 @@ class Result:
     def _text(self, max_chars: int, escape: Callable[[str], str]) -> str:
         if max_chars < 1:
             raise ValueError(f"max_chars must be positive, not {max_chars}")
-        stderr = self.stderr
-        parts = [self.stdout, stderr, *(str(output.get("text/plain", "")) for output in self.outputs)]
-        if self.error and self.error.traceback not in stderr:
+        parts = [
+            str(data.get("text/plain", "")) if kind == "output" else data for kind, data in self._shown()
+        ]
+        if self.error and self.error.traceback not in self.stderr:
             parts.append(self.error.traceback)
         parts += (f"[{note}]" for note in self._notes())
         whole = "\n".join(part.replace("\r\n", "\n").removesuffix("\n") for part in parts if part)
@@ -192,6 +221,19 @@ class Result:
             return text[-max_chars:]
         return text[: room // 3] + gap + text[room // 3 - room :]
 
+    def _shown(self) -> list[tuple[EventKind, Any]]:
+        """The events, with only the last state of each progress bar."""
+        shown: list[tuple[EventKind, Any]] = []
+        latest: dict[EventKind, int] = {}
+        for kind, data in self.events:
+            if kind != "output" and "\r" in data:
+                if kind in latest and re.match(r"\r+[^\r\n]", data):  # it redraws a line of an earlier event
+                    shown[latest[kind]] = kind, "".join(shown[latest[kind]][1].rpartition("\n")[:2])
+                data = re.sub(_REDRAWN, "", data.rstrip("\r"))
+            latest[kind] = len(shown)
+            shown.append((kind, data))
+        return shown
+
     def __str__(self) -> str:
         return self.to_text()
 
@@ -202,7 +244,7 @@ class Result:
         is_told = self.error is not None and self.error.traceback in self.stderr
         ending = [self.error.traceback] if self.error and not is_told else []
         ending += (f"[{note}]\n" for note in self._notes())
-        return page(self.stdout, self.stderr, self.outputs, "".join(ending))
+        return page(self._shown(), "".join(ending))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """How IPython shows it as text."""

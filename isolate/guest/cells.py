@@ -13,6 +13,7 @@ from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import interpreter, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ, WRITE
+from .ordering import Barrier
 from .pipes import Sink, Source
 from .tool_router import ToolRouter
 
@@ -103,10 +104,10 @@ class Interpreter:
     def receive(self) -> None:
         try:
             data = self._control.recv(frames.MAX_DATA)
-            for kind, _, _, payload in self._decoder.feed(data):
+            for kind, number, _, payload in self._decoder.feed(data):
                 if self._cells.current is None:
                     raise Violation("a reply to no cell")
-                self._cells.current.on_frame(self, kind, payload)
+                self._cells.current.on_frame(self, kind, number, payload)
         except BlockingIOError:
             return
         except (OSError, Violation):
@@ -115,6 +116,12 @@ class Interpreter:
         if not data:
             # It may be on its way out with an exit code of its own, or have become another program.
             self._loop.unwatch(self._control.fileno(), READ)
+
+    def answer(self, frame: bytes) -> None:
+        try:
+            self._control.send(frame)
+        except OSError:
+            pass  # it has gone, or the code asks without reading the answers
 
     def kill(self) -> None:
         processes.send(self.pid, signal.SIGKILL)
@@ -135,6 +142,7 @@ class Cell(Job):
         self._cells = cells
         self._interrupts = 0
         self._tool_router: ToolRouter | None = None
+        self._barrier: Barrier | None = None
         self._room = (REPLY_PARTS + 1) * self.request.get("max_output", 0)
 
     def start(self, process: Interpreter, is_new: bool) -> None:
@@ -146,6 +154,7 @@ class Cell(Job):
         self.sources = list(process.sources)
         for source in self.sources:
             source.channel = self.channel
+        self._barrier = Barrier(self.channel, self.sources, process.answer)
         if "tools" in self.request:
             self._tool_router = process.tool_router
             self._tool_router.connect(self.channel)
@@ -158,13 +167,24 @@ class Cell(Job):
 
     def on_change(self) -> None:
         super().on_change()
+        self._advance_barrier()
         if self._tool_router:
             self._tool_router.deliver_answers()
 
-    def on_frame(self, process: Interpreter, kind: int, payload: bytes) -> None:
+    def _advance_barrier(self) -> None:
+        if self._barrier:
+            self._barrier.advance(hurry=self.stopping or self.channel.closed)
+
+    def on_frame(self, process: Interpreter, kind: int, number: int, payload: bytes) -> None:
         if kind == frames.DATA and len(payload) <= self._room:
             self._room -= len(payload)
             self.channel.write(REPLY, payload)
+        elif kind == frames.MESSAGE and self._barrier and len(payload) <= self._room:
+            self._room -= len(payload)
+            self._barrier.take(number, payload)
+        elif kind == frames.PING and self._barrier:
+            self._barrier.begin(number, int.from_bytes(payload[:4], "big"))
+            self._advance_barrier()
         elif kind == frames.CLOSE and len(payload) == interpreter.DONE.size:
             exit_code, cpu_time, peak_memory = interpreter.DONE.unpack(payload)
             process.cpu_reported += cpu_time
@@ -195,6 +215,8 @@ class Cell(Job):
 
     def finish(self, outcome: Outcome) -> None:
         self.context.loop.cancel(self.stop)
+        if self._barrier:
+            self._barrier.advance(hurry=True)
         if self._tool_router:
             self._tool_router.connect(None)
         if self.stopping and self.leader:

@@ -35,6 +35,8 @@ class OutputCollector:
 
     def __init__(self) -> None:
         self.limit = 0
+        # Sends an encoded output at once, and says whether it could. The others go with the call's reply.
+        self.send: Callable[[bytes], bool] | None = None
         self._outputs: list[dict[str, Any]] = []
         self._used = 0
         self._truncated = False
@@ -64,7 +66,7 @@ class OutputCollector:
             self._used += cost
             output[mime_type] = data
             has_image |= is_image
-        if output:
+        if output and (is_last or self._outputs or not (self.send and self.send(plain.encode(output)))):
             self._outputs.append(output)
 
     def show_figures(self) -> None:

@@ -12,6 +12,7 @@ import sys
 from ..shared import frames, plain
 from ..shared.c_modules import signal, socket
 from . import display, evaluate, packages, preload, tools
+from .ordering import Order
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -39,6 +40,7 @@ class Interpreter:
         self._has_tools = False
         self._event_loop: Any = None
         self._namespace = evaluate.become_main(self._on_interrupt)
+        self._order = Order(self._control, sys.stdout, sys.stderr)
 
     def serve(self) -> int:
         while True:
@@ -46,7 +48,10 @@ class Interpreter:
             if request is None:
                 return 0
             cpu_before = _usage()[0]
+            self._order.open()
+            display.collector.send = self._order.send
             exit_code, reply = self._run(request)
+            self._order.close()
             display.collector.take(reply)
             evaluate.flush()
             if os.getpid() != self._pid:
@@ -66,9 +71,10 @@ class Interpreter:
                 return None
             for _, _, descriptor in rights:
                 _replace_stdin(*struct.unpack("i", descriptor))
-            for _, _, _, payload in self._decoder.feed(data):
-                request: CellRequest = marshal.loads(payload)
-                return request
+            for kind, _, _, payload in self._decoder.feed(data):
+                if kind == frames.OPEN:  # and not an answer whose wait was interrupted
+                    request: CellRequest = marshal.loads(payload)
+                    return request
 
     def _send(self, reply: bytes, done: bytes) -> None:
         out = bytearray()

@@ -32,24 +32,39 @@ class Source:
         self._loop = loop
         self.fd = fd
         self.lane = lane
-        self._held = False
+        self._held = self._paused = False
         os.set_blocking(fd, False)
         loop.watch(fd, READ, self._on_readable)
 
     def resume(self) -> None:
         """Read again, if the lane has drained."""
-        if self._held and self.open and not self._backed_up():
+        if self._held and self.open and not self._paused and not self._backed_up():
             self._held = False
             self._loop.watch(self.fd, READ, self._on_readable)
 
     def release(self) -> None:
         """Pass on what has been written so far, and discard what comes later."""
+        self._drain()
+        self.channel = None
+        self.unpause()
+
+    def pause(self) -> None:
+        """Pass on what has been written so far, and leave what comes later in the pipe."""
+        if not self._paused:
+            self._drain()
+        if self.open:
+            self._held = self._paused = True
+            self._loop.unwatch(self.fd, READ)
+
+    def unpause(self) -> None:
+        self._paused = False
+        self.resume()
+
+    def _drain(self) -> None:
         # Bounded, since a background child may write for ever.
         left = _LARGEST_PIPE
         while left > 0 and (copied := self._copy()):
             left -= copied
-        self.channel = None
-        self.resume()
 
     def _backed_up(self) -> bool:
         return self.channel is not None and len(self.channel.lanes[self.lane].buffer) >= frames.MAX_DATA

@@ -7,7 +7,7 @@ import codecs
 import functools
 import html
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..shared.outputs import IMAGE_SIGNATURES
@@ -68,11 +68,18 @@ class SafeStream:
         return safe_text(text[:end]).encode()
 
 
-def safe_bundles(outputs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:
-    """For each output, its text and at most one richer form: an image, or inert HTML."""
-    bundles = []
-    characters, tags = _LONGEST_HTML, _MOST_TAGS
-    for output in outputs:
+def safe_bundles(outputs: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return list(map(SafeBundles().of, outputs))
+
+
+class SafeBundles:
+    """For one call's outputs, which share a limit on HTML."""
+
+    def __init__(self) -> None:
+        self._characters, self._tags = _LONGEST_HTML, _MOST_TAGS
+
+    def of(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """Its text, and at most one richer form: an image, or inert HTML."""
         forms = {mime_type: data for mime_type, data in output.items() if isinstance(data, str)}
         source = forms.get("text/markdown") or forms.get("text/latex") or forms.get("text/plain", "")
         bundle = {"text/plain": safe_text(source)}
@@ -84,17 +91,22 @@ def safe_bundles(outputs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:
             # As an image, an SVG can run and load nothing.
             encoded = base64.b64encode(forms["image/svg+xml"].encode(errors="replace")).decode()
             bundle["text/html"] = _image("image/svg+xml", encoded)
-        elif markup and len(markup) <= characters and markup.count("<") <= tags:
-            characters, tags = characters - len(markup), tags - markup.count("<")
+        elif markup and len(markup) <= self._characters and markup.count("<") <= self._tags:
+            self._characters -= len(markup)
+            self._tags -= markup.count("<")
             bundle["text/html"] = _sanitised(markup)
-        bundles.append(bundle)
-    return bundles
+        return bundle
 
 
-def page(stdout: str, stderr: str, outputs: Iterable[Mapping[str, Any]], ending: str) -> str:
+def page(events: Sequence[tuple[str, Any]], ending: str) -> str:
     """One call's result as HTML."""
-    parts = [_block(stdout), _block(stderr, "255, 165, 0")]
-    for bundle in safe_bundles(outputs):
+    parts = []
+    bundles = iter(safe_bundles(data for event, data in events if event == "output"))
+    for event, data in events:
+        if event != "output":
+            parts.append(_block(data, "255, 165, 0" if event == "stderr" else None))
+            continue
+        bundle = next(bundles)
         images = (_image(kind, bundle[kind]) for kind in IMAGE_SIGNATURES if kind in bundle)
         parts.append(next(images, None) or bundle.get("text/html") or _block(bundle["text/plain"]))
     return "".join([*parts, _block(ending, "255, 0, 0")])

@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 
 from ..errors import SandboxError
 from ..handles.sandbox import Sandbox
-from ..host.rendering import safe_bundles, safe_text
+from ..host.rendering import SafeBundles, safe_text
 from ..policy import Limits
 from ..policy.flags import sandbox_arguments, sandbox_options
 from ..result import Result
@@ -76,8 +76,6 @@ class Magic:
             raise CellFailed(safe_text(f"{type(error).__name__}: {error}")) from None
         if name:
             self._shell.user_ns[name] = result
-        for bundle in safe_bundles(result.outputs):
-            self._shell.display_pub.publish(bundle)
         ending = safe_text(str(attrs.evolve(result, stdout_bytes=b"", stderr_bytes=b"", outputs=[])))
         if not result.ok:
             raise CellFailed(ending)
@@ -92,6 +90,7 @@ class Magic:
             if name not in self._shell.user_ns:
                 raise UsageError(f"--input: the notebook has no variable {name!r}.")
         seconds = FROM_POLICY if timeout is None else Limits(timeout=timeout).timeout
+        bundles = SafeBundles()
         return sandbox.run(
             cell,
             language=language,
@@ -99,6 +98,7 @@ class Magic:
             timeout=seconds,
             on_stdout=_live(sys.stdout, sandbox.policy.limits.output),
             on_stderr=_live(sys.stderr, sandbox.policy.limits.output),
+            on_output=lambda output: self._shell.display_pub.publish(bundles.of(output)),
         )
 
     def _sandbox(self, flags: dict[str, Any], reset: bool) -> Sandbox:

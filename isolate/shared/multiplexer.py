@@ -1,7 +1,7 @@
 """Many channels over one byte stream.
 
 A channel is one request. Either side may open one: the host uses odd ids, the guest even ones. It has
-six lanes of raw bytes, and carries small messages both ways. The invariants:
+seven lanes of raw bytes, and carries small messages both ways. The invariants:
 
 1. `STDIN` and `ANSWERS` flow from the side that opened the channel; the other lanes flow towards it.
 2. A lane never has more than `WINDOW` unread bytes at its reader, so one stalled lane holds up no other.
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 
     from .messages import Message, Request
 
-# The last two carry the calls of host tools.
-STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS = LANES = range(6)
-_FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, REPLY, QUESTIONS)
+# Questions and answers are the calls of host tools. Outputs are the rich ones of a cell that is under way.
+STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS, OUTPUTS = LANES = range(7)
+_FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS)
 
 WINDOW = 1024 * 1024
 MAX_MESSAGE = 16 * 1024
 MAX_UNREAD_MESSAGES = 64
+_MOST_ARRIVALS = 16 * 1024
 
 
 class Lane:
@@ -56,7 +57,9 @@ class Channel:
         self.id = id
         # Whoever reads these says which of `messages` they are. The host checks that they are.
         self.request = request
-        self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
+        self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
+        # For a reader that wants to know, and empties it: the lane and the size of each frame of data.
+        self.arrivals: list[tuple[int, int]] | None = None
         self.messages: list[Any] = []
         self.closed = False
         self.on_change: Callable[[], None] | None = None
@@ -145,6 +148,8 @@ class Channel:
             raise Violation(f"a frame went the wrong way on lane {number}")
         else:
             self._take_on_lane(kind, self.lanes[number], payload)
+            if self.arrivals is not None and kind == frames.DATA and len(self.arrivals) < _MOST_ARRIVALS:
+                self.arrivals.append((number, len(payload)))
 
     def _take_on_lane(self, kind: int, lane: Lane, payload: bytes) -> None:
         if kind == frames.CREDIT:

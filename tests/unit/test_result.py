@@ -91,3 +91,28 @@ def test_repr_of_a_huge_integer_is_short():
     made = result(value={"a": [-(10**5000), 7]}, outputs=[{"application/json": 10**5000}])
     assert "value={'a': [<int of 16610 bits>, 7]}" in repr(made)
     assert len(repr(made)) < 400
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ("a\n\r 10%\r 50%\r100%\nb", "a\n100%\nb"),
+        ("1\r2\r3\r", "3"),
+        ("1\r\x1b[K2\r\n", "2"),
+        ("\r 10%\r    \rdone\n", "done"),
+    ],
+)
+def test_text_has_the_last_state_of_a_progress_bar(written, text):
+    made = result(stderr_bytes=written.encode())
+    assert (str(made), made.events) == (text, [("stderr", written)])
+
+
+def test_a_bar_is_collapsed_across_other_output():
+    order = (("stderr", 3), ("stdout", 2), ("stderr", 7))
+    assert str(result(stdout_bytes=b"a\n", stderr_bytes=b"\r1%\r2%\n", order=order)) == "a\n2%"
+
+
+def test_events_split_no_character():
+    made = result(stdout_bytes="aé".encode(), stderr_bytes=b"b", order=(("stdout", 2), ("stderr", 1)))
+    assert made.events == [("stdout", "a"), ("stderr", "b"), ("stdout", "é")]
+    assert attrs.evolve(made, stdout_bytes=b"").events == [("stderr", "b")]

@@ -30,6 +30,7 @@ from isolate.plan.plan import Plan
 from isolate.policy import addresses, values
 from isolate.policy.rules import Rule
 from isolate.session.calls import results
+from isolate.session.calls.timeline import Timeline
 from isolate.session.files.saving import Recorder
 from isolate.shared import Violation, frames, plain
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
@@ -117,7 +118,9 @@ def stream(data):
 )
 def reply(data):
     with contextlib.suppress(Violation):
-        result = Result(exit_code=0, reason="exit", usage=Usage(0, 0, 0), **results._parse_reply(data, 4096))
+        timeline = Timeline(4096)
+        parts = results._parse_reply(data, 4096, timeline)
+        result = Result(exit_code=0, reason="exit", usage=Usage(0, 0, 0), outputs=timeline.outputs, **parts)
         json.dumps(result.to_dict(), allow_nan=False).encode()
         (str(result) + result._repr_html_()).encode()
 

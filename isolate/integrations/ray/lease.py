@@ -25,7 +25,17 @@ _FILE_METHODS = (
     "remove",
 )
 # These stream, name a path or a port of the caller's machine, or start a sandbox that Ray has not placed.
-_LOCAL_ONLY = ("spawn", "forward", "upload", "download", "snapshot", "fork", "on_stdout", "on_stderr")
+_LOCAL_ONLY = (
+    "spawn",
+    "forward",
+    "upload",
+    "download",
+    "snapshot",
+    "fork",
+    "on_stdout",
+    "on_stderr",
+    "on_output",
+)
 
 
 def _refuse(name: str) -> UnsupportedError:

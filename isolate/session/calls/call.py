@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from ...errors import ProtocolError
 from ...shared import Violation, frames, messages
 from ...shared.checking import checked
 from ...shared.messages import Control, JobRequest, Started
-from ...shared.multiplexer import QUESTIONS, STDIN
+from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDIN, STDOUT
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 from ..running import RunningSandbox
 from .connection import Ending
@@ -55,7 +55,7 @@ class Outcome:
 
 
 class Call:
-    def __init__(self, running: RunningSandbox, request: JobRequest) -> None:
+    def __init__(self, running: RunningSandbox, request: JobRequest, *, ordered: bool = False) -> None:
         self.request = request
         self.running = running
         self.notifier = Notifier()
@@ -76,6 +76,7 @@ class Call:
             # A write that finds the sandbox dead tells of it at once, before there is a `channel`.
             self.channel = self._connection.open(request, self.notifier.notify, running.plan.request_size)
             if not self._connection.ending:
+                self.channel.arrivals = [] if ordered else None
                 self.channel.on_change = self._on_change
                 running.watchdog.expect(self._catch_up, self._deadline)
 
@@ -124,6 +125,24 @@ class Call:
             if self.channel.lanes[lane].owed:
                 self._connection.send_soon()
         return data
+
+    def read_all(self, lanes: Collection[int]) -> list[tuple[int, bytes]]:
+        """What these lanes have: in the order in which it came, if the call is `ordered`."""
+        channel = self.channel
+        with self._connection.held():
+            turns: list[list[int]] = []
+            if channel.arrivals:
+                for lane, size in channel.arrivals:
+                    if turns and turns[-1][0] == lane:
+                        turns[-1][1] += size
+                    elif lane in lanes:
+                        turns.append([lane, size])
+                channel.arrivals.clear()
+            pieces = [(lane, data) for lane, size in turns if (data := channel.read(lane, size))]
+            pieces += [(lane, channel.read(lane)) for lane in lanes if channel.lanes[lane].buffer]
+            if any(channel.lanes[lane].owed for lane, _ in pieces):
+                self._connection.send_soon()
+        return pieces
 
     def has_room(self) -> bool:
         return len(self.channel.lanes[STDIN].buffer) < frames.MAX_DATA
@@ -207,7 +226,7 @@ class Call:
 
     def discard(self) -> None:
         def drop_output() -> None:
-            for lane in range(STDIN + 1, QUESTIONS + 1):
+            for lane in (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS):
                 self.read(lane)
 
         self.notifier.listeners.append(drop_output)

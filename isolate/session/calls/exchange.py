@@ -21,7 +21,7 @@ class Capture:
     def __init__(self, limit: int, callback: Callable[[str], object] | None = None) -> None:
         self.callback = callback
         self._limit = limit
-        self._total = 0
+        self.total = 0
         self._head = bytearray()
         self._tail: deque[bytes] = deque()
         self._tail_size = 0
@@ -29,7 +29,7 @@ class Capture:
 
     @property
     def truncated(self) -> bool:
-        return self._total > self._limit
+        return self.total > self._limit
 
     def take(self, data: bytes) -> Op[None]:
         """No data means that the stream is over."""
@@ -41,7 +41,7 @@ class Capture:
                 yield Notify(self.callback, text)
 
     def keep(self, data: bytes) -> None:
-        self._total += len(data)
+        self.total += len(data)
         room = self._limit // 2 - len(self._head)
         self._head += data[:room]
         if len(data) > room:
@@ -51,6 +51,11 @@ class Capture:
             self._tail_size += len(data) - room
             while self._tail_size - len(self._tail[0]) >= self._limit - len(self._head):
                 self._tail_size -= len(self._tail.popleft())
+
+    def kept_before(self, offset: int) -> int:
+        """How much of `value()` comes before that offset in the whole stream."""
+        head = len(self._head)
+        return offset if offset <= head else max(head, offset - max(0, self.total - self._limit))
 
     def value(self) -> bytes:
         if not self._tail:
@@ -123,9 +128,8 @@ def _exchange(
     while True:
         yield call.wait(has_news, deadline)
         over, waited_until = call.over, time.monotonic()
-        for lane, reader in readers.items():
-            if data := call.read(lane):
-                yield from reader(data)
+        for lane, data in call.read_all(readers):
+            yield from readers[lane](data)
         if over:
             return
         if feed and wants_input():

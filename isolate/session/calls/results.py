@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable
 from typing import IO, Any
 
 import attrs
 
 from ...result import ErrorInfo, Result, Usage
-from ...shared import Violation, outputs, plain
+from ...shared import Violation, plain
 from ...shared.checking import checked
 from ...shared.constants import REPLY_PARTS
 from ...shared.messages import CodeRequest, PythonReply
-from ...shared.multiplexer import QUESTIONS, REPLY, STDERR, STDOUT
+from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDOUT
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .call import Call
-from .exchange import Capture, Feed, exchange
+from .exchange import Capture, Feed, Reader, exchange
 from .limit_hints import limit_hint
 from .stdin import FileFeed
+from .timeline import ITEMS_AROUND_OUTPUTS, RichOutputCallback, Timeline
 from .tools import Toolbox, ToolCalls
 
 Input = str | bytes | IO[bytes] | IO[str]
@@ -27,7 +27,6 @@ OutputCallback = Callable[[str], object]
 
 # A value or a traceback gets at least this much room, however small `limits.output` is.
 _LEAST_PART = 4096
-_ITEMS_AROUND_OUTPUTS = 32
 
 
 @attrs.frozen
@@ -37,6 +36,7 @@ class Streams:
     input: Input | None
     stdout: Capture
     stderr: Capture
+    on_output: RichOutputCallback | None = None
 
 
 def collect(
@@ -69,11 +69,25 @@ def _collect(
         request["stdin"] = True
     if timeout:
         request["timeout"] = timeout
-    call = Call(running, request)
+    call = Call(running, request, ordered=True)
     file_feed = FileFeed(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
-    if timeout and (stdout.callback or stderr.callback or toolbox):
+    if timeout and (stdout.callback or stderr.callback or streams.on_output or toolbox):
         call.time_out_in(timeout)
-    readers = {STDOUT: stdout.take, STDERR: stderr.take, REPLY: reply.take}
+    timeline = Timeline(part, streams.on_output)
+
+    def take_outputs(data: bytes) -> Op[None]:
+        try:
+            timeline.take(data)
+        except Violation as violation:
+            running.connection.violate(violation)
+        return timeline.announce()
+
+    readers: dict[int, Reader] = {
+        STDOUT: timeline.reader("stdout", stdout),
+        STDERR: timeline.reader("stderr", stderr),
+        OUTPUTS: take_outputs,
+        REPLY: reply.take,
+    }
     try:
         if toolbox:
             with ToolCalls(toolbox, call) as tool_calls:
@@ -92,11 +106,12 @@ def _collect(
     try:
         # A process that was killed may have left half a reply.
         whole = not outcome.signal and not reply.truncated
-        parts = _parse_reply(reply.value() if whole else b"", part)
+        parts = _parse_reply(reply.value() if whole else b"", part, timeline)
     except Violation as violation:
         running.connection.violate(violation)
         yield from offload(running.destroy)
         raise running.error() from None
+    yield from timeline.announce()
     error: ErrorInfo | None = parts.get("error")
     if reason in ("timeout", "cpu") and error and error.name == "KeyboardInterrupt":
         error = parts["error"] = _as_timeout(error, reason)
@@ -118,6 +133,8 @@ def _collect(
         out_of_memory=call.out_of_memory or reason == "memory",
         usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
         hint=advice,
+        outputs=timeline.outputs,
+        order=timeline.order(stdout, stderr),
         **parts,
     )
 
@@ -140,31 +157,19 @@ def _as_timeout(error: ErrorInfo, reason: str) -> ErrorInfo:
     return ErrorInfo("TimeoutError", message, traceback)
 
 
-def _parse_outputs(given: list[Any], room: int) -> list[dict[str, Any]]:
-    for output in given:
-        if type(output) is not dict or not output:
-            raise Violation("an output is not a mapping from MIME type to data")
-        for mime_type, data in output.items():
-            cost = outputs.cost(mime_type, data)
-            if cost is None or cost > room:
-                raise Violation("an output is of a kind that is not allowed, or passes the limit")
-            room -= cost
-            if mime_type in outputs.IMAGE_SIGNATURES:
-                output[mime_type] = base64.b64encode(data).decode()
-    return given
-
-
-def _parse_reply(data: bytes, max_output: int) -> dict[str, Any]:
+def _parse_reply(data: bytes, max_output: int, timeline: Timeline) -> dict[str, Any]:
+    """Its outputs go to `timeline`."""
     if not data:
         return {}
     items = max_output // plain.ITEM_SIZE
-    reply = checked(PythonReply, plain.decode(data, items + _ITEMS_AROUND_OUTPUTS))
+    reply = checked(PythonReply, plain.decode(data, items + ITEMS_AROUND_OUTPUTS))
     value, error = reply.get("value"), reply.get("error")
     if value and len(value) > max_output:
         raise Violation("a value passes the limit")
+    for output in reply.get("outputs", ()):
+        timeline.add(output)
     return {
         "value": None if value is None else plain.decode(value, items),
-        "outputs": _parse_outputs(reply.get("outputs", []), max_output),
         "error": ErrorInfo(error["name"], error["message"], error["traceback"]) if error else None,
         "truncated": reply.get("truncated", False),
     }

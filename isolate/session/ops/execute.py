@@ -12,6 +12,7 @@ from ...result import Result
 from ...shared.messages import CellRequest, CodeRequest, CommandRequest, PythonOptions, ScriptRequest
 from ..calls.exchange import Capture
 from ..calls.results import Input, OutputCallback, Streams, collect
+from ..calls.timeline import RichOutputCallback
 from ..drivers.steps import Op
 from ..files import transfer
 from ..session import Session
@@ -119,9 +120,12 @@ def streams_of(
     on_stdout: OutputCallback | None,
     on_stderr: OutputCallback | None,
     max_output: int | str | None = None,
+    on_output: RichOutputCallback | None = None,
 ) -> Streams:
     for name, callback in (("on_stdout", on_stdout), ("on_stderr", on_stderr)):
         if callback is not None and not callable(callback):
             raise TypeError(f"{name} must be a function that takes text, such as sys.stdout.write")
+    if on_output is not None and not callable(on_output):
+        raise TypeError("on_output must be a function that takes a mapping from MIME type to data")
     limit = values.or_none(values.size, "max_output", max_output) or session.plan.policy.limits.output
-    return Streams(input, Capture(limit, on_stdout), Capture(limit, on_stderr))
+    return Streams(input, Capture(limit, on_stdout), Capture(limit, on_stderr), on_output)

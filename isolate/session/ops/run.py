@@ -8,6 +8,7 @@ from typing import Literal
 from ...policy import values
 from ...result import ExecutionError, Result
 from ..calls.results import Input, OutputCallback
+from ..calls.timeline import RichOutputCallback
 from ..drivers.steps import Op
 from ..session import Session
 from . import arguments
@@ -29,6 +30,7 @@ def run(
     cpu_time: float | None = None,
     on_stdout: OutputCallback | None = None,
     on_stderr: OutputCallback | None = None,
+    on_output: RichOutputCallback | None = None,
 ) -> Op[Result]:
     """Run code. Python is a notebook cell: state persists, and the last expression is the value.
 
@@ -40,10 +42,11 @@ def run(
         timeout: Seconds until all that the call started is ended. None means no limit.
         cpu_time: The same, in CPU seconds.
         on_stdout: Called with each piece of output as it comes, whatever `limits.output` keeps.
+        on_output: Called with each of `Result.outputs` as it is shown; with `fresh`, when the script ends.
     """
     arguments.source_text("code", code)
     values.choice("language", language, ("python", *INTERPRETERS))
-    streams = streams_of(session, input, on_stdout, on_stderr)
+    streams = streams_of(session, input, on_stdout, on_stderr, on_output=on_output)
     if language == "python":
         yield from session.learn_workdir()
         request = (
