@@ -42,6 +42,7 @@ OPERATIONS = {
     "upload": lambda sb, folder: sb.files.upload(folder),
     "download": lambda sb, folder: sb.files.download("a", folder),
     "changes": lambda sb, folder: sb.changes(),
+    "mark": lambda sb, folder: sb.mark(),
     "sync": lambda sb, folder: sb.sync(),
     "tools": lambda sb, folder: sb.run("tool()"),
     "install": lambda sb, folder: sb.install("absent"),

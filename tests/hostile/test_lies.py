@@ -30,6 +30,16 @@ def replying(reply, stream=b""):
     return lambda request: (request.write(STDOUT, stream), request.finish(reply))
 
 
+def with_content(stream):
+    """It lists one file, and then sends this as its content."""
+
+    def act(request):
+        is_survey = request.fields["task"]["action"] == "fingerprints"
+        (replying({"value": {"a": (1, 2, 3, 4)}}) if is_survey else replying({}, stream))(request)
+
+    return act
+
+
 def empty_dicts(count):
     """Five bytes each here, and more than seventy in memory."""
     return struct.pack("!BI", ord("l"), count) + plain.encode({}) * count
@@ -62,6 +72,9 @@ LIES = {
         "download",
         replying({}, TOP + entry("up", kind="link", target="..") + entry("up", "canary") + CONTENT + END),
     ),
+    "content with no end": ("mark", with_content(CONTENT)),
+    "content with a bad end": ("mark", with_content(frames.pack(frames.END, payload=plain.encode("x")))),
+    "content of two files": ("mark", with_content(frames.pack(frames.END, payload=plain.encode((0, 0))) * 2)),
     "half a download": ("download", replying({}, TOP + entry("a") + CONTENT)),
     "a mount that climbs": ("sync", lambda r: r.finish(survey(r, {"..": DIRECTORY, "../canary": FILE}))),
     "a mount through a link": (
