@@ -25,7 +25,7 @@ LAYERS = [
     "images",
     "policy result",
     "host",
-    "linux",
+    "data linux",
     "errors shared",
 ]
 DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer.split()}
