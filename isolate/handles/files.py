@@ -192,17 +192,15 @@ class FileOperations:
         needs_name = target is None or _names_directory(target)
         if needs_name and not own_name and not is_path:
             raise TypeError(f"This {type(source).__name__} has no name, so give a file's path as `target`")
-        yield from self._session.learn_workdir()
+        yield from self._prepare()
         inside = self._absolute(own_name if target is None else target)
         as_file = posixpath.join(inside, own_name) if needs_name and target is not None else inside
         if not isinstance(source, str | os.PathLike):
             yield from self.write_bytes(as_file, source, user=user)
             return
-        origin = transfer.resolve_on_host(self._plan, os.path.abspath(source))
+        origin = self._resolve(os.path.abspath(source))
         os.stat(origin)
-        running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        left_out = yield from transfer.upload(running, origin, inside, file_target=as_file, user=name)
-        yield from running.after_call()
+        left_out = yield from self._upload(origin, inside, as_file, user)
         transfer.warn_left_out(left_out, origin, "special files")
 
     def download(
@@ -213,15 +211,32 @@ class FileOperations:
         If it fails, nothing has changed. A file goes into a `target` that ends with a slash. Set-id bits are
         dropped. Special files, and links out of the tree, are left out with a warning.
         """
-        yield from self._session.learn_workdir()
+        yield from self._prepare()
         inside = self._absolute(source)
-        outside = as_file = transfer.resolve_on_host(self._plan, os.path.abspath(target))
+        outside = as_file = self._resolve(os.path.abspath(target))
         if _names_directory(target) and not _names_directory(inside):
             as_file = os.path.join(outside, posixpath.basename(inside))
             if os.path.islink(as_file) and (yield from self.stat(source, user=user)).is_file:
-                as_file = transfer.resolve_on_host(self._plan, as_file)
+                as_file = self._resolve(as_file)
+        yield from self._download(inside, outside, as_file, max_bytes, user)
+
+    # The client of a service has its own versions of these four.
+
+    def _prepare(self) -> Op[None]:
+        return self._session.learn_workdir()
+
+    def _resolve(self, path: str) -> str:
+        return transfer.resolve_on_host(self._plan, path)
+
+    def _upload(self, origin: str, inside: str, as_file: str, user: User) -> Op[builtins.list[str]]:
         running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
-        yield from transfer.download(running, inside, outside, as_file, self._limit(max_bytes), name)
+        left_out = yield from transfer.upload(running, origin, inside, file_target=as_file, user=name)
+        yield from running.after_call()
+        return left_out
+
+    def _download(self, inside: str, outside: str, as_file: str, most: int | None, user: User) -> Op[None]:
+        running, name = (yield from self._session.running()), guest_user(self._plan.policy, user)
+        yield from transfer.download(running, inside, outside, as_file, self._limit(most), name)
 
     def _check_shown(self, path: str) -> None:
         """Only for the sake of the message: by any other path too, the guest finds nothing to open."""

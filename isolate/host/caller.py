@@ -23,9 +23,16 @@ class _Line(NamedTuple):
 
 
 _handed_over: contextvars.ContextVar[_Line | None] = contextvars.ContextVar("caller", default=None)
+# In a service the caller is another process, so its warnings are collected here and sent to it.
+collected: contextvars.ContextVar[list[Warning] | None] = contextvars.ContextVar("collected", default=None)
+# Whether that caller is a client from elsewhere, who may learn nothing of this host.
+is_remote = contextvars.ContextVar("is_remote", default=False)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    if (sent := collected.get()) is not None:
+        sent.append(category(message))
+        return
     line = _callers_line()
     if line is None:
         warnings.warn(message, category, stacklevel=2)

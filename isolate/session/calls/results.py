@@ -20,7 +20,7 @@ from .exchange import Capture, Feed, Reader, exchange
 from .limit_hints import limit_hint
 from .stdin import FileFeed
 from .timeline import ITEMS_AROUND_OUTPUTS, RichOutputCallback, Timeline
-from .tools import Toolbox, ToolCalls
+from .tools import Toolbox
 
 Input = str | bytes | IO[bytes] | IO[str]
 OutputCallback = Callable[[str], object]
@@ -70,7 +70,7 @@ def _collect(
     if timeout:
         request["timeout"] = timeout
     call = Call(running, request, ordered=True)
-    file_feed = FileFeed(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
+    file_feed = FileFeed.of(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or streams.on_output or toolbox):
         call.time_out_in(timeout)
     timeline = Timeline(part, streams.on_output)
@@ -90,7 +90,7 @@ def _collect(
     }
     try:
         if toolbox:
-            with ToolCalls(toolbox, call) as tool_calls:
+            with toolbox.calls(call) as tool_calls:
                 yield from exchange(call, feed, {**readers, QUESTIONS: tool_calls.take}, timeout)
         else:
             yield from exchange(call, feed, readers, timeout)

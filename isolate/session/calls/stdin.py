@@ -10,7 +10,7 @@ import select
 import socket
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ...shared.frames import MAX_DATA
@@ -24,13 +24,23 @@ _POLL_MILLISECONDS = 50
 class FileFeed:
     """After `stop`, nothing more is taken from the file. An error in reading stops the call, and is kept."""
 
-    def __init__(self, call: Call, file: IO[Any]) -> None:
+    def __init__(self, file: IO[Any], write: Callable[[bytes], bool], abort: Callable[[], None]) -> None:
+        """`write` gets no bytes at the end, and says whether more are wanted."""
         self.failure: Exception | None = None
-        self._call = call
+        self._write, self._abort = write, abort
         self._file = file
         self._stopped = False
         self._reading = threading.Lock()
         threading.Thread(target=self._copy, name="isolate-stdin", daemon=True).start()
+
+    @classmethod
+    def of(cls, call: Call, file: IO[Any]) -> FileFeed:
+        def write(data: bytes) -> bool:
+            if not data:
+                call.write(b"")
+            return run_blocking(write_all(call, data))
+
+        return cls(file, write, call.stop)
 
     def stop(self) -> None:
         with self._reading:
@@ -39,12 +49,12 @@ class FileFeed:
     def _copy(self) -> None:
         try:
             for data in self._from_descriptor() if _can_be_polled(self._file) else self._from_object():
-                if not run_blocking(write_all(self._call, data.encode() if isinstance(data, str) else data)):
+                if data and not self._write(data.encode() if isinstance(data, str) else data):
                     return
-            self._call.write(b"")
+            self._write(b"")
         except Exception as error:
             self.failure = error
-            self._call.stop()
+            self._abort()
 
     def _from_object(self) -> Iterator[bytes | str]:
         """A read of the caller's own kind may never return, so `stop` cannot wait for one that has begun."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import builtins
 import contextlib
@@ -11,6 +12,7 @@ import inspect
 import keyword
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from typing import Self
 
 from ...errors import PolicyError
 from ...shared import Violation, frames, plain
@@ -33,7 +35,7 @@ _NEED_MORE_THAN_TEXT = (SyntaxError, BaseExceptionGroup)
 _FAILURES = (Exception, SystemExit)
 
 # The calls that are waiting for the code that runs in this context.
-_awaited_by: contextvars.ContextVar[tuple[ToolCalls, ...]] = contextvars.ContextVar("awaited_by", default=())
+_awaited_by: contextvars.ContextVar[tuple[ToolRunner, ...]] = contextvars.ContextVar("awaited_by", default=())
 
 
 class Toolbox:
@@ -57,29 +59,33 @@ class Toolbox:
 
     def offer(self, request: CodeRequest) -> bool:
         """Add the tools to a request, if it runs Python."""
-        if request["op"] in ("cell", "reset") and any(
-            tool_calls.holds_cell_of(self) for tool_calls in _awaited_by.get()
-        ):
-            raise RuntimeError(
-                "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
-                "Use fresh=True, a command, or another sandbox."
-            )
+        if request["op"] in ("cell", "reset"):
+            self.check_no_cell_waits()
         if request["op"] != "cell" and request["op"] != "script":
             return False
         request["tools"] = {"names": list(self.functions), "max_size": self.max_size}
         return True
 
+    def check_no_cell_waits(self) -> None:
+        if any(runner.holds_cell_of(self) for runner in _awaited_by.get()):
+            raise RuntimeError(
+                "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
+                "Use fresh=True, a command, or another sandbox."
+            )
 
-class ToolCalls:
-    """Answers the questions of one call. Plain tools run in the caller's thread or task, one at a time."""
+    def calls(self, call: Call) -> ToolCalls:
+        return ToolCalls(self, call)
 
-    def __init__(self, toolbox: Toolbox, call: Call) -> None:
+
+class ToolRunner(abc.ABC):
+    """Runs the tools that one call asks for. Plain ones run in the caller's thread or task, one at a time."""
+
+    def __init__(self, toolbox: Toolbox, *, is_cell: bool) -> None:
         self._toolbox = toolbox
-        self._call = call
-        self._decoder = frames.Decoder(toolbox.max_size)
+        self._is_cell = is_cell
         self._running: set[Future[ToolAnswer]] = set()
 
-    def __enter__(self) -> ToolCalls:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -87,25 +93,15 @@ class ToolCalls:
             future.cancel()
 
     def holds_cell_of(self, toolbox: Toolbox) -> bool:
-        return toolbox is self._toolbox and self._call.request["op"] == "cell" and self._is_open()
+        return toolbox is self._toolbox and self._is_cell and self._is_open()
 
-    def take(self, data: bytes) -> Op[None]:
-        """Read the next bytes of the lane of questions."""
-        try:
-            for _, ticket, _, question in self._decoder.feed(data):
-                if not self._is_open():
-                    return
-                unsent = len(self._call.channel.lanes[ANSWERS].buffer) // self._toolbox.max_size
-                if len(self._running) >= MAX_IN_FLIGHT or unsent > MAX_IN_FLIGHT:
-                    raise Violation("too many tool calls at once")
-                yield Notify(functools.partial(self._serve, ticket), question)
-        except Violation as violation:
-            self._call.running.connection.violate(violation)
+    @abc.abstractmethod
+    def _is_open(self) -> bool: ...
 
-    def _is_open(self) -> bool:
-        return not (self._call.timed_out or self._call.outcome or self._call.over)
+    @abc.abstractmethod
+    def _send(self, ticket: int, answer: bytes) -> None: ...
 
-    def _serve(self, ticket: int, question: bytes) -> None:
+    def _serve(self, ticket: int, question: bytes) -> object:
         asked = checked(ToolQuestion, plain.decode(question, self._toolbox.max_size // plain.ITEM_SIZE))
         name = asked["name"]
         if name not in self._toolbox.functions:
@@ -121,6 +117,7 @@ class ToolCalls:
             self._answer(ticket, name, _failure(error))
         finally:
             _awaited_by.reset(token)
+        return None
 
     def _start(self, ticket: int, name: str, work: Awaitable[object]) -> None:
         def finish(future: Future[ToolAnswer]) -> None:
@@ -142,9 +139,37 @@ class ToolCalls:
             encoded = plain.encode(answer, self._toolbox.max_size)
         except plain.NotPlain as problem:
             encoded = plain.encode(_failure(TypeError(f"the result of {name}() cannot be sent: {problem}")))
+        self._send(ticket, encoded)
+
+
+class ToolCalls(ToolRunner):
+    """Takes the questions from a call's lane, and writes the answers to another."""
+
+    def __init__(self, toolbox: Toolbox, call: Call) -> None:
+        super().__init__(toolbox, is_cell=call.request["op"] == "cell")
+        self._call = call
+        self._decoder = frames.Decoder(toolbox.max_size)
+
+    def take(self, data: bytes) -> Op[None]:
+        """Read the next bytes of the lane of questions."""
+        try:
+            for _, ticket, _, question in self._decoder.feed(data):
+                if not self._is_open():
+                    return
+                unsent = len(self._call.channel.lanes[ANSWERS].buffer) // self._toolbox.max_size
+                if len(self._running) >= MAX_IN_FLIGHT or unsent > MAX_IN_FLIGHT:
+                    raise Violation("too many tool calls at once")
+                yield Notify(functools.partial(self._serve, ticket), question)
+        except Violation as violation:
+            self._call.running.connection.violate(violation)
+
+    def _is_open(self) -> bool:
+        return not (self._call.timed_out or self._call.outcome or self._call.over)
+
+    def _send(self, ticket: int, answer: bytes) -> None:
         connection = self._call.running.connection
         with connection.held():
-            self._call.channel.write(ANSWERS, frames.pack(frames.CLOSE, ticket, payload=encoded))
+            self._call.channel.write(ANSWERS, frames.pack(frames.CLOSE, ticket, payload=answer))
         connection.send_soon()
 
 

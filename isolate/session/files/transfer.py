@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
-import tempfile
 from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -13,24 +12,22 @@ from typing import Any
 from ...errors import PolicyError, printable
 from ...host import caller
 from ...plan import Plan
-from ...plan.host import links_along
-from ...plan.layout import Mask, ancestors, is_within
+from ...plan.layout import Mask
 from ...shared import Violation, frames, lock_keeping, plain, trees
 from ...shared.checking import checked
 from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
-from ...shared.unpacking import Unpacker
 from ..calls.call import Call
 from ..calls.exchange import Capture, Feed, Reader, exchange
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
+from .mounted import Mounted, rw_sources
 
 OUT_OF_ROOM = (errno.ENOSPC, errno.EFBIG, errno.ENOMEM)
 
 # The bytes and items of an answer. A listing may have several hundred thousand files.
 _LISTINGS = ("list", "fingerprints", "survey")
 _ROOM_FOR_LISTING, _ROOM_FOR_ANSWER = (64 << 20, 4_000_000), (16 << 20, 100_000)
-_MAX_ENTRIES = 1_000_000
 # A file operation is not the workload, so a short `limits.timeout` meant for that does not cut it off.
 _LEAST_TIMEOUT = 300.0
 
@@ -91,17 +88,9 @@ def ask_worker(
     return answer.get("value")
 
 
-def _rw_sources(plan: Plan) -> list[str]:
-    return [str(mount.source) for mount in plan.policy.mounts if mount.mode == "rw"]
-
-
 def resolve_on_host(plan: Plan, path: str) -> str:
     """`path` without links. One that lies in an "rw" mount may be the guest's, so it is refused."""
-    shared = _rw_sources(plan)
-    for symlink in links_along(path):
-        if any(is_within(symlink.path, source) for source in shared):
-            raise OSError(errno.ELOOP, "A link that the sandbox can change is not followed", symlink.path)
-    return os.path.realpath(path)
+    return Mounted(shared=rw_sources(plan)).resolve(path)
 
 
 def hidden_paths(plan: Plan) -> list[str]:
@@ -163,30 +152,13 @@ def download(
     running: RunningSandbox, source: str, target: str, file_target: str, max_bytes: int, user: str | None
 ) -> Op[None]:
     """Copy a guest tree to `target`, or a file to `file_target`. Nothing changes until all of it is here."""
-    plan = running.plan
-    # The sandbox has never seen these, so whatever it has in their place is no newer version.
-    spared = {f"{grant.mount.source}/{path}" for grant in plan.grants for path in grant.hidden}
-    for path in (target, file_target):
-        _check_not_spared(plan, source, path, spared)
-    unpacker = Unpacker(
-        target,
-        tempfile.gettempdir(),
-        file_top=file_target,
-        on_host=True,
-        spared=spared,
-        # A rename would undo the mount that shows or protects one of these.
-        mount_sources={bind.source for bind in plan.granted_binds},
-        shared=_rw_sources(plan),
-        max_entries=_MAX_ENTRIES,
-        max_bytes=max_bytes,
-    )
-    # Through a live mount, the guest would otherwise find the copy while it is being made.
-    itself = [b.path + target[len(b.source) :] for b in plan.granted_binds if is_within(target, b.source)]
+    mounted = Mounted.of(running.plan)
+    unpacker = mounted.unpacker(source, target, file_target, max_bytes)
     task: PackTask = {
         "action": "pack",
         "path": source,
-        "hidden": hidden_paths(plan),
-        "skipped": itself,
+        "hidden": hidden_paths(running.plan),
+        "skipped": mounted.seen_inside(target),
         "drafts": unpacker.prefix,
     }
 
@@ -199,20 +171,12 @@ def download(
             if not unpacker.complete:
                 raise Violation("a tree was cut short")
         yield from offload(unpacker.finish)
-    warn_left_out(unpacker.left_out, source, "special files or links that lead outside")
-    warn_left_out(unpacker.left_alone, source, "they would replace what a mount excludes")
+    warn_of_download(source, unpacker.left_out, unpacker.left_alone)
 
 
-def _check_not_spared(plan: Plan, source: str, target: str, spared: set[str]) -> None:
-    """An excluded directory may still take what comes from elsewhere, as one for results does."""
-    is_its_own = any(grant.host_path(posixpath.normpath(source)) == target for grant in plan.grants)
-    is_excluded = not spared.isdisjoint((target, *ancestors(target)))
-    if (target in spared and os.path.isfile(target)) or (
-        is_its_own and is_excluded and os.path.exists(target)
-    ):
-        raise OSError(
-            errno.EEXIST, "A mount excludes this, so it is not replaced. Name another target", target
-        )
+def warn_of_download(source: str, left_out: list[str], left_alone: list[str]) -> None:
+    warn_left_out(left_out, source, "special files or links that lead outside")
+    warn_left_out(left_alone, source, "they would replace what a mount excludes")
 
 
 def warn_left_out(names: list[str], source: str, what: str) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from ...host import caller
 from ...linux.procfs import unescape
 from ...plan.layout import ancestors, is_within
 
@@ -38,16 +39,20 @@ def looks_secret(name: str) -> bool:
     return _SECRET.search(name) is not None
 
 
+def _may_look() -> bool:
+    return sys.platform == "linux" and not caller.is_remote.get()
+
+
 def working_directory() -> str:
     try:
-        return os.getcwd()
+        return "/" if caller.is_remote.get() else os.getcwd()
     except OSError:
         return "/"
 
 
 def has(path: str) -> bool:
     """Whether the host has this ordinary file or directory. False where it may not be told."""
-    if sys.platform != "linux" or len(path) > _LONGEST_PATH or not path.isprintable():
+    if not _may_look() or len(path) > _LONGEST_PATH or not path.isprintable():
         return False
     own = [working_directory(), os.path.expanduser("~"), tempfile.gettempdir()]
     own = [place for place in own if place == "/root" or place not in ("/", *_UNTOLD)]
@@ -88,16 +93,23 @@ def _read(path: str) -> str:
 
 
 def has_device(path: str) -> bool:
-    return _DEVICE.fullmatch(path) is not None and Path(path).is_char_device()
+    return _may_look() and _DEVICE.fullmatch(path) is not None and Path(path).is_char_device()
+
+
+def has_variable(name: str) -> bool:
+    return name in os.environ and not caller.is_remote.get()
 
 
 def program(name: str) -> str | None:
     """Where the caller's PATH has it."""
-    return shutil.which(name) if re.fullmatch(r"\w[\w.+-]{0,63}", name, re.ASCII) else None
+    is_plain = re.fullmatch(r"\w[\w.+-]{0,63}", name, re.ASCII)
+    return shutil.which(name) if is_plain and not caller.is_remote.get() else None
 
 
 def has_own_module(name: str) -> bool:
     """Whether the caller could import it from elsewhere than the installed packages."""
+    if caller.is_remote.get():
+        return False
     # Any other finder may run code when it is asked.
     editable = [each for each in sys.meta_path if each.__module__.startswith("__editable__")]
     specs = [PathFinder.find_spec(name), *(finder.find_spec(name, None) for finder in editable)]
@@ -106,7 +118,7 @@ def has_own_module(name: str) -> bool:
 
 def callers_listener(ports: Iterable[int]) -> int | None:
     """The first of these on which the caller's own user listens."""
-    if sys.platform != "linux":
+    if not _may_look():
         return None
     listening = set()
     for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):

@@ -102,7 +102,9 @@ def missing_variable(scene: Scene, complaint: Complaint) -> str:
     if on_host.looks_secret(name):
         advice = "None of the caller's variables enter. `secrets` supplies credentials."
         return advice if name.isupper() else ""
-    return f"None of the caller's variables enter. `env` can set {name}." if name in os.environ else ""
+    return (
+        f"None of the caller's variables enter. `env` can set {name}." if on_host.has_variable(name) else ""
+    )
 
 
 def too_many_processes(scene: Scene, complaint: Complaint) -> Op[str]:
