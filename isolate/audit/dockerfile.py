@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
-from e2b_dockerfile_utils import DockerfileAst, DockerfileInstruction, parse_dockerfile_ast
 
 from ..errors import suggest
 from ..formats import variables
+from ..formats.dockerfile import Instruction, parse
 from ..formats.place import Place, UnreadableError
 from .checks import Checks, is_root
 from .report import Report
 
-_ONBUILD = re.compile(r"^[ \t]*ONBUILD[ \t]", re.IGNORECASE | re.MULTILINE)
 _SET_USER = "end the stage with `USER 10001`"
 
 
@@ -27,7 +25,7 @@ class Stage:
     env: dict[str, str] = attrs.Factory(dict)
     args: dict[str, str] = attrs.Factory(dict)
     volumes: list[tuple[Place, str]] = attrs.Factory(list)
-    triggers: list[DockerfileInstruction] = attrs.Factory(list)
+    triggers: list[Instruction] = attrs.Factory(list)
 
 
 def audit(name: str, text: str, build_args: Mapping[str, str], target: str | None) -> Report:
@@ -50,17 +48,17 @@ def build(
     target: str | None,
 ) -> Stage:
     """Check every step and the image's volumes, and return the stage that becomes the image."""
-    # The parser skips what follows ONBUILD, and would take the body of its heredoc for instructions.
-    deferred = {number for number, line in enumerate(text.split("\n"), 1) if _ONBUILD.match(line)}
-    tree = _parse(_ONBUILD.sub("", text), locate)
-    walk = _Walk(checks, locate, build_args, tree.escape_token)
-    for instruction in tree.instructions:
-        if instruction.start_line in deferred:
-            walk.defer(instruction)
-        else:
-            walk.take(instruction)
-    if not walk.stages:
-        raise UnreadableError(locate(None), "There is no FROM, so this is not a Dockerfile.")
+    dockerfile = parse(text, locate)
+    walk = _Walk(checks, build_args, dockerfile.escape)
+    for instruction in dockerfile.arguments:
+        walk.take(instruction)
+    for written in dockerfile.stages:
+        walk.begin_stage(written.start.place, written.start.words[0], written.name)
+        for instruction in written.instructions:
+            if instruction.is_trigger:  # it runs in each stage that is built on this one
+                walk.stages[-1].triggers.append(instruction)
+            else:
+                walk.take(instruction)
     if stage := walk.named.get(target.lower()) if target else walk.stages[-1]:
         for place, volume in stage.volumes:
             checks.declared_volume(place, volume)
@@ -82,40 +80,19 @@ def check_user(checks: Checks, stage: Stage) -> None:
         checks.root(place, f"The last USER is {user!r}, so the code runs as root.", _SET_USER)
 
 
-def _parse(text: str, locate: Callable[[int | None], Place]) -> DockerfileAst:
-    if "\r" in text.rstrip() and "\n" not in text.rstrip():
-        raise UnreadableError(locate(None), "Its lines end in CR alone. Save it with LF or CRLF.")
-    try:
-        return parse_dockerfile_ast(text)
-    except ValueError as error:
-        problem = re.sub(r"^Dockerfile parse error[^:]*: ", "", str(error))
-        if problem.startswith("unknown instruction"):
-            # Not quoted, since a Compose file can pass off any file of the caller's as a Dockerfile.
-            problem = "unknown instruction. Check its spelling, and the `\\` that ends the line before"
-        elif problem.startswith("unterminated heredoc"):
-            problem += ". Its closing word has to stand alone on a line, without spaces"
-        place = locate(getattr(error, "line", None))
-        raise UnreadableError(place, f"This is not a valid Dockerfile: {problem}.") from None
-
-
 @attrs.define
 class _Walk:
     checks: Checks
-    locate: Callable[[int | None], Place]
     build_args: Mapping[str, str]
     escape: str
     global_args: dict[str, str] = attrs.Factory(dict)
     stages: list[Stage] = attrs.Factory(list)
     named: dict[str, Stage] = attrs.Factory(dict)
 
-    def take(self, instruction: DockerfileInstruction) -> None:
-        place, name, words = self.locate(instruction.start_line), instruction.name, instruction.args
-        if name == "FROM":
-            self._begin_stage(place, words)
-        elif name == "ARG":
+    def take(self, instruction: Instruction) -> None:
+        place, name, words = instruction.place, instruction.name, instruction.words
+        if name == "ARG":
             self._declare(place, words)
-        elif not self.stages:
-            raise UnreadableError(place, "Only ARG and comments may come before FROM in a Dockerfile.")
         elif name == "ENV":
             pairs = zip(words[::3], words[1::3], strict=True)
             self.stages[-1].env |= {
@@ -127,24 +104,14 @@ class _Walk:
             self.stages[-1].volumes += ((place, self._expand(word, place)) for word in words)
         elif name == "RUN":
             self._check_flags(place, instruction.flags)
-        elif name == "ONBUILD":
-            raise UnreadableError(place, "Put one instruction after ONBUILD, on the same line.")
-
-    def defer(self, instruction: DockerfileInstruction) -> None:
-        """A trigger runs in each stage that is built on this one."""
-        if instruction.name == "FROM" or not self.stages:
-            raise UnreadableError(self.locate(instruction.start_line), "ONBUILD belongs after FROM.")
-        self.stages[-1].triggers.append(instruction)
 
     def _expand(self, word: str, place: Place) -> str:
         values = self.stages[-1].args | self.stages[-1].env if self.stages else self.global_args
         return variables.expand(word, values, place, self.escape)
 
-    def _begin_stage(self, place: Place, words: list[str]) -> None:
-        if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
-            raise UnreadableError(place, "Write `FROM IMAGE` or `FROM IMAGE AS NAME`, and nothing after it.")
-        image = variables.expand(words[0], self.global_args, place, self.escape)
-        stage = Stage(place, image, words[2].lower() if words[1:] else "")
+    def begin_stage(self, place: Place, word: str, name: str) -> None:
+        image = variables.expand(word, self.global_args, place, self.escape)
+        stage = Stage(place, image, name)
         self.stages.append(stage)
         if parent := self.named.get(image.lower()):
             stage.image, stage.user = parent.image, parent.user
@@ -155,7 +122,7 @@ class _Walk:
         if stage.name:
             self.named[stage.name] = stage
 
-    def _declare(self, place: Place, words: list[str]) -> None:
+    def _declare(self, place: Place, words: Sequence[str]) -> None:
         args = self.stages[-1].args if self.stages else self.global_args
         for word in words:
             name, has_default, default = word.partition("=")
@@ -166,7 +133,7 @@ class _Walk:
             elif name in self.global_args:
                 args[name] = self.global_args[name]
 
-    def _set_user(self, place: Place, words: list[str]) -> None:
+    def _set_user(self, place: Place, words: Sequence[str]) -> None:
         user = self._expand(words[0], place) if words else None
         if user is None or len(user.split()) > 1:
             raise UnreadableError(place, "Write `USER NAME` or `USER UID:GID`, and nothing after it.")
@@ -176,7 +143,7 @@ class _Walk:
                 place, f"{words[0]} was read as {user!r}. A build may give another value."
             )
 
-    def _check_flags(self, place: Place, flags: list[str]) -> None:
+    def _check_flags(self, place: Place, flags: Sequence[str]) -> None:
         for flag in flags:
             name, _, word = flag.partition("=")
             if name not in ("--security", "--network"):

@@ -79,7 +79,7 @@ class Fetch:
 
     def _from_engine(self, engine: engines.Engine, image_id: str) -> Image:
         image = self.store.open_by_engine_id(image_id, self.cleanup)
-        if image and originals.are_beside(image.root):
+        if image and originals.are_complete(image.root):
             self._check_digest(image.digest)
             return image
         progress.say(f"Exporting {self.reference} from {engine.kind}")
@@ -100,7 +100,7 @@ class Fetch:
         self._check_digest(manifest.digest)
         budget = Budget()
         image = self.store.open(manifest.digest, self.cleanup)
-        if image and originals.are_beside(image.root):
+        if image and originals.are_complete(image.root):
             # A bad copy is refused whether or not a good one happens to be cached.
             for layer in manifest.layers:
                 check_layer(files, layer, budget)
@@ -112,7 +112,7 @@ class Fetch:
                 progress.say(f"Unpacking {self.reference}: layer {number} of {len(manifest.layers)}")
                 unpack_layer(files, layer, tree, budget)
             size = tree.finish()
-            originals.write(staged, manifest.settings, tree.attributes())
+            originals.write(staged, manifest.config, manifest.settings, tree.attributes())
         if image:
             originals.move(staged, image.root)
             return image

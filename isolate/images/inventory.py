@@ -50,7 +50,7 @@ def prune(*, only_unreferenced: bool = False) -> tuple[list[Listing], list[Listi
     in_use: list[Listing] = []
     for listing in list_images():
         if not (only_unreferenced and listing.references):
-            (removed if _remove(store, listing.digest) else in_use).append(listing)
+            (removed if remove(store, listing.digest) else in_use).append(listing)
     for key in store.contents("names"):
         with store.working_on(key, wait=False) as work:
             record = store.recall(key)
@@ -60,7 +60,7 @@ def prune(*, only_unreferenced: bool = False) -> tuple[list[Listing], list[Listi
     return removed, in_use
 
 
-def _remove(store: Store, digest: str) -> bool:
+def remove(store: Store, digest: str) -> bool:
     directory = store.directory(digest)
     with store.working_on("prune") as work, ExitStack() as held:
         if lock(f"{directory}/image.json", held, exclusive=True, wait=False) is None:

@@ -16,7 +16,7 @@ from .originals import Attributes
 from .streams import TarStream
 from .tree import Tree
 
-_WHITEOUT = ".wh."
+WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 # Other names with this prefix are the book-keeping of AUFS.
 _RESERVED = ".wh..wh."
@@ -32,15 +32,19 @@ def check_layer(blobs: Blobs, layer: Layer, budget: Budget) -> None:
 
 
 def unpack_layer(blobs: Blobs, layer: Layer, tree: Tree, budget: Budget) -> None:
-    tree.begin_layer()
     with _verified(blobs, layer, budget) as stream:
-        for member, content in stream.members():
-            try:
-                _apply(tree, member, content)
-            except OSError as error:
-                if error.errno not in _ENTRY_ERRORS:
-                    raise
-                raise Defect(f"the entry {member.name[:200]!r} cannot be made: {error.strerror}") from error
+        unpack_stream(stream, tree)
+
+
+def unpack_stream(stream: TarStream, tree: Tree) -> None:
+    tree.begin_layer()
+    for member, content in stream.members():
+        try:
+            _apply(tree, member, content)
+        except OSError as error:
+            if error.errno not in _ENTRY_ERRORS:
+                raise
+            raise Defect(f"the entry {member.name[:200]!r} cannot be made: {error.strerror}") from error
 
 
 @contextlib.contextmanager
@@ -55,7 +59,7 @@ def _verified(blobs: Blobs, layer: Layer, budget: Budget) -> Iterator[TarStream]
 
 
 def _apply(tree: Tree, member: tarfile.TarInfo, content: Iterator[bytes]) -> None:
-    path = _split(member.name)
+    path = split_name(member.name)
     mtime = member.mtime if 0 <= member.mtime < _MAX_MTIME else 0
     if not path:
         if not member.isdir():
@@ -64,18 +68,18 @@ def _apply(tree: Tree, member: tarfile.TarInfo, content: Iterator[bytes]) -> Non
         tree.hide_contents(path[:-1])
     elif any(part.startswith(_RESERVED) for part in path):
         pass
-    elif path[-1].startswith(_WHITEOUT):
-        name = path[-1].removeprefix(_WHITEOUT)
+    elif path[-1].startswith(WHITEOUT):
+        name = path[-1].removeprefix(WHITEOUT)
         if name in ("", ".", ".."):
             raise Defect(f"the whiteout {member.name!r} names no file")
         tree.hide((*path[:-1], name))
     elif member.isdir():
-        tree.add_directory(path, _attributes(member), mtime)
+        tree.add_directory(path, attributes_of(member), mtime)
     elif member.isreg():
-        tree.add_file(path, _attributes(member), mtime, content)
+        tree.add_file(path, attributes_of(member), mtime, content)
     elif member.issym() and member.linkname and "\0" not in member.linkname:
-        tree.add_symlink(path, member.linkname, _attributes(member), mtime)
-    elif member.islnk() and (target := _split(member.linkname)):
+        tree.add_symlink(path, member.linkname, attributes_of(member), mtime)
+    elif member.islnk() and (target := split_name(member.linkname)):
         tree.add_hard_link(path, target)
     elif member.isdev():
         tree.leave_out(path)
@@ -83,7 +87,7 @@ def _apply(tree: Tree, member: tarfile.TarInfo, content: Iterator[bytes]) -> Non
         raise Defect(f"the entry {member.name!r} is of an unknown kind, or links to nothing")
 
 
-def _attributes(member: tarfile.TarInfo) -> Attributes:
+def attributes_of(member: tarfile.TarInfo) -> Attributes:
     given = member.pax_headers.get("SCHILY.xattr.security.capability", "").encode(errors="surrogateescape")
     capabilities = b""
     # The third revision adds the id of its builder's root, which means nothing here.
@@ -92,7 +96,7 @@ def _attributes(member: tarfile.TarInfo) -> Attributes:
     return Attributes(member.uid % 2**32, member.gid % 2**32, member.mode & 0o7777, capabilities.hex())
 
 
-def _split(name: str) -> tuple[str, ...]:
+def split_name(name: str) -> tuple[str, ...]:
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
     if ".." in parts or "\0" in name or len(name) > _MAX_PATH:
         raise Defect(f"a layer has the unsafe path {name[:200]!r}", "Do not use this image.")

@@ -41,6 +41,7 @@ class Manifest:
     env: Mapping[str, str]
     layers: tuple[Layer, ...]
     settings: Mapping[str, Any]
+    config: bytes
 
 
 def architecture() -> str:
@@ -66,6 +67,14 @@ def of_archive(blobs: Blobs) -> Manifest:
 def of_download(blobs: Blobs) -> Manifest:
     """skopeo has chosen the platform, and checked the manifest against the digest that was asked for."""
     return _of_manifest(blobs, _parse(_read(blobs, "manifest.json"), "the manifest"))
+
+
+def of_build(config: dict[str, Any]) -> Manifest:
+    """A built image has no packed layers."""
+    data = json.dumps(config, sort_keys=True, separators=(",", ":")).encode()
+    if len(data) > _MAX_DOCUMENT_BYTES:
+        raise Defect(f"its config is larger than {_MAX_DOCUMENT_BYTES} bytes", "Set less in it.")
+    return _of_config(data, [("", None)] * len(config["rootfs"]["diff_ids"]))
 
 
 def _of_index(blobs: Blobs) -> Manifest:
@@ -146,7 +155,8 @@ def _of_config(data: bytes, files: list[tuple[str, str | None]]) -> Manifest:
         if equals:  # To an engine a bare name means "unset".
             env[name] = value
     layers = (Layer(*file, _digest(diff_id)) for file, diff_id in zip(files, diff_ids, strict=True))
-    return Manifest(digest_of(data), env, tuple(layers), {name: settings.get(name) for name in SETTING_NAMES})
+    kept = {name: settings.get(name) for name in SETTING_NAMES}
+    return Manifest(digest_of(data), env, tuple(layers), kept, data)
 
 
 def _expect_one(count: int) -> None:

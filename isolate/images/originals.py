@@ -1,6 +1,7 @@
 """What a cached tree leaves out of its image: how it is to be run, and each file's owner and privileges.
 
-Both lie beside the tree. An earlier release wrote neither, so they are added when the image is read again.
+They lie beside the tree, with its whole config. What an earlier release did not write is added when the
+image is read again.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import attrs
 
 from ..errors import PolicyError, printable
 
-ATTRIBUTES, SETTINGS = "attributes.json", "settings.json"
+ATTRIBUTES, SETTINGS, CONFIG = "attributes.json", "settings.json", "config.json"
 SETTING_NAMES = ("User", "WorkingDir", "Entrypoint", "Cmd")
 
 
@@ -38,24 +39,38 @@ class Settings:
     highest: tuple[int, int]
 
 
-def write(directory: str, config: Mapping[str, Any], files: Mapping[str, Attributes]) -> None:
+def write(
+    directory: str, config: bytes, settings: Mapping[str, Any], files: Mapping[str, Attributes]
+) -> None:
     highest = [max((file[side] for file in files.values()), default=0) for side in (0, 1)]
     Path(directory, ATTRIBUTES).write_text(json.dumps(files))
-    Path(directory, SETTINGS).write_text(json.dumps({**config, "highest": highest}))
+    Path(directory, SETTINGS).write_text(json.dumps({**settings, "highest": highest}))
+    Path(directory, CONFIG).write_bytes(config)
 
 
 def are_beside(root: str | os.PathLike[str]) -> bool:
     return os.path.exists(f"{os.path.dirname(root)}/{SETTINGS}")
 
 
+def are_complete(root: str | os.PathLike[str]) -> bool:
+    """Whether the config is there too, which only builds, exports and health checks need."""
+    return are_beside(root) and os.path.exists(f"{os.path.dirname(root)}/{CONFIG}")
+
+
 def move(staged: str, root: str | os.PathLike[str]) -> None:
-    for name in ATTRIBUTES, SETTINGS:  # the last says that both are there
+    for name in ATTRIBUTES, CONFIG, SETTINGS:  # the last says that all are there
         os.replace(f"{staged}/{name}", f"{os.path.dirname(root)}/{name}")
 
 
 def attributes(root: str) -> dict[str, Attributes]:
     """By path in the image. A file that is not named is root's, with the mode that it has in the tree."""
     return {path: Attributes(*row) for path, row in _read(root, ATTRIBUTES).items()}
+
+
+def config(root: str) -> dict[str, Any]:
+    """The whole document. Only its platform, its layers and its `Env` have been checked."""
+    found: dict[str, Any] = _read(root, CONFIG)
+    return found
 
 
 def settings(root: str) -> Settings:

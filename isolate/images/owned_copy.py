@@ -32,16 +32,14 @@ class Copier:
 
     def copy(self, name: str, source: int | None, new_name: str, target: int | None, path: str) -> None:
         status = os.lstat(name, dir_fd=source)
-        uid, gid, mode, capabilities = self._attributes.get(path) or (0, 0, stat.S_IMODE(status.st_mode), "")
-        owner, times = (self._id(0, uid), self._id(1, gid)), (status.st_mtime_ns,) * 2
         has_aliases = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
         if has_aliases and (first := self._first_names.setdefault(status.st_ino, path)) != path:
             os.link(self._target + first, new_name, dst_dir_fd=target, follow_symlinks=False)
             return
         if stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(name, dir_fd=source), new_name, dir_fd=target)
-            os.chown(new_name, *owner, dir_fd=target, follow_symlinks=False)
-            os.utime(new_name, ns=times, dir_fd=target, follow_symlinks=False)
+            os.chown(new_name, *self._owner(path), dir_fd=target, follow_symlinks=False)
+            os.utime(new_name, ns=(status.st_mtime_ns,) * 2, dir_fd=target, follow_symlinks=False)
             return
         old = os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source)
         if stat.S_ISDIR(status.st_mode):
@@ -53,13 +51,48 @@ class Copier:
             new = os.open(new_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
             while os.sendfile(new, old, None, 1 << 30):
                 pass
-        os.fchown(new, *owner)  # first, since it clears set-id bits and capabilities
+        self._describe(new, path, status)
+        os.close(old)
+        os.close(new)
+
+    def update(self, old: int, new: int, path: str, written: set[str]) -> None:
+        """Make the copy of a directory like it again, after removals and after the paths in `written`."""
+        with os.scandir(old) as theirs, os.scandir(new) as ours:
+            wanted, present = (
+                {entry.name: entry.is_dir(follow_symlinks=False) for entry in side} for side in (theirs, ours)
+            )
+        kept = set()
+        for name, is_directory in present.items():
+            if wanted.get(name) == is_directory and (is_directory or f"{path}/{name}" not in written):
+                kept.add(name)
+            elif is_directory:
+                import shutil  # slow, and few updates need it
+
+                shutil.rmtree(name, dir_fd=new)
+            else:
+                os.unlink(name, dir_fd=new)
+        for name, is_directory in wanted.items():
+            if name not in kept:
+                self.copy(name, old, name, new, f"{path}/{name}")
+            elif is_directory:
+                inner = os.open(name, _DIRECTORY, dir_fd=old), os.open(name, _DIRECTORY, dir_fd=new)
+                self.update(*inner, f"{path}/{name}", written)
+        if path in written or not kept == present.keys() == wanted.keys():
+            self._describe(new, path, os.fstat(old))
+        os.close(old)
+        os.close(new)
+
+    def _owner(self, path: str) -> tuple[int, int]:
+        uid, gid, *_ = self._attributes.get(path) or (0, 0)
+        return self._id(0, uid), self._id(1, gid)
+
+    def _describe(self, new: int, path: str, status: os.stat_result) -> None:
+        _, _, mode, capabilities = self._attributes.get(path) or (0, 0, stat.S_IMODE(status.st_mode), "")
+        os.fchown(new, *self._owner(path))  # first, since it clears set-id bits and capabilities
         os.fchmod(new, mode)
         if capabilities:
             os.setxattr(new, "security.capability", self._for_our_root(bytes.fromhex(capabilities)))
-        os.utime(new, ns=times)
-        os.close(old)
-        os.close(new)
+        os.utime(new, ns=(status.st_mtime_ns,) * 2)
 
     def _id(self, side: int, id: int) -> int:
         if self._maps is None:
@@ -92,7 +125,11 @@ def main() -> None:
             _remove(orders["remove"])
         else:
             copier = Copier(orders["target"], orders["attributes"], orders["maps"])
-            copier.copy(orders["source"], None, orders["target"], None, "")
+            if orders["written"] is None:
+                copier.copy(orders["source"], None, orders["target"], None, "")
+            else:
+                old, new = (os.open(orders[side], _DIRECTORY) for side in ("source", "target"))
+                copier.update(old, new, "", set(orders["written"]))
     except OSError as error:
         print(error.errno, end="")
         sys.exit(f"{error.strerror}: {error.filename}" if error.filename else error.strerror)

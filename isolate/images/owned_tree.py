@@ -30,8 +30,7 @@ def check_ids(ids: IdMap, highest: tuple[int, int]) -> None:
 
 def owned_tree(root: str, ids: IdMap, user: tuple[int, int]) -> str:
     """The copy of `root` for these ids, made if need be. The caller holds the image, against `prune`."""
-    numbers = (str(id) for side in (ids.users, ids.groups) for id in (side.own, side.pool_start))
-    name = "-".join([os.path.basename(os.path.dirname(root)), *numbers])
+    name = name_of(root, ids)
     trees = OwnedTrees()
     directory = trees.directory(f"sha256:{name}")
     try:
@@ -40,16 +39,24 @@ def owned_tree(root: str, ids: IdMap, user: tuple[int, int]) -> str:
         with trees.working_on(name) as work:
             if not os.path.exists(directory):
                 os.mkdir(f"{work}/owned", 0o700)
-                _copy(root, f"{work}/owned/root", ids, user)
+                progress.say("Giving the image's files their owners")
+                copy(root, f"{work}/owned/root", ids, user)
                 os.rename(f"{work}/owned", directory)
     except OSError as error:
         raise trees.failure(error) from error
     return f"{directory}/root"
 
 
-def _copy(source: str, target: str, ids: IdMap, user: tuple[int, int]) -> None:
-    progress.say("Giving the image's files their owners")
+def name_of(root: str, ids: IdMap) -> str:
+    numbers = (str(id) for side in (ids.users, ids.groups) for id in (side.own, side.pool_start))
+    return "-".join([os.path.basename(os.path.dirname(root)), *numbers])
+
+
+def copy(
+    source: str, target: str, ids: IdMap, user: tuple[int, int], written: list[str] | None = None
+) -> None:
+    """Given the paths that were `written` in `source` since an earlier copy, bring that up to date."""
     # An ordinary user's helper sees the ids as the sandbox will. Root's sees the host's.
     maps = (ids.users.swapped(user[0]), ids.groups.swapped(user[1])) if is_privileged() else None
     orders = {"source": source, "target": target, "attributes": originals.attributes(source), "maps": maps}
-    run(orders, lambda pid: ids.apply(pid, user))
+    run({**orders, "written": written}, lambda pid: ids.apply(pid, user))

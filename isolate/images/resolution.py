@@ -6,11 +6,11 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import PolicyError, SandboxError, printable
 from .image import Defect, Image
-from .reference import Archive, Cacheable, Id, Name, RootDirectory, parse
+from .reference import Archive, Cacheable, Id, Name, RootDirectory, name_or_id, parse
 from .store import Record, Source, Store, key_of
 
 
@@ -44,7 +44,61 @@ def pull(
         raise store.failure(error) from error
 
 
-def add_originals(reference: str, image: Image, cleanup: ExitStack) -> None:
+def tag(reference: str | os.PathLike[str], name: str) -> str:
+    """Make `name` stand for the image in this cache, and return its digest."""
+    tagged, store = str(checked_tag(name)), Store()
+    with ExitStack() as cleanup:
+        image = resolve(reference, cleanup)
+        if not image.cached:
+            raise PolicyError(f"tag: {image.root} is a root directory. Give an image's name or archive.")
+        record = Record(tagged, image.digest, "tag")
+        try:
+            if store.recall(key_of(tagged)) != record:
+                with store.working_on(key_of(tagged)) as work:
+                    store.remember(record, str(work))
+        except OSError as error:
+            raise store.failure(error) from error
+    return image.digest
+
+
+def checked_tag(name: object) -> Name:
+    parsed = name_or_id(name) if isinstance(name, str) else None
+    if not isinstance(parsed, Name) or parsed.version.startswith("@"):
+        raise PolicyError(
+            f"tag: {name!r} is not a name for an image. Write it in lower case, like 'app:1.0'."
+        )
+    return parsed
+
+
+def config_of(reference: str | os.PathLike[str]) -> dict[str, Any]:
+    """How the image is to be run, by the names of the OCI format. The values are the image's, unchecked."""
+    from . import originals
+
+    with ExitStack() as cleanup:
+        return originals.config(str(resolve_whole(reference, cleanup).root)).get("config") or {}
+
+
+def resolve_whole(reference: str | os.PathLike[str], cleanup: ExitStack) -> Image:
+    """Like `resolve`, for an image with its owners and its config."""
+    from . import originals
+
+    image = resolve(reference, cleanup)
+    if not image.cached:
+        raise PolicyError(
+            f"image: {image.root} is a root directory, which has no config. Give an image's name or archive."
+        )
+    if not originals.are_complete(image.root):
+        add_originals(reference, image, cleanup, "image", "its config")
+    return image
+
+
+def add_originals(
+    reference: str | os.PathLike[str],
+    image: Image,
+    cleanup: ExitStack,
+    setting: str = "as_built",
+    lacking: str = "its owners",
+) -> None:
     """Read again the very image that an earlier release cached. What `reference` stands for stays."""
     from . import originals
     from .fetch import Fetch
@@ -56,14 +110,14 @@ def add_originals(reference: str, image: Image, cleanup: ExitStack) -> None:
         with store.working_on(key) as work:
             if work is None:
                 raise FileNotFoundError("it was deleted while in use")
-            if not originals.are_beside(image.root):
+            if not originals.are_complete(image.root):
                 record = store.recall(key)
                 Fetch(store, parsed, work, cleanup, only=image.digest).run(record.source if record else None)
     except OSError as error:
         raise store.failure(error) from error
     except (Defect, SandboxError) as error:
         raise PolicyError(
-            f"as_built: an earlier release cached {printable(str(parsed))} without its owners, and it cannot "
+            f"{setting}: an earlier release cached {printable(str(parsed))} without {lacking}, and it cannot "
             f"be read again: {error if isinstance(error, SandboxError) else printable(str(error))}\n"
             f"To take what it stands for now, run `isolate images pull {printable(str(parsed))}`."
         ) from error

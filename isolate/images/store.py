@@ -35,7 +35,7 @@ VERSION = 1
 # Raise this with it, and when the same image would give a different `owned_tree`.
 OWNED_VERSION = 1
 
-Source = Literal["archive", "engine", "registry"]
+Source = Literal["archive", "engine", "registry", "tag"]
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 from .budget import Budget
@@ -25,9 +25,12 @@ _MAX_DEPTH = 128
 
 
 class Tree:
-    def __init__(self, path: str, budget: Budget) -> None:
-        os.mkdir(path)
-        os.chmod(path, 0o755)
+    """It starts empty. Given the attributes of a tree that is `already` at `path`, it goes on with that."""
+
+    def __init__(self, path: str, budget: Budget, already: Mapping[str, Attributes] | None = None) -> None:
+        if already is None:
+            os.mkdir(path)
+            os.chmod(path, 0o755)
         self._root = _open_directory(path, None)
         self._budget = budget
         # Entries are known by their directory's inode and their name, since paths have aliases.
@@ -35,6 +38,9 @@ class Tree:
         self._left_out: set[tuple[int, str]] = set()
         self._directory_times: dict[int, float] = {}
         self._attributes: dict[int, Attributes] = {}
+        self._written: set[int] = set()
+        if already:
+            self._attributes = {inode: already[name] for name, inode in self._inodes() if name in already}
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +89,7 @@ class Tree:
             elif path != target:
                 with self._replacing(path) as parent:
                     os.link(target[-1], path[-1], src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
+                    self._written.add(os.lstat(path[-1], dir_fd=parent).st_ino)
 
     def leave_out(self, path: Parts) -> None:
         """A device or FIFO is not made, but still replaces what was there."""
@@ -116,14 +123,21 @@ class Tree:
 
     def attributes(self) -> dict[str, Attributes]:
         """By path: what the layers gave, wherever the tree does not show it."""
-        return {
-            f"{directory[1:]}/{name}": given
-            for directory, directories, files, fd in os.fwalk(dir_fd=self._root)
-            for name in (*directories, *files)
-            if (given := self._attributes.get(os.lstat(name, dir_fd=fd).st_ino))
-        }
+        return {path: given for path, inode in self._inodes() if (given := self._attributes.get(inode))}
+
+    def take_changes(self) -> tuple[dict[str, Attributes], set[str]]:
+        """The `attributes`, and the paths of all that was written since the last call."""
+        inodes, written, self._written = dict(self._inodes()), self._written, set()
+        attributes = {path: given for path, inode in inodes.items() if (given := self._attributes.get(inode))}
+        return attributes, {path for path, inode in inodes.items() if inode in written}
+
+    def _inodes(self) -> Iterator[tuple[str, int]]:
+        for directory, directories, files, fd in os.fwalk(dir_fd=self._root):
+            for name in (*directories, *files):
+                yield f"{directory[1:]}/{name}", os.lstat(name, dir_fd=fd).st_ino
 
     def _note(self, status: os.stat_result, given: Attributes) -> None:
+        self._written.add(status.st_ino)
         if given == Attributes(0, 0, stat.S_IMODE(status.st_mode)):
             self._attributes.pop(status.st_ino, None)  # the inode may have been a removed file's
         else:
