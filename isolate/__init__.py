@@ -17,6 +17,7 @@ from .errors import (
 from .handles.changes import AsyncChanges, Changes
 from .handles.files import AsyncFiles, FileInfo, Files
 from .handles.forward import AsyncForward, Forward
+from .handles.interpreter import AsyncInterpreter, Interpreter
 from .handles.sandbox import AsyncSandbox, Sandbox, SandboxArguments
 from .handles.spawned import AsyncSpawned, Spawned
 from .policy import Limits, Mount, Network, Policy, PolicyFields, Secret
@@ -31,6 +32,7 @@ __all__ = [
     "AsyncChanges",
     "AsyncFiles",
     "AsyncForward",
+    "AsyncInterpreter",
     "AsyncPool",
     "AsyncSandbox",
     "AsyncSpawned",
@@ -45,6 +47,7 @@ __all__ = [
     "Files",
     "Forward",
     "InstallError",
+    "Interpreter",
     "Limits",
     "Mark",
     "Mount",

@@ -18,7 +18,7 @@ LAYERS = [
     "handles",
     "verify",
     "session",
-    "describe formats network packages snapshots",
+    "describe formats interpreters network packages snapshots",
     "backends",
     "guest profiles",
     "plan",
@@ -86,7 +86,9 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_only_what_starts_the_guest_agent_imports_it():
     importers = {module for module, origin, _ in OURS if folder_of(origin) == "guest"}
-    assert set(map(folder_of, importers)) == {"guest", "backends"}
+    sent_in = "interpreters.inside"  # as text, so nothing on the host imports it
+    assert set(map(folder_of, importers - {sent_in})) == {"guest", "backends"}
+    assert not [module for module, origin, _ in OURS if origin == sent_in]
 
 
 def test_the_guest_needs_only_the_shared_code_and_the_standard_library():

@@ -10,7 +10,7 @@ from ..shared.c_modules import signal
 from ..shared.constants import SPARE_PROCESSES
 from ..shared.multiplexer import Channel, Multiplexer
 from . import confine, debugging, evaluate, preload, renames, workload
-from .cells import Cells
+from .cells import Interpreters
 from .commands import Command, MirrorWorker, Worker
 from .egress import ProxyListener
 from .job import Context
@@ -118,7 +118,7 @@ class Agent:
         renames.assist(context)
         if "proxy" in setup:
             ProxyListener(self._loop, self._multiplexer, setup["proxy"], self._redirect)
-        cells = Cells(context)
+        cells = Interpreters(context)
         self._operations = {
             "cell": cells.add,
             "reset": cells.add,

@@ -1,4 +1,4 @@
-"""The agent's side of the stateful interpreter: one cell at a time, and a new interpreter when it dies."""
+"""The agent's side of the stateful interpreters: one cell at a time, and a new interpreter when one dies."""
 
 from __future__ import annotations
 
@@ -44,6 +44,9 @@ class Interpreter:
         self._unsent = memoryview(b"")
         self._unsent_fd = -1
         self.cpu_reported = 0.0
+        # A further interpreter is the child of `pid`, and names itself before any of the code runs.
+        self.child = 0
+        self.adopts = False
         self.sources: list[Source] = []
         self._control, theirs = socket.socketpair()
         self.tool_router = ToolRouter(self._loop)
@@ -67,7 +70,12 @@ class Interpreter:
         self._loop.watch(self._control.fileno(), READ, self.receive)
 
     def _main(self) -> int:
-        setup = self._cells.context.setup
+        setup, first = self._cells.context.setup, self._cells.first
+        if first:
+            # A module of ours that is not in the bundle: see `isolate.interpreters.inside`.
+            module: dict[str, Any] = {"__name__": f"{__package__}.further", "__package__": __package__}
+            exec(compile(first["launch"]["source"], "<driver>", "exec"), module)
+            return int(module["main"](setup, first))
         environment = workload.enter(setup)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
@@ -104,10 +112,14 @@ class Interpreter:
     def receive(self) -> None:
         try:
             data = self._control.recv(frames.MAX_DATA)
-            for kind, number, _, payload in self._decoder.feed(data):
+            for kind, number, lane, payload in self._decoder.feed(data):
                 if self._cells.current is None:
                     raise Violation("a reply to no cell")
-                self._cells.current.on_frame(self, kind, number, payload)
+                if self._cells.first and not self.child:
+                    self.child = self._cells.current.leader = number
+                    self.adopts = bool(lane)
+                else:
+                    self._cells.current.on_frame(self, kind, number, payload)
         except BlockingIOError:
             return
         except (OSError, Violation):
@@ -123,10 +135,18 @@ class Interpreter:
         except OSError:
             pass  # it has gone, or the code asks without reading the answers
 
+    def pids(self) -> list[int]:
+        return [self.child, self.pid] if self.child else [self.pid]
+
+    def send_signal(self, number: int) -> None:
+        for pid in self.pids():
+            processes.send(pid, number)
+
     def kill(self) -> None:
-        processes.send(self.pid, signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     def close(self) -> None:
+        self.adopts = False
         self._drop_unsent_fd()
         for event in (READ, WRITE):
             self._loop.unwatch(self._control.fileno(), event)
@@ -141,6 +161,7 @@ class Cell(Job):
         super().__init__(cells.context, channel)
         self._cells = cells
         self._interrupts = 0
+        self._process: Interpreter | None = None
         self._tool_router: ToolRouter | None = None
         self._barrier: Barrier | None = None
         self._room = (REPLY_PARTS + 1) * self.request.get("max_output", 0)
@@ -150,7 +171,7 @@ class Cell(Job):
         if self.request.get("stdin"):
             stdin, ours = os.pipe()
             self.sink = Sink(self.context.loop, ours, self.channel)
-        self.leader = process.pid
+        self._process, self.leader = process, process.child or process.pid
         self.sources = list(process.sources)
         for source in self.sources:
             source.channel = self.channel
@@ -195,20 +216,23 @@ class Cell(Job):
     def stop(self) -> None:
         if self.finished:
             return
-        if not self.leader:
+        if not self._process:
             if self is not self._cells.current:  # a reset under way ends when the interpreter has gone
                 self.finish(exited(128 + signal.SIGINT))
         elif self._interrupts == _INTERRUPTS:
-            processes.send(self.leader, signal.SIGKILL)
+            self._process.kill()
         else:
             self._interrupts += 1
             # The interrupt goes first, or a cell that waits for a child would run on.
-            processes.send(self.leader, signal.SIGINT)
-            processes.send(self.leader, signal.SIGCONT)
+            self._process.send_signal(signal.SIGINT)
+            self._process.send_signal(signal.SIGCONT)
             self.kill_members()
             is_last_in_a_copy = self.channel.closed and self._interrupts == _INTERRUPTS
             share = _SHARE_BEFORE_KILL_IN_A_COPY if is_last_in_a_copy else _SHARE_PER_INTERRUPT
             self.context.loop.call_later(self.context.setup["reply_timeout"] * share, self.stop)
+
+    def parent_of_orphans(self) -> int:
+        return self._process.pid if self._process and self._process.adopts else os.getpid()
 
     def held_up_by(self) -> list[int]:
         return super().held_up_by() if self.leader else self._cells.interpreter_pids()
@@ -225,10 +249,11 @@ class Cell(Job):
 
 
 class Cells:
-    """The queue of cells. A reset waits its turn in it."""
+    """One interpreter's queue of cells. A reset waits its turn in it. A further one has a `first` request."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, first: CellRequest | None = None) -> None:
         self.context = context
+        self.first = first
         self.current: Cell | None = None
         self._waiting: list[Cell] = []
         self._interpreter: Interpreter | None = None
@@ -239,7 +264,11 @@ class Cells:
         self._advance()
 
     def interpreter_pids(self) -> list[int]:
-        return [self._interpreter.pid] if self._interpreter else []
+        return self._interpreter.pids() if self._interpreter else []
+
+    def stop_all(self) -> None:
+        for cell in [*self._waiting, *filter(None, [self.current])]:
+            cell.on_message({"stop": True})
 
     def retire(self, cell: Cell, outcome: Outcome) -> None:
         if cell is self.current:
@@ -284,3 +313,27 @@ class Cells:
         self._state_lost = True
         if self.current:
             self.current.finish(outcome)
+
+
+class Interpreters:
+    """Hands each cell to the interpreter that it names, or to that of `run`."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._queues: dict[str | None, Cells] = {None: Cells(context)}
+
+    def add(self, channel: Channel) -> None:
+        request = channel.request
+        name = request.get("interpreter")
+        if "launch" in request:
+            self._queues[name] = Cells(self._context, request)
+        cells = self._queues.get(name)
+        if cells is None:  # another thread's close has overtaken it
+            job = Job(self._context, channel)
+            job.report(exited(workload.CANNOT_EXECUTE))
+            job.close()
+            return
+        if "close" in request:
+            del self._queues[name]
+            cells.stop_all()
+        cells.add(channel)

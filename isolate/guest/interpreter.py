@@ -17,6 +17,7 @@ from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
     from ..shared.messages import CellRequest, PythonReply
@@ -47,7 +48,7 @@ class Interpreter:
             request = self._receive()
             if request is None:
                 return 0
-            cpu_before = _usage()[0]
+            cpu_before = self._usage()[0]
             self._order.open()
             display.collector.send = self._order.send
             exit_code, reply = self._run(request)
@@ -60,7 +61,7 @@ class Interpreter:
                 signal.signal(signal.SIGINT, self._on_interrupt)  # the next cell's timeout depends on it
             if request.get("stdin") or _stdin_is_closed():
                 _replace_stdin(os.open(os.devnull, os.O_RDONLY))
-            cpu_time, peak_memory = _usage()
+            cpu_time, peak_memory = self._usage()
             done = DONE.pack(exit_code, cpu_time - cpu_before, peak_memory)
             self._send(plain.encode(reply) if reply else b"", done)
 
@@ -82,6 +83,11 @@ class Interpreter:
             out += frames.pack(frames.DATA, payload=reply[at : at + frames.MAX_DATA])
         out += frames.pack(frames.CLOSE, payload=done)
         self._control.sendall(out)
+
+    def _usage(self) -> tuple[float, int]:
+        own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_time = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+        return cpu_time, max(own.ru_maxrss, children.ru_maxrss) * 1024
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         if self._running:
@@ -106,6 +112,7 @@ class Interpreter:
             self._installs = request["installs"]
             packages.refresh(request["packages"])
         threads_before = set(sys._current_frames())
+        environment_before = _set_environment(request["env"]) if "env" in request else None
         try:
             try:
                 self._running = True
@@ -117,6 +124,8 @@ class Interpreter:
         except BaseException as error:
             return 1, evaluate.describe_error(error, limit)
         finally:
+            if environment_before:
+                _set_environment(environment_before)
             if self._interrupted:
                 self._end_threads(set(sys._current_frames()) - threads_before)
 
@@ -183,10 +192,11 @@ def _replace_stdin(fd: int) -> None:
     evaluate.renew_stdin()
 
 
-def _usage() -> tuple[float, int]:
-    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu_time = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
-    return cpu_time, max(own.ru_maxrss, children.ru_maxrss) * 1024
+def _set_environment(wanted: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Return what was there before. None is a variable that is not set."""
+    before = {name: os.environ.pop(name, None) for name in wanted}
+    os.environ.update({name: text for name, text in wanted.items() if text is not None})
+    return before
 
 
 def main() -> int:

@@ -117,12 +117,16 @@ class Job:
         """
         table = processes.table(skipped={*self._earlier} - {str(self.leader)}, listings=listings)
         spared = {int(name) for name in self._earlier if name.isdigit()}
+        adopter = self.parent_of_orphans()
         orphans = [
             pid
             for pid, process in table.items()
-            if process.parent == os.getpid() and pid not in spared and pid not in self.context.children
+            if process.parent == adopter and pid not in spared and pid not in self.context.children
         ]
         return processes.family(table, [self.leader, *(orphans if self.adopts_orphans() else ())], spared)
+
+    def parent_of_orphans(self) -> int:
+        return os.getpid()
 
     def adopts_orphans(self) -> bool:
         return True

@@ -26,6 +26,7 @@ from ..verify.operation import verify as verify_sandbox
 from .changes import AsyncChanges, Changes
 from .files import AsyncFiles, FileOperations, Files
 from .forward import AsyncForward, Forward
+from .interpreter import AsyncInterpreter, Interpreter
 from .spawned import AsyncSpawned, Spawned
 
 P = ParamSpec("P")
@@ -162,13 +163,8 @@ class Sandbox(_Base):
     run = blocking(ops.run.run)
     exec = blocking(ops.commands.exec)
     shell = blocking(ops.commands.shell)
-    spawn = blocking(
-        _with_handle(
-            ops.spawn.spawn,
-            Spawned,
-            lambda session, call: Spawned(call, session.policy.limits.output, session),
-        )
-    )
+    spawn = blocking(_with_handle(ops.spawn.spawn, Spawned, Spawned))
+    interpreter = blocking(_with_handle(ops.interpreter.interpreter, Interpreter, Interpreter))
     reset = blocking(ops.run.reset)
     mark = blocking(ops.changes.mark)
     changes = blocking(_with_handle(ops.changes.changes, Changes, lambda _, found: Changes._of(found)))
@@ -209,13 +205,8 @@ class AsyncSandbox(_Base):
     run = awaitable(ops.run.run)
     exec = awaitable(ops.commands.exec)
     shell = awaitable(ops.commands.shell)
-    spawn = awaitable(
-        _with_handle(
-            ops.spawn.spawn,
-            AsyncSpawned,
-            lambda session, call: AsyncSpawned(call, session.policy.limits.output, session),
-        )
-    )
+    spawn = awaitable(_with_handle(ops.spawn.spawn, AsyncSpawned, AsyncSpawned))
+    interpreter = awaitable(_with_handle(ops.interpreter.interpreter, AsyncInterpreter, AsyncInterpreter))
     reset = awaitable(ops.run.reset)
     mark = awaitable(ops.changes.mark)
     changes = awaitable(

@@ -14,6 +14,7 @@ from ..session.calls.exchange import write_all
 from ..session.drivers.methods import awaitable, blocking
 from ..session.drivers.steps import Op, deadline_in
 from ..session.ops import arguments
+from ..session.session import Session
 from ..shared.multiplexer import STDERR, STDIN, STDOUT
 
 _SIGTERM, _SIGNALS = 15, range(65)
@@ -205,11 +206,11 @@ class AsyncInput:
 
 
 class _Handle:
-    def __init__(self, call: Call, limit: int, owner: object) -> None:
-        request = call.channel.request
+    def __init__(self, session: Session, call: Call) -> None:
+        request, limit = call.channel.request, session.policy.limits.output
         self._core = Control(call, request["programs"] + request["arguments"])
         self._streams = Writing(call), Reading(call, STDOUT, limit), Reading(call, STDERR, limit)
-        self._owner = owner  # a sandbox that nothing refers to is closed
+        self._owner = session  # a sandbox that nothing refers to is closed
 
     @property
     def pid(self) -> int | None:
@@ -229,8 +230,8 @@ class Spawned(_Handle):
     Output waits until it is read, so a command that writes more than about 1 MiB stalls until then.
     """
 
-    def __init__(self, call: Call, limit: int, owner: object) -> None:
-        super().__init__(call, limit, owner)
+    def __init__(self, session: Session, call: Call) -> None:
+        super().__init__(session, call)
         self.stdin = Input(self._streams[0])
         self.stdout, self.stderr = map(Output, self._streams[1:])
 
@@ -252,8 +253,8 @@ class Spawned(_Handle):
 class AsyncSpawned(_Handle):
     """What `AsyncSandbox.spawn` returns: the methods of `Spawned`, awaitable."""
 
-    def __init__(self, call: Call, limit: int, owner: object) -> None:
-        super().__init__(call, limit, owner)
+    def __init__(self, session: Session, call: Call) -> None:
+        super().__init__(session, call)
         self.stdin = AsyncInput(self._streams[0])
         self.stdout, self.stderr = map(AsyncOutput, self._streams[1:])
 

@@ -213,7 +213,31 @@ class PythonOptions(TypedDict, total=False):
     tools: ToolOffer
 
 
-class CellRequest(JobOptions, PythonOptions):
+class Launch(TypedDict, total=False):
+    """How a further interpreter starts. `source` is `interpreters.inside`. Python has no `driver`."""
+
+    source: Required[str]
+    env: Required[Mapping[str, str] | None]
+    driver: str
+    programs: list[str]
+    arguments: list[str]
+
+
+class FurtherOptions(TypedDict, total=False):
+    """For the further `interpreter` of that id, whose first cell has its `launch`.
+
+    `env` is for this cell alone. A driver takes it, and the variables, as `bindings` in its own language.
+    """
+
+    interpreter: str
+    launch: Launch
+    user: str | None
+    cwd: str | None
+    env: Mapping[str, str]
+    bindings: list[str]
+
+
+class CellRequest(JobOptions, PythonOptions, FurtherOptions):
     """Without `code`, it only starts the interpreter. `installs` counts those made into `packages`."""
 
     op: Literal["cell"]
@@ -224,7 +248,11 @@ class CellRequest(JobOptions, PythonOptions):
 
 
 class ResetRequest(JobOptions):
+    """With `close`, the interpreter's cells are stopped and not waited for, and it takes no more."""
+
     op: Literal["reset"]
+    interpreter: NotRequired[str]
+    close: NotRequired[bool]
 
 
 class ScriptRequest(ProcessOptions, PythonOptions):

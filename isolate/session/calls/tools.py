@@ -59,18 +59,19 @@ class Toolbox:
 
     def offer(self, request: CodeRequest) -> bool:
         """Add the tools to a request, if it runs Python."""
-        if request["op"] in ("cell", "reset"):
-            self.check_no_cell_waits()
-        if request["op"] != "cell" and request["op"] != "script":
+        if request["op"] in ("cell", "reset") and "close" not in request:
+            self.check_no_cell_waits(request.get("interpreter"))
+        if (request["op"] != "cell" and request["op"] != "script") or "bindings" in request:
             return False
         request["tools"] = {"names": list(self.functions), "max_size": self.max_size}
         return True
 
-    def check_no_cell_waits(self) -> None:
-        if any(runner.holds_cell_of(self) for runner in _awaited_by.get()):
+    def check_no_cell_waits(self, interpreter: object = None) -> None:
+        """`interpreter` is the id of a further one."""
+        if any(runner.holds_cell_of(self, interpreter) for runner in _awaited_by.get()):
             raise RuntimeError(
-                "A tool cannot run a cell in, or reset, the sandbox whose cell is waiting for it. "
-                "Use fresh=True, a command, or another sandbox."
+                "A tool cannot run a cell in, or reset, the interpreter whose cell is waiting for it. "
+                "Use fresh=True, a command, another interpreter or another sandbox."
             )
 
     def calls(self, call: Call) -> ToolCalls:
@@ -80,9 +81,10 @@ class Toolbox:
 class ToolRunner(abc.ABC):
     """Runs the tools that one call asks for. Plain ones run in the caller's thread or task, one at a time."""
 
-    def __init__(self, toolbox: Toolbox, *, is_cell: bool) -> None:
+    def __init__(self, toolbox: Toolbox, *, is_cell: bool, interpreter: object = None) -> None:
         self._toolbox = toolbox
         self._is_cell = is_cell
+        self._interpreter = interpreter
         self._running: set[Future[ToolAnswer]] = set()
 
     def __enter__(self) -> Self:
@@ -92,8 +94,9 @@ class ToolRunner(abc.ABC):
         for future in tuple(self._running):
             future.cancel()
 
-    def holds_cell_of(self, toolbox: Toolbox) -> bool:
-        return toolbox is self._toolbox and self._is_cell and self._is_open()
+    def holds_cell_of(self, toolbox: Toolbox, interpreter: object) -> bool:
+        is_same = toolbox is self._toolbox and interpreter == self._interpreter
+        return is_same and self._is_cell and self._is_open()
 
     @abc.abstractmethod
     def _is_open(self) -> bool: ...
@@ -146,7 +149,9 @@ class ToolCalls(ToolRunner):
     """Takes the questions from a call's lane, and writes the answers to another."""
 
     def __init__(self, toolbox: Toolbox, call: Call) -> None:
-        super().__init__(toolbox, is_cell=call.request["op"] == "cell")
+        super().__init__(
+            toolbox, is_cell=call.request["op"] == "cell", interpreter=call.request.get("interpreter")
+        )
         self._call = call
         self._decoder = frames.Decoder(toolbox.max_size)
 

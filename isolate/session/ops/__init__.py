@@ -1,6 +1,19 @@
 """The operations of a sandbox. Each is written once, and serves both the sync and the async class."""
 
-from . import changes, commands, describe, fork, forward, install, restrict, run, snapshot, spawn, sync
+from . import (
+    changes,
+    commands,
+    describe,
+    fork,
+    forward,
+    install,
+    interpreter,
+    restrict,
+    run,
+    snapshot,
+    spawn,
+    sync,
+)
 
 __all__ = [
     "changes",
@@ -9,6 +22,7 @@ __all__ = [
     "fork",
     "forward",
     "install",
+    "interpreter",
     "restrict",
     "run",
     "snapshot",

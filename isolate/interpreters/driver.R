@@ -1,0 +1,158 @@
+# The driver for R: see inside.py for the descriptors. Its names are in an environment of their own.
+#
+# Each visible value is printed, as at the prompt, but the last, which is the cell's output and value.
+
+MAX_DEPTH <- 100
+wake <- file("/dev/fd/240", "rb", raw = TRUE)
+answers <- file("/dev/fd/241", "wb", raw = TRUE)
+
+# The format of shared/plain.py.
+
+head_of <- function(tag, size) c(charToRaw(tag), writeBin(as.integer(size), raw(), endian = "big"))
+sized <- function(tag, body) c(head_of(tag, length(body)), body)
+
+encode_scalar <- function(value) {
+  if (is.na(value) && !(is.double(value) && is.nan(value))) return(head_of("n", 0))
+  switch(typeof(value),
+    logical = head_of("b", value),
+    integer = sized("i", writeBin(value, raw(), endian = "big")),
+    double = sized("f", writeBin(value, raw(), endian = "big")),
+    character = sized("s", charToRaw(iconv(enc2utf8(value), "UTF-8", "UTF-8", sub = "byte"))),
+    stop("not plain data")
+  )
+}
+
+# A vector of one is a scalar, names make a dict, and a data frame is a dict of its columns.
+encode <- function(value, depth = MAX_DEPTH, is_column = FALSE) {
+  if (is.null(value)) return(head_of("n", 0))
+  if (is.factor(value) || inherits(value, "Date")) value <- as.character(value)
+  is_frame <- is.data.frame(value)
+  if (is_frame) value <- as.list(value)
+  if (!depth || is.object(value) || !is.null(dim(value)) || !(is.atomic(value) || is.list(value))) {
+    stop("not plain data")
+  }
+  if (is.raw(value)) return(sized("y", value))
+  keys <- if (!is_column) names(value)
+  if (is.atomic(value) && length(value) == 1 && is.null(keys) && !is_column) return(encode_scalar(value[[1]]))
+  items <- if (is.atomic(value)) lapply(unname(value), encode_scalar) else lapply(value, encode, depth - 1, is_frame)
+  if (is.null(keys) || anyDuplicated(keys) || anyNA(keys) || !all(nzchar(keys))) {
+    return(c(head_of("l", length(items)), unlist(items, use.names = FALSE)))
+  }
+  c(head_of("d", length(items)), unlist(rbind(lapply(keys, encode_scalar), items), use.names = FALSE))
+}
+
+# R takes some microseconds for each item, and the host would refuse more.
+MOST_ITEMS <- 1e5
+count_items <- function(value) if (is.list(value)) sum(rapply(value, length), length(value)) else length(value)
+
+answer <- function(exit_code, record) {
+  if (!is.raw(record$value) && count_items(record$value) > MOST_ITEMS) record <- c(record[names(record) != "value"], truncated = TRUE)
+  body <- tryCatch(encode(record), error = function(problem) encode(record[names(record) != "value"]))
+  if (!length(record)) body <- raw()
+  writeBin(c(charToRaw(sprintf("%d %d\n", exit_code, length(body))), body), answers)
+  flush(answers)
+}
+
+# Plots. A device that the code opens itself is left alone.
+
+plots <- new.env()
+open_device <- function(...) {
+  plots$opened <- plots$opened + 1
+  name <- file.path(tempdir(check = TRUE), sprintf("isolate-plot-%04d-%%04d.png", plots$opened))
+  inches <- c(getOption("repr.plot.width", 7), getOption("repr.plot.height", 5))
+  grDevices::png(name, inches[1], inches[2], units = "in", res = 100)
+  plots$files <- c(plots$files, name)
+}
+
+take_plots <- function() {
+  if (!plots$opened) return(list())
+  for (number in rev(seq_along(.Devices))) {
+    if (isTRUE(attr(.Devices[[number]], "filepath") %in% plots$files)) grDevices::dev.off(number)
+  }
+  files <- Sys.glob(file.path(tempdir(), "isolate-plot-*.png"))
+  on.exit(unlink(files))
+  lapply(files, function(file) list("text/plain" = "<plot>", "image/png" = readBin(file, "raw", file.size(file))))
+}
+
+# Running a cell.
+
+show_value <- function(value) eval(quote(base::print(x)), list(x = value), globalenv())
+run_in_global <- function(expression) withVisible(eval(expression, globalenv()))
+
+evaluate <- function(code) {
+  expressions <- parse(text = code, srcfile = srcfilecopy("<cell>", code), encoding = "UTF-8")
+  for (index in seq_along(expressions)) {
+    last <- run_in_global(expressions[[index]])
+    if (last$visible && index < length(expressions)) show_value(last$value)
+  }
+  if (!length(expressions) || !last$visible) return(list())
+  text <- paste(utils::capture.output(show_value(last$value)), collapse = "\n")
+  c(if (nzchar(text)) list(text = text), list(value = last$value))
+}
+
+call_text <- function(call) deparse(call, nlines = 1)[1]
+is_ours <- function(call) is.null(call) || grepl("^(eval\\(expression, globalenv|parse\\(text = code)", call_text(call))
+heading <- function(kind, condition) {
+  place <- if (!is_ours(conditionCall(condition))) paste(" in", call_text(conditionCall(condition)))
+  paste0(kind, place, ": ", conditionMessage(condition), "\n")
+}
+
+describe <- function(error, calls) {
+  texts <- vapply(calls, call_text, "")
+  first <- max(which(vapply(calls, is_ours, NA)), 0)
+  texts <- texts[seq_along(texts) > first & first > 0]
+  texts <- utils::tail(texts[cumsum(grepl("^(\\.handleSimpleError|\\(function \\(error\\))", texts)) == 0], 50)
+  trace <- paste0(sprintf("%d: %s\n", seq_along(texts), texts), collapse = "")
+  list(class(error)[1], paste(conditionMessage(error), collapse = "\n"), paste0(trace, heading("Error", error)))
+}
+
+run <- function() {
+  cell <- file("/dev/fd/242", "rb", raw = TRUE)
+  bytes <- readBin(cell, "raw", file.size("/dev/fd/242"))
+  close(cell)
+  parts <- readBin(c(bytes, raw(1)), "character", 3)
+  Encoding(parts) <- "UTF-8"
+  literal <- function(text) eval(parse(text = text, encoding = "UTF-8", keep.source = FALSE), baseenv())
+  environment <- literal(parts[2])
+  if (length(environment)) {
+    before <- Sys.getenv(names(environment), NA, names = TRUE)
+    on.exit({
+      Sys.unsetenv(names(before))
+      if (!all(is.na(before))) do.call(Sys.setenv, as.list(before[!is.na(before)]))
+    })
+    do.call(Sys.setenv, environment)
+  }
+  plots$opened <- 0
+  plots$files <- NULL
+  calls <- list()
+  record <- tryCatch(
+    withCallingHandlers(
+      allowInterrupts({
+        if (nzchar(parts[1])) list2env(literal(parts[1]), globalenv())
+        evaluate(gsub("\r\n", "\n", parts[3], fixed = TRUE))
+      }),
+      error = function(error) calls <<- sys.calls(),
+      warning = function(warning) if (getOption("warn") %in% 0:1) {
+        cat(heading("Warning", warning), file = stderr())
+        tryInvokeRestart("muffleWarning")
+      }
+    ),
+    error = function(error) list(error = describe(error, calls)),
+    interrupt = function(interrupt) list(error = list("KeyboardInterrupt", "", "KeyboardInterrupt\n"))
+  )
+  flush(stdout())
+  c(record, list(outputs = take_plots()))
+}
+
+# An interrupt that came too late for its cell must not hit the next.
+forget_interrupts <- function() tryCatch(allowInterrupts(Sys.sleep(0)), interrupt = identity)
+
+options(device = open_device)
+suspendInterrupts({
+  answer(0L, list())
+  while (length(readBin(wake, "raw"))) {
+    forget_interrupts()
+    record <- run()
+    answer(as.integer(!is.null(record$error)), record)
+  }
+})

@@ -1,0 +1,70 @@
+# The driver for bash: see inside.py for the descriptors. The loop that calls these is in __init__.py.
+#
+# A script ends at `exit`, at a failure under `set -e`, and at an interrupt. Here those end only the cell: a
+# DEBUG trap skips what is left of it, and leaves each function and loop that it is in.
+
+# A cell gets these by redirection, so bash puts them back after `exec >file`, and `set -x` shows none of ours.
+exec 244>&1 245>&2 246<&0 247</dev/null >/dev/null 2>&1
+
+__isolate_status=0 __isolate_stopped= __isolate_options=
+__isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1; else ! builtin continue 9999; fi'
+
+__isolate_stop() {
+    [[ ! $__isolate_stopped ]] || builtin return 0
+    __isolate_stopped=1 __isolate_status=$1 __isolate_options=$-
+    builtin set +e
+    builtin shopt -s extdebug
+    builtin trap "{ [[ \$BASH_COMMAND == __isolate_* ]] && builtin trap - DEBUG || $__isolate_leave; } 2>&-" DEBUG
+}
+
+# Whether a failure is to end the cell. A subshell ends as it would anywhere.
+__isolate_is_fatal() {
+    __isolate_failure=$?
+    [[ $BASHPID == "$$" && ($- == *e* || $__isolate_stopped) ]]
+}
+
+exit() {
+    { builtin local - __isolate_code=${1-$?}; builtin set +x; } 2>&-
+    [[ $BASHPID == "$$" ]] || builtin exit "$__isolate_code"
+    if [[ ! $__isolate_code =~ ^[-+]?[0-9]+$ ]]; then
+        builtin echo "bash: exit: $__isolate_code: numeric argument required" >&2
+        __isolate_code=2
+    fi
+    __isolate_stop "$((${__isolate_code%%[0-9]*}10#${__isolate_code#[-+]} & 255))"
+    builtin return 1
+}
+
+__isolate_next() {
+    builtin local IFS= TMOUT= __isolate_variables
+    builtin read -rn1 -u 240 __isolate_input || builtin exit
+    builtin read -rd '' -u 242 __isolate_variables
+    builtin read -rd '' -u 242 __isolate_env
+    builtin read -rd '' -u 242 __isolate_code
+    builtin export -n __isolate_code
+    [[ $__isolate_input == i ]] && __isolate_input=246 || __isolate_input=247
+    builtin eval "${__isolate_variables:+declare -g $__isolate_variables}" 2>&245 || :
+    builtin trap "{ __isolate_stop 130; $__isolate_leave; } 2>&-" INT
+}
+
+# So that `$?` is the last cell's.
+__isolate_resume() {
+    builtin return "$__isolate_status"
+}
+
+__isolate_answer() {
+    builtin trap '' INT
+    if [[ $__isolate_stopped ]]; then
+        builtin shopt -u extdebug
+        builtin set -E
+        [[ $__isolate_options != *e* ]] || builtin set -e
+        [[ $__isolate_options != *T* ]] || builtin set -T
+        __isolate_stopped=
+    else
+        __isolate_status=$1
+    fi
+    builtin printf '%d 0\n' "$__isolate_status" >&241
+}
+
+shopt -s expand_aliases
+set -E
+trap "{ if __isolate_is_fatal; then __isolate_stop \$__isolate_failure; $__isolate_leave; fi; } 2>&-" ERR
