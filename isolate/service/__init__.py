@@ -1,0 +1,1 @@
+"""Sandboxes that last: the service that owns them, its routes, and its client."""
