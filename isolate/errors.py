@@ -37,6 +37,10 @@ class SandboxClosedError(SandboxError):
     """The sandbox was closed or destroyed."""
 
 
+class SandboxNotFoundError(SandboxError, LookupError):
+    """The service holds no sandbox of yours with that name or id."""
+
+
 class ProtocolError(SandboxError):
     """The guest broke the protocol, so the sandbox was destroyed."""
 

@@ -13,6 +13,7 @@ from .images import images
 from .integrations import kernel_commands, mcp_command
 from .mac import mac
 from .run import exec_command, run_command
+from .serve import serve_command
 from .setup import setup
 from .show import describe_command, doctor_command, verify_command
 
@@ -42,6 +43,7 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(exec_command)
+main.add_command(serve_command)
 main.add_command(audit_command)
 main.add_command(describe_command)
 main.add_command(verify_command)

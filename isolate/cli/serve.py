@@ -22,7 +22,9 @@ _FILE = click.Path(exists=True, dir_okay=False)
 )
 @click.option("--tls-cert", type=_FILE, help="The server's certificate chain, as PEM.")
 @click.option("--tls-key", type=_FILE, help="Its private key.")
-@click.option("--behind-proxy", is_flag=True, help="A proxy in front ends TLS, so listen anywhere without it.")
+@click.option(
+    "--behind-proxy", is_flag=True, help="A proxy in front ends TLS, so listen anywhere without it."
+)
 def serve_command(
     port: int,
     host: str,
@@ -45,5 +47,7 @@ def serve_command(
     except ImportError as error:
         raise SandboxError(str(error)) from None
     tls = (tls_cert, tls_key) if tls_cert and tls_key else None
-    if lost := serve(host=host, port=port, config_file=config, state=state, tls=tls, behind_proxy=behind_proxy):
+    if lost := serve(
+        host=host, port=port, config_file=config, state=state, tls=tls, behind_proxy=behind_proxy
+    ):
         raise SandboxError(f"{lost} of the sandboxes could not be paused, and are lost. The log says why.")

@@ -22,7 +22,15 @@ VERSION = 1
 
 def read_fields(path: Path) -> dict[str, Any]:
     """The keywords for `Policy` that the file holds."""
-    fields = _table("the file", _parse(_read_text(path), path))
+    return fields_of(read_table(path), path.parent)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    return _table("the file", _parse(_read_text(path), path))
+
+
+def fields_of(fields: dict[str, Any], directory: Path) -> dict[str, Any]:
+    """A relative mount source is relative to `directory`."""
     version = fields.pop("version", VERSION)
     if values.count("version", version) != VERSION:
         raise PolicyError(f"version: this release reads version {VERSION}, not {version}. Upgrade isolate.")
@@ -31,7 +39,7 @@ def read_fields(path: Path) -> dict[str, Any]:
         values.check_keys("limits", _table("limits", fields["limits"]), Limits)
         fields["limits"] = Limits(**fields["limits"])
     if "mounts" in fields:
-        fields["mounts"] = [_mount(entry, path.parent) for entry in values.items("mounts", fields["mounts"])]
+        fields["mounts"] = [_mount(entry, directory) for entry in values.items("mounts", fields["mounts"])]
     if "network" in fields:
         fields["network"] = Network(**_table("network", fields["network"]))
     if "secrets" in fields:

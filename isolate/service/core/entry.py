@@ -144,7 +144,9 @@ class Entry:
         lost, self.stored.state_lost = self.stored.state_lost, False
         return lost
 
-    async def spawn(self, argv: Sequence[str] | None, *, tag: str | None = None, **options: Any) -> Background:
+    async def spawn(
+        self, argv: Sequence[str] | None, *, tag: str | None = None, **options: Any
+    ) -> Background:
         async with self.use() as sandbox:
             with self.processes.room():
                 handle = await sandbox.spawn(argv, **options)
@@ -158,7 +160,9 @@ class Entry:
             if self.state != "destroyed":
                 await self._write(durably=self.state == "paused")
 
-    async def set_deadline(self, seconds: float | None, then: Literal["destroy", "pause"] = "destroy") -> None:
+    async def set_deadline(
+        self, seconds: float | None, then: Literal["destroy", "pause"] = "destroy"
+    ) -> None:
         """A deadline does not run out on a paused sandbox: a pause clears it."""
         self.stored.deadline = None if seconds is None else time.time() + seconds
         self.stored.at_deadline = then

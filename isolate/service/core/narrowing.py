@@ -59,7 +59,9 @@ def pick(caller: Caller, policies: Mapping[str, NamedPolicy], arguments: Mapping
     if not isinstance(name, str):
         raise PolicyError(f"policy: give the name of one of the server's. {suggest('', offered)}")
     if name not in offered:
-        raise PolicyError(f"policy: the server offers you none named {name[:100]!r}. {suggest(name, offered)}")
+        raise PolicyError(
+            f"policy: the server offers you none named {name[:100]!r}. {suggest(name, offered)}"
+        )
     return policies[name]
 
 

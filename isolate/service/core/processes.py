@@ -145,7 +145,9 @@ class Background:
             return _KILLED
 
     async def _collect(self) -> None:
-        await asyncio.gather(self._fill(self.stdout, self.handle.stdout), self._fill(self.stderr, self.handle.stderr))
+        await asyncio.gather(
+            self._fill(self.stdout, self.handle.stdout), self._fill(self.stderr, self.handle.stderr)
+        )
         await self.wait()
 
     async def _fill(self, output: Output, source: AsyncOutput) -> None:

@@ -72,7 +72,9 @@ class Service:
             cleanup.push_async_callback(self.drain)
             for name, named in self.policies.items():
                 if named.pool:
-                    self.pools[name] = WarmPool(name, narrowing.settings_of(named, {}, trusted=True), named.pool)
+                    self.pools[name] = WarmPool(
+                        name, narrowing.settings_of(named, {}, trusted=True), named.pool
+                    )
                     await self.pools[name].open()
             cleanup.callback(tasks.start(self._sweep()).cancel)
             self.accepting = True
@@ -251,7 +253,9 @@ class Service:
                 continue
             self.store.remove(SANDBOXES, record.id)
             self._note_ending(record, _LOST)
-            decisions.log("lost", level=logging.WARNING, owner=record.owner, sandbox=record.id, name=record.name)
+            decisions.log(
+                "lost", level=logging.WARNING, owner=record.owner, sandbox=record.id, name=record.name
+            )
 
     async def _sweep(self) -> None:
         while True:
@@ -263,7 +267,12 @@ class Service:
 
 
 def _new_record(
-    caller: Caller, arguments: dict[str, Any], settings: Settings, name: object, idle: float | None, labels: object
+    caller: Caller,
+    arguments: dict[str, Any],
+    settings: Settings,
+    name: object,
+    idle: float | None,
+    labels: object,
 ) -> Record:
     limits, now = settings.policy.limits, time.time()
     return Record(

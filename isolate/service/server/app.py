@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...host.caller import is_remote
 from ..core import decisions
 from ..core.callers import Caller
 from ..core.refusal import Refusal
@@ -69,6 +70,7 @@ class App:
             await send(message)
 
         scope["app"], scope[bodies.MOST_BODY] = self, self._bounds.body
+        is_remote.set(not isinstance(self._callers, Caller))
         if scope["type"] == "http":
             receive = bodies.without_stalls(scope, receive, self._bounds.stall)
         self.metrics.in_flight += 1

@@ -169,7 +169,9 @@ def _add_token(config: Config, name: str, fields: dict[str, Any], directory: Pat
         raise PolicyError("that name is the local service's owner's. Choose another.")
     allowed = None
     if "policies" in fields:
-        allowed = frozenset(values.path("policies", each) for each in values.items("policies", fields["policies"]))
+        allowed = frozenset(
+            values.path("policies", each) for each in values.items("policies", fields["policies"])
+        )
     caller = Caller(name, ceilings=_ceilings(fields), policies=allowed)
     if "sha256" in fields:
         if not isinstance(text := fields["sha256"], str) or not re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", text):

@@ -58,7 +58,9 @@ def _serve(tell: int) -> None:
         def is_done() -> bool:
             """What is paused needs no process. Nor does anything, once the cache has been removed."""
             is_busy = app.metrics.in_flight or service.holding().memory
-            return not path.exists() or (not is_busy and time.monotonic() > app.last_request + _SECONDS_TO_LINGER)
+            return not path.exists() or (
+                not is_busy and time.monotonic() > app.last_request + _SECONDS_TO_LINGER
+            )
 
         asyncio.run(
             running.run(

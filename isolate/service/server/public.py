@@ -50,7 +50,9 @@ def serve(
             store, policies=config.policies, callers=config.callers.values(), ceilings=config.ceilings
         )
         is_local = ipaddress.ip_address(address).is_loopback and not behind_proxy
-        app = App(service, config.callers, hosts=config.hosts or (() if is_local else None), bounds=config.bounds)
+        app = App(
+            service, config.callers, hosts=config.hosts or (() if is_local else None), bounds=config.bounds
+        )
         check_offered(config, service.policies)
 
         def announce() -> None:
