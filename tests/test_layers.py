@@ -14,6 +14,7 @@ LAYERS = [
     "cli",
     "integrations",
     "__init__",
+    "service",
     "audit doctor notebook pool",
     "handles",
     "verify",

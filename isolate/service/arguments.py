@@ -1,4 +1,4 @@
-"""A sandbox's arguments as JSON, in the shape of the policy file: what a client sends and the service stores."""
+"""A sandbox's arguments as JSON, shaped as in the policy file: what a client sends and the service stores."""
 
 from __future__ import annotations
 

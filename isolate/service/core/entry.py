@@ -120,7 +120,7 @@ class Entry:
 
     @contextlib.asynccontextmanager
     async def use(self, *, stream: bool = False) -> AsyncIterator[AsyncSandbox]:
-        """The running sandbox, resumed if need be. A pause waits a while for this, unless it is a `stream`."""
+        """The running sandbox, resumed if need be. A pause waits a while for this, unless it is a stream."""
         self._users += 1
         try:
             while (sandbox := self._sandbox) is None or self._is_pausing or self.state != "running":

@@ -1,4 +1,4 @@
-"""From a client's arguments to a sandbox's settings. A client that is not trusted can only narrow a policy."""
+"""From a client's arguments to a sandbox's settings. One that is not trusted can only narrow a policy."""
 
 from __future__ import annotations
 
