@@ -150,7 +150,7 @@ class StartCheck:
     def lack_of_plain_tcp(self) -> str:
         """Why the proxy's variables are the only way to a network that is allowed, if they are."""
         refusal = self.report.get("redirect_refusal")
-        if not self.plan.policy.network.allow or refusal == 0:
+        if not self.plan.has_proxy or refusal == 0:
             return ""
         if refusal is None:
             return f"the {self.backend} backend does not set it up"

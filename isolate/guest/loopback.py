@@ -22,7 +22,7 @@ _turn = 0
 class Dial:
     """Calls `on_done` with a socket that is connected to one of `addresses`, or with None.
 
-    One that is `unredirected` comes from a port that the redirect leaves alone.
+    One that is `unredirected` comes from a port that the redirect leaves alone. `source` is its address.
     """
 
     def __init__(
@@ -33,12 +33,14 @@ class Dial:
         on_done: Callable[[socket.socket | None], object],
         *,
         unredirected: bool,
+        source: str = "",
     ) -> None:
         self._loop = loop
         self._untried = addresses
         self._port = port
         self._on_done = on_done
         self._unredirected = unredirected
+        self._source = source
         self._try_next()
 
     def _try_next(self) -> None:
@@ -58,7 +60,9 @@ class Dial:
             try:
                 if self._unredirected:
                     self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                    self._socket.bind(("", _next_port(self._port)))
+                    self._socket.bind((self._source, _next_port(self._port)))
+                elif self._source:
+                    self._socket.bind((self._source, 0))
                 self._socket.connect((address, self._port))
             except OSError as error:
                 if error.errno != errno.EINPROGRESS:

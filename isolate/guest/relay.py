@@ -6,6 +6,7 @@ import struct
 
 from ..shared import frames
 from ..shared.c_modules import socket
+from ..shared.constants import PEER_PREFIX, SERVICE_ADDRESS
 from ..shared.multiplexer import STDIN, STDOUT, WINDOW, Channel
 from .loop import READ, WRITE, Loop
 from .loopback import Dial
@@ -137,13 +138,14 @@ class Relay:
 
 
 def forward(loop: Loop, channel: Channel, redirect: Redirect | None) -> None:
-    """A connection through a forward. A server on `localhost` may be listening at either address."""
+    """A connection from a peer, or through a forward. A server on `localhost` may be at either address."""
     request: DialRequest = channel.request
-    port = request["port"]
+    port, is_peer = request["port"], "source" in request
     Dial(
         loop,
-        ["127.0.0.1", "::1"],
+        [SERVICE_ADDRESS] if is_peer else ["127.0.0.1", "::1"],
         port,
         lambda server: Relay(loop, server, channel) if server else channel.close(),
         unredirected=bool(redirect and redirect.diverts(port)),
+        source=f"{PEER_PREFIX}{request['source']}" if is_peer else "",
     )

@@ -78,6 +78,13 @@ class ClientConnection:
     async def _dial(self, target: Target, *, plain: bool = False) -> Upstream:
         self._hang_up()
         self.route = None
+        if link := self._gate.peers.get(target.host):  # from a program that does not heed `no_proxy`
+            try:
+                stream = link.dial(target.port)
+            except ConnectionRefusedError as error:
+                raise Unreachable(describe(error)) from None
+            self._upstream = Upstream(stream, stream)
+            return self._upstream
         self.route = await self._gate.route(target, plain=plain)
         try:
             self._upstream = await self._dialer.open(self.route, plain=plain)
@@ -110,6 +117,9 @@ class ClientConnection:
 
     async def _serve_tunnel(self, guest: Rewound, upstream: Upstream, target: Target) -> None:
         """Look at how the guest begins, to hold it to its target and to add its secrets."""
+        if target.host in self._gate.peers:
+            await splice(guest, upstream.stream)
+            return
         self._gate.log("allowed", target, "a tunnel")
         server = Rewound(upstream.stream)
         is_web = target.port in WEB_PORTS

@@ -20,6 +20,7 @@ from ..errors import UnsupportedError
 from ..policy.addresses import Address, Host, Target, parse_address, parse_host
 from . import trust
 from .messages import Peer
+from .peers import PeerStream
 from .streams import ByteStream, SocketStream, TlsStream, cancel
 
 _CONNECT_TIMEOUT = 30.0
@@ -70,7 +71,7 @@ class Upstream:
     """A connection. With `via`, it ends at that proxy, which takes plain HTTP requests for whole URLs."""
 
     stream: ByteStream
-    socket: SocketStream
+    socket: SocketStream | PeerStream
     via: HostProxy | None = None
 
 

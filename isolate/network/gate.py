@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 import attrs
 
 from ..policy import Policy, Secret
-from ..policy.addresses import LOCALHOST, NO_PORT, Target, parse_host
+from ..policy.addresses import LOCALHOST, NO_PORT, Host, Target, parse_host
 from ..policy.network import rules_of
 from ..policy.rules import Rule
 from ..result import Denial
 from .dial import Dialer, Route
+from .peers import Link
 
 logger = logging.getLogger("isolate.network")
 logger.addHandler(logging.NullHandler())
@@ -41,6 +42,8 @@ class Gate:
             for secret in policy.secrets
             for entry in secret.hosts
         ]
+        # The other services of its stack, by name. The rules are about the way out, and do not cover these.
+        self.peers: Mapping[Host, Link] = {}
         self._id = sandbox_id
         self._dialer = dialer
         self._witnesses: dict[int, list[Denial]] = {}
@@ -56,6 +59,8 @@ class Gate:
             del self._witnesses[id(denials)]
 
     def secrets_for(self, target: Target) -> list[Secret]:
+        if target.host in self.peers:  # a Compose file can give a service any name
+            return []
         return [secret for rule, secret in self.secrets if rule.matches(target)]
 
     async def route(self, target: Target, *, plain: bool = False) -> Route:
@@ -79,6 +84,8 @@ class Gate:
             return False
         if not isinstance(name, str):
             return False
+        if name in self.peers:
+            return self.peers[name].incoming.connection() is not None
         target = Target(name, NO_PORT)
         for rules, reason in ((self._first_rules, "not-allowed"), (self.rules, "restricted")):
             if not rules.allows_name(name):

@@ -20,6 +20,7 @@ from .channels import Channels
 from .client_connection import ClientConnection
 from .dial import Dialer
 from .gate import Gate
+from .peers import Link
 from .streams import ChannelStream, cancel, race
 
 # A model can think for ten minutes before the first byte of its reply.
@@ -34,6 +35,7 @@ class Proxy:
         self._dialer = Dialer()
         self.gate = Gate(plan.id, plan.policy, self._dialer)
         self._clients: dict[asyncio.Task[None], ClientConnection] = {}
+        self._has_way_out = bool(plan.policy.network.allow)
         self._lookups: set[asyncio.Task[None]] = set()
         self._certificates: str = self._dialer.certificates
         self._impostor: ssl.SSLContext | None = None
@@ -47,14 +49,18 @@ class Proxy:
             self._certificates += authority
 
     def agent_setup(self) -> ProxySettings:
-        return {"port": proxy_settings.PROXY_PORT, "files": proxy_settings.files(self._certificates)}
+        files = proxy_settings.files(self._certificates) if self._has_way_out else {}
+        return {"port": proxy_settings.PROXY_PORT, "files": files}
 
     def attach(self, connection: Channels) -> None:
         def accept(channel: Channel) -> None:
             dialled = _dialled(checked(ConnectRequest, channel.request))
             client = ClientConnection(self.gate, self._dialer, self._impostor)
             stream = ChannelStream(connection, channel, ours=False)
-            task = connection.loop.create_task(_serve(client, stream, dialled))
+            if dialled and (link := self.gate.peers.get(dialled[0])):
+                task = connection.loop.create_task(_serve_peer(link, stream, dialled[1]))
+            else:
+                task = connection.loop.create_task(_serve(client, stream, dialled))
             self._clients[task] = client
             task.add_done_callback(self._clients.pop)
 
@@ -102,6 +108,16 @@ async def _serve(client: ClientConnection, stream: ChannelStream, dialled: tuple
     try:
         with contextlib.suppress(OSError, h11.ProtocolError):
             orderly = (await race(client.serve(stream, dialled), _abandoned(stream)))[0]
+    finally:
+        stream.close(reset=not orderly)
+
+
+async def _serve_peer(link: Link, stream: ChannelStream, port: int) -> None:
+    orderly = False
+    try:
+        with contextlib.suppress(OSError):
+            await link.relay(stream, port)
+            orderly = True
     finally:
         stream.close(reset=not orderly)
 

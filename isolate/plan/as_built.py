@@ -39,14 +39,15 @@ class Built:
     home: str
     workdir: str
     highest: tuple[int, int]
+    is_images_user: bool = True
 
     @classmethod
-    def of(cls, image: Image) -> Built:
+    def of(cls, image: Image, other_user: str = "") -> Built:
         from ..images import originals
 
         root = str(image.root)
         settings = originals.settings(root)
-        user, _, group = settings.user.partition(":")
+        user, _, group = (other_user or settings.user).partition(":")
         account = _find(root, "passwd", user or "0")
         is_root = user in ("", "root")
         name, uid, gid, home = (
@@ -61,7 +62,7 @@ class Built:
         highest = max(uid, settings.highest[0]), max(gid, *groups, settings.highest[1])
         home = posixpath.normpath("/" + home.lstrip("/"))
         workdir = _real_path(root, settings.workdir)
-        return cls(root, uid, gid, tuple(groups), name or str(uid), home, workdir, highest)
+        return cls(root, uid, gid, tuple(groups), name or str(uid), home, workdir, highest, not other_user)
 
     def applied_to(self, policy: Policy) -> Policy:
         return attrs.evolve(policy, workdir=self.workdir) if has_default_workdir(policy) else policy

@@ -126,6 +126,10 @@ class Layout:
             tuple(entries[path] for path in sorted(entries)), tuple(mounts[path] for path in sorted(mounts))
         )
 
+    def text_of(self, path: str) -> str:
+        """What a file of its own holds, or nothing."""
+        return next((entry.content for entry in self.entries if entry.path == path), "")
+
     def mount_at(self, path: str) -> AnyMount | None:
         """The innermost mount that holds `path`."""
         return next((mount for mount in reversed(self.mounts) if is_within(path, mount.path)), None)

@@ -28,6 +28,7 @@ from .storage import is_on_disk, room_in_memory
 
 if TYPE_CHECKING:
     from ..linux.idmap import IdMap
+    from .service import ServiceSetup
 
 _FIXED_ENVIRONMENT = {
     "HOME": HOME,
@@ -66,6 +67,7 @@ class Plan:
         own_root: The host directory beneath which its writable places lie, if it has no root of its own.
         etc: The copy of the host's public settings that the layout shows, if it shows one.
         redirect: How plain TCP gets to the proxy. A template has it too, since only a start can set it up.
+        service: What it has as a service of a Compose stack.
     """
 
     id: str
@@ -87,6 +89,7 @@ class Plan:
     etc: EtcCopy | None = None
     redirect: messages.RedirectSettings | None = None
     built: as_built.Built | None = None
+    service: ServiceSetup | None = None
 
     @classmethod
     def of(
@@ -97,6 +100,7 @@ class Plan:
         preload: tuple[str, ...] = (),
         *,
         search: bool = True,
+        service: ServiceSetup | None = None,
     ) -> Plan:
         """Without `search`, no mount's tree is walked. Such a plan hides too little to be launched."""
         if policy.as_built and image is None:
@@ -106,8 +110,9 @@ class Plan:
         grants = grants_of(policy.mounts, search=search)
         userland = host_userland() if image is None else UNSEEN
         # SELinux lets the sandbox read nothing that is labelled as part of a home directory.
-        plan = cls._over(userland, id, policy, grants, image, copies_etc=image is None and not policy.selinux)
-        if policy.network.allow:
+        copies_etc = image is None and not policy.selinux
+        plan = cls._over(userland, id, policy, grants, image, service, copies_etc=copies_etc)
+        if plan.has_proxy:
             plan.check_sockets("network")
         return attrs.evolve(plan, preload=preload) if preload else plan
 
@@ -118,14 +123,15 @@ class Plan:
         from ..images import resolve
 
         image = (as_built.resolve_with_originals if self.policy.as_built else resolve)(self.image, cleanup)
-        built = as_built.Built.of(image) if self.policy.as_built else None
+        user = self.service.user if self.service else ""
+        built = as_built.Built.of(image, user) if self.policy.as_built else None
         policy = built.applied_to(self.policy) if built else self.policy
         root, workdir = os.fspath(image.root), policy.workdir
         check_reachable("workdir", root, workdir)
         for mount in self.policy.mounts:
             check_reachable("mounts.target", root, mount.target)
         userland = built.userland(image) if built else image_userland(image)
-        plan = self._over(userland, self.id, policy, self.grants, self.image)
+        plan = self._over(userland, self.id, policy, self.grants, self.image, self.service)
         layout = plan.layout
         is_own = all(mount.target != workdir for mount in self.policy.mounts)
         if is_own and Scratch(workdir) in layout.mounts and os.path.isdir(root + workdir):
@@ -150,18 +156,32 @@ class Plan:
         policy: Policy,
         grants: tuple[Grant, ...],
         image: str | None,
+        service: ServiceSetup | None = None,
         *,
         copies_etc: bool = False,
     ) -> Plan:
         copy = etc.current_copy() if copies_etc else None
-        redirect = plain_tcp.redirect(rules_of(policy.network)) if policy.network.allow else None
+        connects = policy.network.allow or (service and service.peers)
+        redirect = plain_tcp.redirect(rules_of(policy.network)) if connects else None
+        if service:
+            userland = attrs.evolve(userland, parts=(*service.parts(), *userland.parts))
         if image or grants or policy.network.allow:
             layout = _layout(userland, policy, grants, image, copy, resolves=bool(redirect))
         else:
             layout = _plain_layout(copy, policy.workdir, policy.allow_root)
-        environment = _environment(policy, userland.environment)
+        environment = _environment(policy, userland.environment, service.local_names if service else ())
+        python = userland.python
         return cls(
-            id, policy, layout, grants, environment, userland.python, image, etc=copy, redirect=redirect
+            id,
+            policy,
+            layout,
+            grants,
+            environment,
+            python,
+            image,
+            etc=copy,
+            redirect=redirect,
+            service=service,
         )
 
     def without_copy_of_etc(self) -> Plan:
@@ -185,6 +205,11 @@ class Plan:
     def check_sockets(self, setting: str) -> None:
         if self.policy.syscalls == "strict":
             raise UnsupportedError(f"{setting}: syscalls='strict' forbids network sockets. Use the default.")
+
+    @property
+    def has_proxy(self) -> bool:
+        """Whether it may connect to anything but itself."""
+        return bool(self.policy.network.allow or (self.service and self.service.peers))
 
     @property
     def pythons(self) -> list[str]:
@@ -324,11 +349,13 @@ def _layout(
     return Layout.of(parts)
 
 
-def _environment(policy: Policy, of_userland: Mapping[str, str]) -> dict[str, str]:
+def _environment(
+    policy: Policy, of_userland: Mapping[str, str], local_names: tuple[str, ...] = ()
+) -> dict[str, str]:
     variables = with_java_options({**_FIXED_ENVIRONMENT, **of_userland}, policy.limits)
     variables["PATH"] = f"{PACKAGE_DIRECTORY}/bin:{variables['PATH']}"
     if policy.network.allow:
-        variables |= proxy_settings.environment(rules_of(policy.network))
+        variables |= proxy_settings.environment(rules_of(policy.network), local_names)
     variables |= {secret.name: secret.placeholder for secret in policy.secrets} | dict(policy.env)
     variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), PACKAGE_DIRECTORY)))
     return variables

@@ -31,13 +31,13 @@ def files(certificates: str) -> dict[str, str]:
     return {_CERTIFICATES: certificates, _WGET_SETTINGS: f"ca_certificate = {_CERTIFICATES}\n"}
 
 
-def environment(rules: Rules) -> dict[str, str]:
+def environment(rules: Rules, local_names: tuple[str, ...] = ()) -> dict[str, str]:
     """These only show the way. What holds the code in is that there is no other."""
     # To allow "localhost:8000" is to mean the host's.
     named = {str(rule.only_host) for rule in rules.allowed}
     # ALL_PROXY is not a SOCKS URL, which httpx refuses to start with unless an extra is installed.
     proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), f"http://127.0.0.1:{PROXY_PORT}")
-    proxies["no_proxy"] = ",".join(name for name in _OWN_NAMES if name not in named)
+    proxies["no_proxy"] = ",".join([*(name for name in _OWN_NAMES if name not in named), *local_names])
     return {
         **proxies,
         **{name.upper(): value for name, value in proxies.items()},

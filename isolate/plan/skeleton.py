@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from ..shared.constants import HOME as HOME
-from .layout import AnyMount, Entry, Scratch
+from .layout import AnyMount, Entry, Layout, Scratch
 
 HOSTNAME = "sandbox"
 SANDBOX_ID = 1000
@@ -36,6 +36,11 @@ _ROOTS_ETC = {
 }
 _SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm")
 _ROOTS_DIRECTORIES = ("/etc", "/home", "/opt", "/run", "/var")
+
+
+def hostname_in(layout: Layout) -> str:
+    """The kernel's name for the sandbox is the one in its /etc."""
+    return layout.text_of("/etc/hostname").strip() or HOSTNAME
 
 
 @functools.cache

@@ -211,7 +211,7 @@ class RunningSandbox:
 
 
 def _proxy_for(plan: Plan, original: RunningSandbox | None) -> Proxy | None:
-    if not plan.policy.network.allow:
+    if not plan.has_proxy:
         return None
     from ..network.proxy import Proxy
 

@@ -34,6 +34,7 @@ from .mirror import Mirror, SyncState
 from .running import RunningSandbox
 
 if TYPE_CHECKING:
+    from ..plan.service import ServiceSetup
     from .files.restoring import Restoration
 
 
@@ -53,10 +54,16 @@ class Session:
     narrowed: Rules | None = None
 
     def __init__(
-        self, backend: Backend, policy: Policy, image: str | None = None, preload: tuple[str, ...] = ()
+        self,
+        backend: Backend,
+        policy: Policy,
+        image: str | None = None,
+        preload: tuple[str, ...] = (),
+        service: ServiceSetup | None = None,
     ) -> None:
         self.backend = backend
         self.policy = policy
+        self.service = service
         # This may be an event loop's thread, and the files may change before the start.
         self.plan = self._planned(secrets.token_hex(8), image, preload, search=False)
         self.installs = 0
@@ -164,7 +171,7 @@ class Session:
             return self._running
 
     def _planned(self, id: str, image: str | None, preload: tuple[str, ...], *, search: bool) -> Plan:
-        plan = Plan.of(id, self.policy, image, preload, search=search)
+        plan = Plan.of(id, self.policy, image, preload, search=search, service=self.service)
         return self.backend.adapt(plan) if isinstance(self.backend, Adapting) else plan
 
     def _search_mounts(self) -> None:

@@ -20,6 +20,9 @@ KNOWN, UNKNOWN = b"y", b"n"
 # Inside, an allowed name has an address that begins with these two bytes. A gVisor checkpoint can only have
 # sockets with addresses of the loopback.
 STAND_IN_PREFIX = bytes([127, 19])
+# A service of a stack is reached at this address, so a server that listens only on 127.0.0.1 is not.
+# Its peers come from addresses that begin with the prefix, and end with their number.
+SERVICE_ADDRESS, PEER_PREFIX = "127.18.0.1", "127.18.1."
 # The redirect leaves alone what comes from these ports. Neither Linux nor gVisor hands them out.
 UNREDIRECTED_PORTS = (12000, 15999)
 

@@ -20,7 +20,7 @@ from ...plan.host import python_environment
 from ...plan.layout import AnyMount, Bind, Entry, Layout, Mask, Scratch, ancestors
 from ...plan.runtime import portable_runtime
 from ...plan.sizing import CGROUP, sizing_entries, sizing_files
-from ...plan.skeleton import HOSTNAME, PRIVATE
+from ...plan.skeleton import PRIVATE, hostname_in
 from ...shared.constants import ROOT_CAPABILITIES
 from ...shared.messages import BackendSetup, Storage, StorageMount
 from ..support import bundle
@@ -53,7 +53,7 @@ def oci_spec(plan: Plan) -> dict[str, Any]:
     return {
         **({"annotations": disk.mount_hint(options)} if plan.on_disk else {}),
         "ociVersion": "1.0.2",
-        "hostname": HOSTNAME,
+        "hostname": hostname_in(plan.layout),
         "root": {"path": ROOTFS, "readonly": True},
         "process": {
             "user": {"uid": 0, "gid": 0},

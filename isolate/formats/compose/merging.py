@@ -6,12 +6,16 @@ import attrs
 
 from .nodes import OVERRIDE, RESET, Node
 
-# Of the keys that the audit reads. Others have short forms of their own, and may differ in shape.
+# Of the keys that are read. Others have short forms of their own, and may differ in shape.
 _MERGED = {
     *("services", "volumes", "networks", "secrets", "configs", "driver_opts", "external", "build", "args"),
     *("cap_add", "cap_drop", "devices", "security_opt", "volumes_from", "entitlements"),
     *("deploy", "resources", "limits", "pre_start", "post_start", "pre_stop"),
+    *("environment", "env_file", "depends_on", "healthcheck", "extra_hosts", "tmpfs", "links", "profiles"),
+    *("reservations", "ports", "aliases", "additional_contexts"),
 }
+# Their keys are the user's own words, which may happen to be among those above.
+_PAIRS = ("args", "environment", "additional_contexts")
 
 
 def merge(base: Node, over: Node, path: tuple[str, ...] = ()) -> Node:
@@ -20,7 +24,9 @@ def merge(base: Node, over: Node, path: tuple[str, ...] = ()) -> Node:
         return over
     if not over:
         return base
-    if path and len(path) != 2 and path[-1] not in _MERGED:
+    if len(path) > 3 and path[-2] in _PAIRS:
+        return over
+    if path and len(path) != 2 and path[-1] not in _MERGED and path[2:-1] != ("networks",):
         return over
     if len(path) > 2:
         base, over = long_form(path[-1], base), long_form(path[-1], over)
@@ -38,9 +44,14 @@ def merge(base: Node, over: Node, path: tuple[str, ...] = ()) -> Node:
 def long_form(key: str, node: Node) -> Node:
     if key == "build" and isinstance(node.value, str):
         return node.holding({"context": node})
-    if key == "networks" and isinstance(node.value, list):
+    if key in ("networks", "depends_on") and isinstance(node.value, list):
         return node.holding({item.text(): item.holding({}) for item in node.sequence()})
-    if key == "args" and isinstance(node.value, list):
+    if key in ("env_file", "tmpfs") and isinstance(node.value, str):
+        return node.holding([node])
+    if key == "extra_hosts" and isinstance(node.value, dict):
+        hosts = ((name, address) for name, given in node.value.items() for address in given.one_or_more())
+        return node.holding([address.holding(f"{name}={address.value}") for name, address in hosts])
+    if key in _PAIRS and isinstance(node.value, list):
         pairs = ((item, *str(item.value).partition("=")) for item in node.sequence())
         return node.holding(
             {name: item.holding(value if equals else None) for item, name, equals, value in pairs}

@@ -11,6 +11,8 @@ import yaml
 
 from .. import variables
 from ..place import Notes, Place, UnreadableError
+from .folders import Folders
+from .interpolation import interpolate
 
 RESET, OVERRIDE = "!reset", "!override"
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -22,9 +24,12 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @attrs.frozen
 class Scope:
+    """A project with `folders` is to be run, and may read only those. Any other is only looked at."""
+
     directory: str
     variables: Mapping[str, str]
     notes: Notes
+    folders: Folders | None = None
 
 
 @attrs.frozen(eq=False)
@@ -66,12 +71,19 @@ class Node:
             raise UnreadableError(self.place, "Expected a single value here. Quote it if it has `: ` in it.")
         if "$" not in (word := self.value or ""):
             return word
+        if self.scope.folders:
+            return interpolate(word, self.scope.variables, self.place, self.scope.notes)
         for name in variables.defaulted(word, self.scope.variables):
             self.scope.notes.note(self.place, f"{name} was taken to be unset. To set it, use --env.")
         return variables.expand(word, self.scope.variables, self.place)
 
     def path(self) -> str:
-        """A file that the audit cannot do without."""
+        """A file or directory that the reader cannot do without."""
+        if self.scope.folders:
+            if is_remote(self.text()):
+                raise UnreadableError(self.place, f"{self.text()} is not fetched. Put a copy in the project.")
+            self.scope.folders.check(self.host_path(), self.place)
+            return self.host_path()
         if names := ", ".join(variables.missing(text := self.text())):
             raise UnreadableError(self.place, f"This path depends on {names}. Give the value with --env.")
         if is_remote(text):
@@ -79,6 +91,12 @@ class Node:
                 self.place, f"{text} is not fetched. Audit `docker compose config` instead."
             )
         return os.path.normpath(os.path.join(self.scope.directory, text))
+
+    def host_path(self) -> str:
+        """Not yet checked. A file that was written on Windows may separate its folders by backslashes."""
+        if "\0" in (text := self.text().replace("\\", "/")):
+            raise UnreadableError(self.place, "A path cannot hold a NUL character.")
+        return os.path.normpath(os.path.join(self.scope.directory, os.path.expanduser(text)))
 
 
 def is_remote(path: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 from dotenv.parser import parse_stream
@@ -13,6 +13,8 @@ from dotenv.parser import parse_stream
 from ...errors import suggest
 from .. import reading, variables
 from ..place import Notes, Place, UnreadableError
+from .folders import Folders
+from .interpolation import interpolate
 from .merging import merge, settled
 from .nodes import Node, Scope, parse
 
@@ -28,50 +30,62 @@ Files = Sequence[tuple[str, str]]
 
 @attrs.define
 class Loader:
+    """With `folders`, the project is read in order to be run."""
+
     notes: Notes
+    folders: Folders | None = None
     _includes: int = 0
     _bases: dict[tuple[str, int], Node] = attrs.Factory(dict)
 
     def load(
-        self, files: Files, env: Mapping[str, str], env_files: Sequence[str], *, discovered: bool
+        self,
+        files: Files,
+        env: Mapping[str, str],
+        env_files: Sequence[str],
+        *,
+        discovered: bool,
+        directory: str | None = None,
     ) -> Node:
-        directory = os.path.dirname(files[0][0])
+        """`discovered` means that the user named only the directory of the first file."""
+        directory = os.path.dirname(files[0][0]) if directory is None else directory
         scope = self._scope(directory, env, [(path, reading.read(path)) for path in env_files])
         override = reading.first_in(directory, _OVERRIDES)
         if discovered and (listed := scope.variables.get("COMPOSE_FILE")):
             names = listed.split(scope.variables.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)
             paths = [os.path.normpath(os.path.join(directory, name)) for name in names]
-            files = [(path, reading.read(path, "COMPOSE_FILE")) for path in paths]
+            files = [*((path, self._read(path, "COMPOSE_FILE")) for path in paths), *files[1:]]
             scope = attrs.evolve(scope, directory=os.path.dirname(paths[0]))
         elif discovered and override:
-            files = [*files, (override, reading.read(override, directory))]
-        elif override and override not in (os.path.normpath(name) for name, _ in files):
+            files = [files[0], (override, self._read(override, directory)), *files[1:]]
+        elif override and not self.folders and override not in (os.path.normpath(name) for name, _ in files):
             message = "A plain `docker compose up` merges this file too. To include it, audit the directory."
             self.notes.note(Place(override), message)
         self.notes.target = " + ".join(name for name, _ in files)
         project = settled(self._combine(files, scope))
         if not project["services"].mapping():
-            raise UnreadableError(files[0][0], "There are no `services`, so there is nothing to audit.")
+            purpose = "start" if self.folders else "audit"
+            raise UnreadableError(files[0][0], f"There are no `services`, so there is nothing to {purpose}.")
         return project
+
+    def _read(self, path: str, named_at: str) -> str:
+        return reading.read(self.folders.check(path, named_at) if self.folders else path, named_at)
 
     def _scope(self, directory: str, given: Mapping[str, str], env_files: Files) -> Scope:
         default = os.path.join(directory, ".env")
         # A directory of that name is a virtual environment.
         if not env_files and os.path.exists(default) and not os.path.isdir(default):
-            env_files = [(default, reading.read(default, directory or "."))]
+            env_files = [(default, self._read(default, directory or "."))]
         # Every shell sets these two, and that outranks a file.
         given = {"HOME": "~", "PWD": os.path.abspath(directory), **given}
         values = dict(given)
+        scope = Scope(directory, values, self.notes, self.folders)
         for name, text in env_files:
-            self.notes.note(Place(name), "Variables were read from this file.")
-            for entry in parse_stream(io.StringIO(re.sub(r"(?m)^([ \t]*\w+): ", r"\1=", text))):
-                source = entry.original.string
-                place = Place(name, entry.original.line + source[: -len(source.lstrip())].count("\n"))
-                if entry.error:
-                    raise UnreadableError(place, "Expected NAME=VALUE. Check the quotes.")
-                if entry.key and entry.value is not None and entry.key not in given:
-                    values[entry.key] = _env_value(entry.key, entry.value, source, values, place)
-        return Scope(directory, values, self.notes)
+            if not self.folders:
+                self.notes.note(Place(name), "Variables were read from this file.")
+            for key, value in env_entries(name, text, scope):
+                if value is not None and key not in given:
+                    values[key] = value
+        return scope
 
     def _combine(self, files: Files, scope: Scope) -> Node:
         project = Node(None, Place(files[0][0]), scope)
@@ -130,11 +144,24 @@ class Loader:
         return self._bases[key]
 
 
-def _env_value(name: str, value: str, source: str, values: Mapping[str, str], place: Place) -> str:
+def env_entries(name: str, text: str, scope: Scope) -> Iterator[tuple[str, str | None]]:
+    """The lines of an env file. Each is filled in from the scope's variables as they are by then."""
+    for entry in parse_stream(io.StringIO(re.sub(r"(?m)^([ \t]*\w+): ", r"\1=", text))):
+        source = entry.original.string
+        place = Place(name, entry.original.line + source[: -len(source.lstrip())].count("\n"))
+        if entry.error:
+            raise UnreadableError(place, "Expected NAME=VALUE. Check the quotes.")
+        if entry.key:
+            yield entry.key, entry.value and _env_value(entry.key, entry.value, source, scope, place)
+
+
+def _env_value(name: str, value: str, source: str, scope: Scope, place: Place) -> str:
     if "$" not in value or source.partition("=")[2].lstrip().startswith("'"):
         return value
+    if scope.folders:
+        return interpolate(value.replace("\\$", "$$"), scope.variables, place, scope.notes)
     try:
-        return variables.expand(value, values, place)
+        return variables.expand(value, scope.variables, place)
     except UnreadableError:
         return variables.unknown(name)  # Most often a password, which no finding depends on.
 

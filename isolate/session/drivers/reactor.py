@@ -26,6 +26,11 @@ def tool_loop() -> asyncio.AbstractEventLoop:
     return _loop_in_thread("isolate-tools")
 
 
+def stack_loop() -> asyncio.AbstractEventLoop:
+    """Where the services of Compose stacks are started, restarted and read from."""
+    return _loop_in_thread("isolate-compose")
+
+
 def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
     with _lock:
         if name not in _loops:

@@ -44,7 +44,7 @@ def fork(session: Session, *, memory: bool) -> Op[Session]:
 
 def twin_of(session: Session, running: RunningSandbox) -> Session:
     """A session with a new id and the same settings, not yet started."""
-    twin = Session(session.backend, session.policy, session.plan.image, session.plan.preload)
+    twin = Session(session.backend, session.policy, session.plan.image, session.plan.preload, session.service)
     twin.narrowed = running.rules
     if tools := session.toolbox:
         twin.toolbox = Toolbox(tools.functions, session.policy.limits.output, tools.loop)

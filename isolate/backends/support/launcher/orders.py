@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ....errors import PolicyError
 from ....plan.layout import AnyMount, Bind, Layout, Mask, Scratch
-from ....plan.skeleton import HOSTNAME
+from ....plan.skeleton import hostname_in
 
 if TYPE_CHECKING:
     from ..messages import DevptsMount, HostMount, MountStep, ProcMount, StorageOrders
@@ -35,7 +35,7 @@ def root_orders(
     """All but the mounts."""
     inodes = max(storage_size // _BYTES_PER_INODE, _LEAST_INODES, 2 * len(layout.entries))
     return {
-        "hostname": HOSTNAME,
+        "hostname": hostname_in(layout),
         "tmpfs_options": f"mode=755,size={storage_size},nr_inodes={inodes}",
         "entries": [entry.to_plain() for entry in layout.entries],
         "owners": None if owners is None else dict(owners),
