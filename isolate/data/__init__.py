@@ -4,7 +4,8 @@ Both sides of the wall run this package, so it keeps to Python 3.8. It is not pa
 call that needs it brings it along. Neither side trusts the other's bytes.
 """
 
-from .codec import Encoded, decode, encode, limit_for
+from ..shared.plain import limit_for
+from .codec import Encoded, decode, encode
 from .reader import Unavailable
 from .writer import NotData, TooLarge
 

@@ -25,7 +25,7 @@ def write(writer: Writer, value: Any) -> Any:
         return _write_scalar(writer, value)
     if not isinstance(value, numpy.ndarray):
         return NotImplemented
-    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+    if "numpy.ma" in sys.modules and isinstance(value, numpy.ma.MaskedArray):
         return (
             "masked array",
             write_array(writer, value.data),

@@ -21,11 +21,6 @@ _WRITERS = (pandas_frames.write, standard.write, arrays.write, polars_frames.wri
 _KINDS = {**standard.KINDS, **arrays.KINDS, **pandas_frames.KINDS, **polars_frames.KINDS}
 
 
-def limit_for(output_limit: int) -> int:
-    """The bytes that data may take, under this `limits.output`."""
-    return 32 * max(output_limit, 1024 * 1024)
-
-
 class Encoded:
     """Data as pieces of bytes, for whoever passes it on. They may be views of the value's own memory."""
 
@@ -39,9 +34,9 @@ class Encoded:
         return b"".join(self.pieces)
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        for view in map(memoryview, self.pieces):
-            for at in range(0, len(view), size):
-                yield view[at : at + size]
+        for piece in self.pieces:
+            for at in range(0, len(piece), size):
+                yield memoryview(piece)[at : at + size]
 
 
 def encode(value: object, limit: int, name: str = "value", *, keeps_scalars: bool = True) -> Encoded:

@@ -24,9 +24,11 @@ _LIST_COST = 256
 
 def write(writer: Writer, value: Any) -> Any:
     polars: Any = sys.modules.get("polars")
-    if isinstance(value, getattr(polars, "DataFrame", ())):
+    if not hasattr(polars, "DataFrame"):
+        return NotImplemented
+    if isinstance(value, polars.DataFrame):
         return "polars frame", _write_all(writer, value.get_columns())
-    if isinstance(value, getattr(polars, "Series", ())):
+    if isinstance(value, polars.Series):
         return _write_series(writer, value)
     return NotImplemented
 

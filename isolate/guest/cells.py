@@ -9,7 +9,7 @@ import struct
 from ..shared import Violation, frames, processes
 from ..shared.c_modules import signal, socket
 from ..shared.constants import REPLY_PARTS
-from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
+from ..shared.multiplexer import REPLY, STDERR, STDOUT, VALUE, Channel
 from . import interpreter, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ, WRITE
@@ -175,6 +175,9 @@ class Cell(Job):
         self.sources = list(process.sources)
         for source in self.sources:
             source.channel = self.channel
+        if "get" in self.request:  # it has no stdin, so the pipe for its value goes in that one's place
+            ours, stdin = os.pipe()
+            self.sources.append(Source(self.context.loop, ours, VALUE, self.channel))
         self._barrier = Barrier(self.channel, self.sources, process.answer)
         if "tools" in self.request:
             self._tool_router = process.tool_router

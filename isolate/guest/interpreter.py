@@ -11,7 +11,7 @@ import sys
 
 from ..shared import frames, plain
 from ..shared.c_modules import signal, socket
-from . import display, evaluate, packages, preload, tools
+from . import display, evaluate, late, packages, preload, tools
 from .ordering import Order
 from .workload import PRIVATE_FD
 
@@ -59,7 +59,7 @@ class Interpreter:
                 return exit_code  # a child that the cell forked has run off the cell's end
             if signal.getsignal(signal.SIGINT) != self._on_interrupt:
                 signal.signal(signal.SIGINT, self._on_interrupt)  # the next cell's timeout depends on it
-            if request.get("stdin") or _stdin_is_closed():
+            if request.get("stdin") or "get" in request or _stdin_is_closed():
                 _replace_stdin(os.open(os.devnull, os.O_RDONLY))
             cpu_time, peak_memory = self._usage()
             done = DONE.pack(exit_code, cpu_time - cpu_before, peak_memory)
@@ -99,7 +99,7 @@ class Interpreter:
         failure = preload.import_all(request.get("preload", ()))
         if request["code"] is None:  # only to have the interpreter started
             return 0, evaluate.describe_value(failure, limit)
-        self._count += 1
+        self._count += "get" not in request
         self._interrupted = False
         if "tools" in request and not self._has_tools:
             self._has_tools = True
@@ -116,6 +116,11 @@ class Interpreter:
         try:
             try:
                 self._running = True
+                if "data" in request:
+                    data = late.load("data.inside", lambda: request["data"]["codec"])
+                    if "get" in request:
+                        return 0, self._get(data, request)
+                    data.bind(self._namespace, request["data"])
                 return 0, self._evaluate(request["code"], limit)
             finally:
                 self._running = False
@@ -138,6 +143,18 @@ class Interpreter:
             raise
         display.collector.show_figures()
         return reply
+
+    def _get(self, data: Any, request: CellRequest) -> PythonReply:
+        """The reply's value says why nothing was sent, if nothing was."""
+        pipe = os.dup(0)
+        try:
+            _replace_stdin(os.open(os.devnull, os.O_RDONLY))
+            source = data.checked_expression(request["code"])
+            value = evaluate.evaluate(source, "<get>", self._namespace, self._wait)
+            refusal = data.send(pipe, value, request["get"], request["data"]["limit"])
+        finally:
+            os.close(pipe)
+        return {"value": refusal} if refusal else {}
 
     def _wait(self, coroutine: Any) -> Any:
         """Await on one lasting loop, so that what a cell binds to it works in the next."""

@@ -10,7 +10,7 @@ import sys
 
 from ..shared import libc, plain
 from ..shared.c_modules import signal
-from . import display, evaluate, preload, spawning, tools
+from . import display, evaluate, late, preload, spawning, tools
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -59,6 +59,8 @@ def _run(request: ScriptRequest, namespace: dict[str, Any]) -> tuple[int, Python
     filename = namespace["__file__"] = request["argv"][0]
     spawning.note_script(request["code"], filename)
     try:
+        if "data" in request:
+            late.load("data.inside", lambda: request["data"]["codec"]).bind(namespace, request["data"])
         value = evaluate.evaluate(request["code"], filename, namespace, None)
         return 0, evaluate.describe_value(value if request["wants_value"] else None, request["max_output"])
     except SystemExit as exit:

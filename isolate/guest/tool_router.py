@@ -30,7 +30,9 @@ class ToolRouter:
         for ticket in list(self._callers):
             self.hang_up(ticket)
         if self._channel:
-            self._max_size = self._channel.request["tools"]["max_size"]
+            self._max_size = (
+                self._channel.request["tools"]["max_data"] + frames.MAX_DATA
+            )  # with the record around it
             self._answers = frames.Decoder(self._max_size)
 
     def close(self) -> None:

@@ -28,6 +28,7 @@ class Interpreter(_Handle):
     """What `Sandbox.interpreter` returns. Any thread may call it, and its cells run one at a time."""
 
     run = blocking(Cells.run)
+    get = blocking(Cells.get)
     reset = blocking(Cells.reset)
     close = blocking(Cells.close)
 
@@ -42,6 +43,7 @@ class AsyncInterpreter(_Handle):
     """What `AsyncSandbox.interpreter` returns: the methods of `Interpreter`, awaitable."""
 
     run = awaitable(Cells.run)
+    get = awaitable(Cells.get)
     reset = awaitable(Cells.reset)
     close = awaitable(Cells.close)
 

@@ -105,7 +105,9 @@ class _Base:
         with explaining_shortage():
             self._core = Session(backends.resolve(backend), policy, reference, _module_names(preload))
         if tools is not None:
-            self._core.toolbox = Toolbox(tools, self.policy.limits.output, self._loop_for_tools)
+            self._core.toolbox = Toolbox(
+                tools, self.policy.limits.output, self._loop_for_tools, self._core.plan.request_size
+            )
         if restore is not None:
             self._core.restore = os.path.abspath(values.path("restore", restore))
 
@@ -154,13 +156,14 @@ class Sandbox(_Base):
             or a root directory.
         preload: Modules to import ahead of the code: once for all sandboxes, where the backend can.
         tools: Functions of yours, sync or async, that sandboxed Python can call by these names. They run on
-            the host, with whatever plain data the code gives them.
+            the host, with whatever data the code gives them.
         restore: A file that `snapshot` wrote, on any backend, to start from. This sandbox's policy applies.
     """
 
     _loop_for_tools = staticmethod(tool_loop)
 
     run = blocking(ops.run.run)
+    get = blocking(ops.get.get)
     exec = blocking(ops.commands.exec)
     shell = blocking(ops.commands.shell)
     spawn = blocking(_with_handle(ops.spawn.spawn, Spawned, Spawned))
@@ -203,6 +206,7 @@ class AsyncSandbox(_Base):
     _loop_for_tools = staticmethod(asyncio.get_running_loop)
 
     run = awaitable(ops.run.run)
+    get = awaitable(ops.get.get)
     exec = awaitable(ops.commands.exec)
     shell = awaitable(ops.commands.shell)
     spawn = awaitable(_with_handle(ops.spawn.spawn, AsyncSpawned, AsyncSpawned))

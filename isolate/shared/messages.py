@@ -202,13 +202,36 @@ class ProcessOptions(JobOptions, total=False):
     terminal: tuple[int, int]
 
 
+class ToolDescription(TypedDict):
+    """`parameters` is as in a `def`, with its brackets."""
+
+    doc: str | None
+    parameters: str | None
+    annotations: dict[str, str]
+
+
 class ToolOffer(TypedDict):
-    names: list[str]
+    """`descriptions` encodes one for each name. `max_size` is for plain data, and `max_data` for the rest."""
+
+    descriptions: bytes
     max_size: int
+    max_data: int
+
+
+class DataOptions(TypedDict):
+    """`codec` is the package `data`. Variables of these `sizes` come on stdin, ahead of the input."""
+
+    codec: bytes
+    limit: int
+    sizes: dict[str, int]
 
 
 class PythonOptions(TypedDict, total=False):
+    """`variables` are those of plain data. The others' bytes are `attached` until the request is sent."""
+
     variables: dict[str, bytes]
+    data: DataOptions
+    attached: list[memoryview]
     preload: Sequence[str]
     tools: ToolOffer
 
@@ -241,6 +264,8 @@ class CellRequest(JobOptions, PythonOptions, FurtherOptions):
     """Without `code`, it only starts the interpreter. `installs` counts those made into `packages`."""
 
     op: Literal["cell"]
+    # The code is an expression, whose value is sent as data. An error calls the value by this name.
+    get: NotRequired[str]
     code: str | None
     workdir: str
     installs: NotRequired[int]
@@ -312,9 +337,12 @@ class PythonReply(TypedDict, total=False):
 
 
 class ToolQuestion(TypedDict):
+    """`data` has the arguments and the keywords, if they are not plain. No `name` asks for the codec."""
+
     name: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+    data: NotRequired[bytes]
 
 
 class ToolError(TypedDict):
@@ -327,6 +355,7 @@ class ToolError(TypedDict):
 
 class ToolAnswer(TypedDict, total=False):
     value: object
+    data: bytes
     error: ToolError
 
 

@@ -1,7 +1,7 @@
 """Many channels over one byte stream.
 
 A channel is one request. Either side may open one: the host uses odd ids, the guest even ones. It has
-seven lanes of raw bytes, and carries small messages both ways. The invariants:
+eight lanes of raw bytes, and carries small messages both ways. The invariants:
 
 1. `STDIN` and `ANSWERS` flow from the side that opened the channel; the other lanes flow towards it.
 2. A lane never has more than `WINDOW` unread bytes at its reader, so one stalled lane holds up no other.
@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from .messages import Message, Request
 
 # Questions and answers are the calls of host tools. Outputs are the rich ones of a cell that is under way.
-STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS, OUTPUTS = LANES = range(7)
-_FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS)
+# The last has the value of a `get`.
+STDIN, STDOUT, STDERR, REPLY, QUESTIONS, ANSWERS, OUTPUTS, VALUE = LANES = range(8)
+_FROM_OPENER, _TO_OPENER = (STDIN, ANSWERS), (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS, VALUE)
 
 WINDOW = 1024 * 1024
 MAX_MESSAGE = 16 * 1024
@@ -57,7 +58,7 @@ class Channel:
         self.id = id
         # Whoever reads these says which of `messages` they are. The host checks that they are.
         self.request = request
-        self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
+        self.lanes = [Lane(), Lane(), Lane(), Lane(), Lane(), Lane(), Lane(), Lane()]
         # For a reader that wants to know, and empties it: the lane and the size of each frame of data.
         self.arrivals: list[tuple[int, int]] | None = None
         self.messages: list[Any] = []

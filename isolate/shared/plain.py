@@ -33,6 +33,11 @@ class TooLarge(NotPlain):
     """The value is plain data, but its encoding passes the limit."""
 
 
+def limit_for(output_limit: int) -> int:
+    """The bytes that richer data, such as a frame, may take under this `limits.output`."""
+    return 32 * max(output_limit, 1024 * 1024)
+
+
 def encode(value: object, limit: int = 2**31, items: int = 0) -> bytes:
     """Encode `value` in at most `limit` bytes, and as many `items` as that allows, unless they are given.
 

@@ -77,15 +77,15 @@ def test_a_plain_tool_runs_in_the_callers_thread_and_context(tooled, on_host):
 @pytest.mark.parametrize(
     ("code", "complaint"),
     [
-        ("echo(object())", "object is not plain data"),
+        ("echo(object())", "args[0] is of type object, which is not data"),
         ("echo(bytes(5_000_000))", "larger than 4194304 bytes"),
-        ("host('set')", "the result of host() cannot be sent: set is not plain data"),
+        ("host('range')", "the result of host() cannot be sent: result[0] is of type range"),
         ("host('large')", "the result of host() cannot be sent: it is larger than"),
         ("double()", "missing 1 required positional argument"),
     ],
 )
 def test_bad_data_is_a_type_error_in_the_guest(tooled, on_host, code, complaint):
-    on_host.append({"set": set(), "large": bytes(5_000_000)}.get)
+    on_host.append({"range": [range(1)], "large": bytes(5_000_000)}.get)
     error = tooled.run(code).error
     assert error.name == "TypeError"
     assert complaint in error.message

@@ -185,7 +185,7 @@ VIOLATIONS = {
     "after the close": pack(CLOSE, 1) + pack(DATA, 1, STDOUT),
     "after the end": pack(END, 1, STDOUT) + pack(DATA, 1, STDOUT),
     "wrong way": pack(DATA, 1, STDIN),
-    "no such lane": pack(DATA, 1, 7),
+    "no such lane": pack(DATA, 1, 8),
     "past the window": pack(DATA, 1, STDOUT, bytes(frames.MAX_DATA)) * 5,
     "unearned credit": pack(CREDIT, 1, STDIN, b"\1"),
     "long message": pack(MESSAGE, 1, 0, plain.encode({"a": bytes(MAX_MESSAGE)})),

@@ -66,6 +66,13 @@ def pack(*more: str, sources: bool = True) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
+@functools.cache
+def pack_late(package: str) -> bytes:
+    """A package that few calls need, and which those bring with them. See `guest.late`."""
+    found = {f"_isolate.{name}": _load(f"{_ROOT}.{name}") for name in _members(package)}
+    return marshal.dumps((sys.hexversion, found), 2)
+
+
 @contextlib.contextmanager
 def as_file(*more: str) -> Iterator[IO[bytes]]:
     """The bundle, for a helper's stdin. Unlike with a pipe, the caller need not wait while it is read."""

@@ -14,7 +14,7 @@ from ...errors import ProtocolError
 from ...shared import Violation, frames, messages
 from ...shared.checking import checked
 from ...shared.messages import Control, JobRequest, Started
-from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDIN, STDOUT
+from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDIN, STDOUT, VALUE
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 from ..running import RunningSandbox
 from .connection import Ending
@@ -226,7 +226,7 @@ class Call:
 
     def discard(self) -> None:
         def drop_output() -> None:
-            for lane in (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS):
+            for lane in (STDOUT, STDERR, OUTPUTS, REPLY, QUESTIONS, VALUE):
                 self.read(lane)
 
         self.notifier.listeners.append(drop_output)

@@ -72,9 +72,9 @@ class Feed:
         self.done = False
 
     @classmethod
-    def of(cls, data: bytes) -> Feed:
-        view, step = memoryview(data), frames.MAX_DATA
-        return cls((view[at : at + step] for at in range(0, len(data), step)), blocks=False)
+    def of(cls, *pieces: bytes | memoryview) -> Feed:
+        views, step = [memoryview(piece) for piece in pieces], frames.MAX_DATA
+        return cls((view[at : at + step] for view in views for at in range(0, len(view), step)), blocks=False)
 
     def pass_on(self, call: Call) -> Op[None]:
         chunk = (yield from offload(self._next)) if self._blocks else self._next()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import attrs
 
@@ -11,8 +11,8 @@ from ...result import ErrorInfo, Result, Usage
 from ...shared import Violation, plain
 from ...shared.checking import checked
 from ...shared.constants import REPLY_PARTS
-from ...shared.messages import CodeRequest, PythonReply
-from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDOUT
+from ...shared.messages import CodeRequest, PythonOptions, PythonReply
+from ...shared.multiplexer import OUTPUTS, QUESTIONS, REPLY, STDERR, STDOUT, VALUE
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .call import Call
@@ -37,6 +37,7 @@ class Streams:
     stdout: Capture
     stderr: Capture
     on_output: RichOutputCallback | None = None
+    data: Reader | None = None  # for the value of a `get`
 
 
 def collect(
@@ -62,7 +63,10 @@ def _collect(
     part = max(plan.policy.limits.output, _LEAST_PART)
     reply = Capture((REPLY_PARTS + 1) * part)
     given, stdout, stderr = streams.input, streams.stdout, streams.stderr
-    feed = None if given is None else _feed_of(given)
+    attached = cast(PythonOptions, request).pop("attached", [])
+    if attached and given is None:
+        given = b""
+    feed = None if given is None else _feed_of(given, attached)
     toolbox = toolbox if toolbox and toolbox.offer(request) else None
     request["max_output"] = part
     if given is not None:
@@ -70,7 +74,7 @@ def _collect(
     if timeout:
         request["timeout"] = timeout
     call = Call(running, request, ordered=True)
-    file_feed = FileFeed.of(call, given) if given is not None and not feed else None  # type: ignore[arg-type]
+    file_feed = FileFeed.of(call, given, attached) if given is not None and not feed else None  # type: ignore[arg-type]
     if timeout and (stdout.callback or stderr.callback or streams.on_output or toolbox):
         call.time_out_in(timeout)
     timeline = Timeline(part, streams.on_output)
@@ -88,6 +92,8 @@ def _collect(
         OUTPUTS: take_outputs,
         REPLY: reply.take,
     }
+    if streams.data:
+        readers[VALUE] = streams.data
     try:
         if toolbox:
             with toolbox.calls(call) as tool_calls:
@@ -139,12 +145,12 @@ def _collect(
     )
 
 
-def _feed_of(given: Input) -> Feed | None:
+def _feed_of(given: Input, ahead: list[memoryview]) -> Feed | None:
     """None for an open file, which a thread has to read."""
     if isinstance(given, str):
-        return Feed.of(given.encode())
+        return Feed.of(*ahead, given.encode())
     if isinstance(given, bytes | bytearray | memoryview):
-        return Feed.of(bytes(given))
+        return Feed.of(*ahead, bytes(given))
     if not hasattr(given, "read"):
         raise TypeError(f"input must be text, bytes or an open file, not {type(given).__name__}")
     return None

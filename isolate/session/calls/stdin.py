@@ -10,7 +10,7 @@ import select
 import socket
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from ...shared.frames import MAX_DATA
@@ -24,23 +24,31 @@ _POLL_MILLISECONDS = 50
 class FileFeed:
     """After `stop`, nothing more is taken from the file. An error in reading stops the call, and is kept."""
 
-    def __init__(self, file: IO[Any], write: Callable[[bytes], bool], abort: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        file: IO[Any],
+        write: Callable[[bytes], bool],
+        abort: Callable[[], None],
+        ahead: Iterable[memoryview] = (),
+    ) -> None:
         """`write` gets no bytes at the end, and says whether more are wanted."""
         self.failure: Exception | None = None
         self._write, self._abort = write, abort
-        self._file = file
+        self._file, self._ahead = file, ahead
         self._stopped = False
         self._reading = threading.Lock()
         threading.Thread(target=self._copy, name="isolate-stdin", daemon=True).start()
 
     @classmethod
-    def of(cls, call: Call, file: IO[Any]) -> FileFeed:
+    def of(cls, call: Call, file: IO[Any], ahead: Iterable[memoryview] = ()) -> FileFeed:
+        """`ahead` is sent first, without waiting for the file."""
+
         def write(data: bytes) -> bool:
             if not data:
                 call.write(b"")
             return run_blocking(write_all(call, data))
 
-        return cls(file, write, call.stop)
+        return cls(file, write, call.stop, ahead)
 
     def stop(self) -> None:
         with self._reading:
@@ -48,6 +56,8 @@ class FileFeed:
 
     def _copy(self) -> None:
         try:
+            if not all(self._write(bytes(chunk)) for chunk in self._ahead):
+                return
             for data in self._from_descriptor() if _can_be_polled(self._file) else self._from_object():
                 if data and not self._write(data.encode() if isinstance(data, str) else data):
                     return

@@ -12,8 +12,9 @@ import inspect
 import keyword
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self
 
+from ...backends.support import bundle
 from ...errors import PolicyError
 from ...shared import Violation, frames, plain
 from ...shared.checking import checked
@@ -22,6 +23,7 @@ from ...shared.messages import CodeRequest, ToolAnswer, ToolQuestion
 from ...shared.multiplexer import ANSWERS
 from ..drivers.steps import Notify, Op
 from .call import Call
+from .tool_descriptions import describe
 
 Tools = Mapping[str, Callable[..., object]]
 
@@ -39,10 +41,17 @@ _awaited_by: contextvars.ContextVar[tuple[ToolRunner, ...]] = contextvars.Contex
 
 
 class Toolbox:
-    """A sandbox's tools. `loop` gives the event loop on which the async ones run."""
+    """A sandbox's tools. `loop` gives the event loop on which the async ones run.
+
+    `request_size` is the most that the guest agent can hold for one call.
+    """
 
     def __init__(
-        self, tools: Tools, output_limit: int, loop: Callable[[], asyncio.AbstractEventLoop]
+        self,
+        tools: Tools,
+        output_limit: int,
+        loop: Callable[[], asyncio.AbstractEventLoop],
+        request_size: int = frames.MAX_REQUEST,
     ) -> None:
         if not isinstance(tools, Mapping):
             raise PolicyError(
@@ -56,6 +65,8 @@ class Toolbox:
         self.functions = dict(tools)
         self.loop = loop
         self.max_size = max(output_limit, _LEAST_SIZE)
+        self.max_data = max(self.max_size, min(plain.limit_for(output_limit), request_size))
+        self.descriptions = plain.encode({name: describe(function) for name, function in tools.items()})
 
     def offer(self, request: CodeRequest) -> bool:
         """Add the tools to a request, if it runs Python."""
@@ -63,7 +74,11 @@ class Toolbox:
             self.check_no_cell_waits(request.get("interpreter"))
         if (request["op"] != "cell" and request["op"] != "script") or "bindings" in request:
             return False
-        request["tools"] = {"names": list(self.functions), "max_size": self.max_size}
+        request["tools"] = {
+            "descriptions": self.descriptions,
+            "max_size": self.max_size,
+            "max_data": self.max_data,
+        }
         return True
 
     def check_no_cell_waits(self, interpreter: object = None) -> None:
@@ -107,11 +122,25 @@ class ToolRunner(abc.ABC):
     def _serve(self, ticket: int, question: bytes) -> object:
         asked = checked(ToolQuestion, plain.decode(question, self._toolbox.max_size // plain.ITEM_SIZE))
         name = asked["name"]
+        if not name:
+            self._send(ticket, plain.encode({"data": bundle.pack_late("data")}))
+            return None
+        if len(question) - len(asked.get("data", b"")) > self._toolbox.max_size:
+            raise Violation("a tool's arguments pass the limit")
         if name not in self._toolbox.functions:
             raise Violation("a call of a tool that was not offered")
+        try:
+            arguments, keywords = self._arguments_of(asked)
+        except ValueError as problem:
+            self._answer(
+                ticket,
+                name,
+                _failure(ValueError(f"the arguments of {name}() cannot reach the host: {problem}")),
+            )
+            return None
         token = _awaited_by.set((*_awaited_by.get(), self))
         try:
-            value = self._toolbox.functions[name](*asked["arguments"], **asked["keywords"])
+            value = self._toolbox.functions[name](*arguments, **keywords)
             if inspect.isawaitable(value):
                 self._start(ticket, name, value)
             else:
@@ -121,6 +150,16 @@ class ToolRunner(abc.ABC):
         finally:
             _awaited_by.reset(token)
         return None
+
+    def _arguments_of(self, asked: ToolQuestion) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if "data" not in asked:
+            return asked["arguments"], asked["keywords"]
+        from ... import data
+
+        both = data.decode(asked["data"], self._toolbox.max_data)
+        if type(both) is not tuple or list(map(type, both)) != [tuple, dict]:
+            raise Violation("a tool's arguments are malformed")
+        return both
 
     def _start(self, ticket: int, name: str, work: Awaitable[object]) -> None:
         def finish(future: Future[ToolAnswer]) -> None:
@@ -139,10 +178,20 @@ class ToolRunner(abc.ABC):
         if not self._is_open():
             return
         try:
-            encoded = plain.encode(answer, self._toolbox.max_size)
-        except plain.NotPlain as problem:
+            encoded = self._encode(answer)
+        except Exception as problem:  # an async tool's caller would otherwise wait for ever
             encoded = plain.encode(_failure(TypeError(f"the result of {name}() cannot be sent: {problem}")))
         self._send(ticket, encoded)
+
+    def _encode(self, answer: ToolAnswer) -> bytes:
+        try:
+            return plain.encode(answer, self._toolbox.max_size)
+        except plain.TooLarge:
+            raise
+        except plain.NotPlain:
+            from ... import data
+        encoded = data.encode(answer["value"], self._toolbox.max_data, "result", keeps_scalars=False)
+        return plain.encode({"data": bytes(encoded)})
 
 
 class ToolCalls(ToolRunner):
@@ -153,7 +202,8 @@ class ToolCalls(ToolRunner):
             toolbox, is_cell=call.request["op"] == "cell", interpreter=call.request.get("interpreter")
         )
         self._call = call
-        self._decoder = frames.Decoder(toolbox.max_size)
+        self._decoder = frames.Decoder(toolbox.max_data + frames.MAX_DATA)  # with the record around it
+        self._largest_answer = toolbox.max_size
 
     def take(self, data: bytes) -> Op[None]:
         """Read the next bytes of the lane of questions."""
@@ -161,7 +211,7 @@ class ToolCalls(ToolRunner):
             for _, ticket, _, question in self._decoder.feed(data):
                 if not self._is_open():
                     return
-                unsent = len(self._call.channel.lanes[ANSWERS].buffer) // self._toolbox.max_size
+                unsent = len(self._call.channel.lanes[ANSWERS].buffer) // self._largest_answer
                 if len(self._running) >= MAX_IN_FLIGHT or unsent > MAX_IN_FLIGHT:
                     raise Violation("too many tool calls at once")
                 yield Notify(functools.partial(self._serve, ticket), question)
@@ -174,6 +224,7 @@ class ToolCalls(ToolRunner):
     def _send(self, ticket: int, answer: bytes) -> None:
         connection = self._call.running.connection
         with connection.held():
+            self._largest_answer = max(self._largest_answer, len(answer))
             self._call.channel.write(ANSWERS, frames.pack(frames.CLOSE, ticket, payload=answer))
         connection.send_soon()
 

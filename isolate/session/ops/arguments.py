@@ -8,12 +8,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Final
 
+from ...backends.support import bundle
 from ...errors import PolicyError
+from ...plan import Plan
 from ...plan.skeleton import SANDBOX_ID
 from ...policy import Policy, values
 from ...policy.mount import StrPath
 from ...shared import frames, plain
-from ...shared.messages import CommandRequest
+from ...shared.messages import CommandRequest, PythonOptions
 
 _MOST_ITEMS = 10_000_000
 
@@ -75,11 +77,12 @@ def source_text(name: str, code: object) -> str:
     return code
 
 
-def encoded_variables(variables: Mapping[str, object] | None) -> dict[str, bytes]:
-    if not isinstance(variables, Mapping | None):
+def encoded_variables(variables: Mapping[str, object], plan: Plan) -> PythonOptions:
+    """Plain data travels in the request. The rest needs the codec, and is streamed."""
+    if not isinstance(variables, Mapping):
         raise TypeError(f"variables must map names to values, not be a {type(variables).__name__}")
-    encoded, room = {}, frames.MAX_REQUEST
-    for name, value in (variables or {}).items():
+    encoded, richer, room = {}, {}, frames.MAX_REQUEST
+    for name, value in variables.items():
         if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
             raise ValueError(f"variables: {name!r} is not a Python name")
         try:
@@ -89,12 +92,30 @@ def encoded_variables(variables: Mapping[str, object] | None) -> dict[str, bytes
             raise ValueError(
                 f"variables: cannot send {name!r}, as {problem}. Send large data as `input` or with `files`."
             ) from None
-        except plain.NotPlain as problem:
-            raise TypeError(
-                f"variables: cannot send {name!r}, as {problem}. Use None, booleans, numbers, text, bytes, "
-                "and lists, tuples and text-keyed dicts of those; or write a file."
+        except plain.NotPlain:
+            richer[name] = value
+    options = _streamed(richer, plain.limit_for(plan.policy.limits.output)) if richer else {}
+    options["variables"] = encoded
+    return options
+
+
+def _streamed(variables: Mapping[str, object], limit: int) -> PythonOptions:
+    from ... import data
+
+    sizes, attached = {}, list[memoryview]()
+    for name, value in variables.items():
+        try:
+            encoded = data.encode(value, limit, name, keeps_scalars=False)
+        except data.TooLarge as problem:
+            raise ValueError(
+                f"variables: cannot send {name!r}, as {problem}. Raise limits.output, of which data may take "
+                "32 times, or write a file."
             ) from None
-    return encoded
+        except data.NotData as problem:
+            raise TypeError(f"variables: cannot send {name!r}, as {problem}.") from None
+        sizes[name] = len(encoded)
+        attached += encoded.chunks(frames.MAX_DATA)
+    return {"data": {"codec": bundle.pack_late("data"), "limit": limit, "sizes": sizes}, "attached": attached}
 
 
 def terminal_size(rows: int, columns: int) -> tuple[int, int]:

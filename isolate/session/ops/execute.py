@@ -47,7 +47,7 @@ def script_request(
 
 def _add_options(request: PythonOptions, session: Session, variables: Mapping[str, object] | None) -> None:
     if variables is not None:
-        request["variables"] = arguments.encoded_variables(variables)
+        request.update(arguments.encoded_variables(variables, session.plan))
     if session.plan.preload and session.plan.needs_new_python:
         request["preload"] = session.plan.preload
 

@@ -47,5 +47,7 @@ def twin_of(session: Session, running: RunningSandbox) -> Session:
     twin = Session(session.backend, session.policy, session.plan.image, session.plan.preload, session.service)
     twin.narrowed = running.rules
     if tools := session.toolbox:
-        twin.toolbox = Toolbox(tools.functions, session.policy.limits.output, tools.loop)
+        twin.toolbox = Toolbox(
+            tools.functions, session.policy.limits.output, tools.loop, session.plan.request_size
+        )
     return twin

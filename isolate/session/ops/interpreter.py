@@ -6,7 +6,7 @@ import contextlib
 import posixpath
 import secrets
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from ...errors import SandboxClosedError, UnsupportedError
 from ...policy import values
@@ -20,10 +20,12 @@ from ..session import Session
 from . import arguments
 from .arguments import FROM_POLICY, Timeout
 from .execute import cell_request, finish, streams_of
+from .get import value_of
 
 Language = Literal["python", "bash", "javascript", "r"]
 
 _NOT_FOUND = 127
+_CLOSED = "The interpreter is closed. Start another with interpreter()."
 # Times the backend's reply timeout, to start or end one. A start may import what is preloaded.
 _ALLOWANCE = 12
 
@@ -113,6 +115,17 @@ class Cells:
             request["env"] = environment
         return (yield from self._finish(request, streams, timeout, cpu_time))
 
+    def get(self, expression: str, *, timeout: Timeout = FROM_POLICY) -> Op[Any]:
+        """The value of an expression as data, as from `Sandbox.get`. Python only."""
+        return (yield from value_of(self.session, self.request_to_get(expression), timeout))
+
+    def request_to_get(self, expression: str) -> CellRequest:
+        if self.language != "python":
+            raise ValueError(f"get() is for Python only. In {self.language}, use the `value` of run().")
+        if self.closed:
+            raise SandboxClosedError(_CLOSED)
+        return self.request(expression)
+
     def _bindings(self, code: str, variables: Mapping[str, object] | None, env: dict[str, str]) -> list[str]:
         from ...interpreters import DRIVERS, literals
 
@@ -155,4 +168,4 @@ class Cells:
             result = yield from finish(self.session, request, streams, timeout, cpu_time)
             if result.ok or not self.closed:
                 return result
-        raise SandboxClosedError("The interpreter is closed. Start another with interpreter().")
+        raise SandboxClosedError(_CLOSED)

@@ -37,7 +37,7 @@ def run(
     Args:
         language: "bash" and "javascript" run as one-off programs.
         input: Its stdin. Without it, stdin is at end of file.
-        variables: Plain data to bind first. Python only.
+        variables: Data to bind first: plain data, dates, arrays, frames and the like. Python only.
         fresh: Run Python as a script in a new process, with none of the cells' state.
         timeout: Seconds until all that the call started is ended. None means no limit.
         cpu_time: The same, in CPU seconds.
