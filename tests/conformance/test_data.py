@@ -98,9 +98,7 @@ def test_a_missing_library_is_named_and_no_file_stands_in_for_ours(make):
 
 
 def test_a_tool_keeps_its_signature_and_docstring_but_no_secret(box):
-    code = (
-        "import inspect; print(*map(inspect.signature, (search, bound)), search.__doc__, sep='#')"
-    )
+    code = "import inspect; print(*map(inspect.signature, (search, bound)), search.__doc__, sep='#')"
     own, bound, doc = box.run(code, fresh=True).check().stdout.split("#")
     assert own == (
         "(query: str, /, limit: int = 3, *more, unit='km', since: 'datetime.date | None' = None, "
