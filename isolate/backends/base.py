@@ -9,13 +9,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import attrs
 
 from ..shared.messages import BackendSetup
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ..linux.meter import Meter
     from ..plan import Plan
 
@@ -211,6 +213,24 @@ class Checkpoint(Backend, Protocol):
 
     def discard(self) -> None:
         """Free what it takes on the host, as collecting it would. Copies that are running go on."""
+        ...
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    """A checkpoint that can outlast this process. Its backend is `Importing`."""
+
+    def export(self, directory: Path) -> dict[str, Any]:
+        """Put its files in an empty directory, and return all else that it takes, as plain data."""
+        ...
+
+
+@runtime_checkable
+class Importing(Checkpointing, Protocol):
+    """A backend whose sandboxes keep their memory when a service pauses them."""
+
+    def import_checkpoint(self, directory: Path, facts: dict[str, Any]) -> Checkpoint:
+        """What `export` left, which stays as it is. Raise `SnapshotError` if the runtime has changed."""
         ...
 
 

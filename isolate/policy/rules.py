@@ -136,12 +136,15 @@ class Rules:
             for own in self.allowed
         )
 
+    def covers(self, rule: Rule) -> bool:
+        wider = [own for own in self.allowed if own.has_hosts_of(rule)]
+        # Only a rule for all ports has port 0.
+        return all(any(own.has_port(port) for own in wider) for port in rule.ports or (0,))
+
     def narrowed(self, to: Rules) -> Rules:
         """Every pin stays, since a name without its pin would lead somewhere new."""
         for rule in to.allowed:
-            wider = [own for own in self.allowed if own.has_hosts_of(rule)]
-            # Only a rule for all ports has port 0.
-            if not all(any(own.has_port(port) for own in wider) for port in rule.ports or (0,)):
+            if not self.covers(rule):
                 raise PolicyError(
                     f"network.allow: {str(rule)!r} would widen what is allowed now, which is "
                     f"{list(map(str, self.allowed))}. A network can only be narrowed; make a new sandbox."

@@ -16,7 +16,7 @@ from ..policy.network import Hidden
 from ..policy.policy import has_default_workdir
 
 BESIDES_THE_POLICYS = ("policy", "backend", "image", "preload")
-FIELDS: dict[str, Any] = {field.alias: field for field in attrs.fields(Policy)}
+FIELDS: dict[str, Any] = {str(field.alias): field for field in attrs.fields(Policy)}
 
 
 def encode(

@@ -7,6 +7,8 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -17,14 +19,14 @@ from ...plan.layout import Bind
 from ...policy import values
 from ...policy.mount import StrPath
 from ...shared import plain
-from ..base import Backend, Checkpointing, Guest, HasStartTimeout, Stream
+from ..base import Backend, Checkpoint, Guest, HasStartTimeout, Importing, Stream
 from ..support import bundle
 from ..support.disk import place
 from ..support.launcher.compartment import explaining_failures
 from ..support.override import override
 from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec, storage
 from .machine import KERNEL, Machine, Silence
-from .vmm import Parts, Vmm
+from .vmm import Parts, Saved, Vmm
 
 _INIT = "backends.firecracker.init"
 _MODULES = (
@@ -54,7 +56,7 @@ def _seconds(value: float | str) -> float:
 
 
 @attrs.frozen(kw_only=True)
-class Firecracker(Backend, Checkpointing, HasStartTimeout):
+class Firecracker(Backend, Importing, HasStartTimeout):
     """A microVM: the guest has a kernel of its own, and reaches the host only through KVM and a jailed VMM.
 
     Attributes:
@@ -84,6 +86,10 @@ class Firecracker(Backend, Checkpointing, HasStartTimeout):
     @override
     def can_checkpoint(self) -> bool:
         return True
+
+    @override
+    def import_checkpoint(self, directory: Path, facts: dict[str, Any]) -> Checkpoint:
+        return Saved.imported(directory, facts)
 
     @override
     @explaining_failures()

@@ -6,14 +6,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import attrs
 
-from ...errors import BackendUnavailableError, SandboxClosedError
+from ...errors import BackendUnavailableError, SandboxClosedError, SnapshotError
 from ...linux.meter import Meter
 from ...plan import Plan
 from ...plan.layout import Bind
-from ..base import Checkpoint, Guest, Stream
+from ..base import Checkpoint, Exportable, Guest, Stream
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher.compartment import explaining_failures
 from ..support.limits import hold_limits
@@ -95,7 +97,7 @@ class Vmm:
 
 
 @attrs.frozen
-class Saved(Checkpoint):
+class Saved(Checkpoint, Exportable):
     name = "firecracker"
 
     parts: Parts
@@ -105,6 +107,37 @@ class Saved(Checkpoint):
     @override
     def discard(self) -> None:
         self.saved_files.discard()
+
+    @override
+    def export(self, directory: Path) -> dict[str, Any]:
+        parts = self.parts
+        self.saved_files.export(directory)
+        shared = [drive.source for drive in parts.drives if not (directory / drive.path).exists()]
+        return {
+            "program": parts.program,
+            "jailer": parts.jailer,
+            "size": attrs.astuple(parts.size),
+            "drives": [(drive.path, drive.source, drive.writable) for drive in parts.drives],
+            "room": parts.room and tuple(parts.room),
+            "reply_timeout": self.reply_timeout,
+            "stamps": {path: _stamp(path) for path in (parts.program, *shared)},
+        }
+
+    @classmethod
+    def imported(cls, directory: Path, facts: dict[str, Any]) -> Saved:
+        if any(_stamp(path) != stamp for path, stamp in facts["stamps"].items()):
+            raise SnapshotError("Firecracker, or a root disk in the cache, has changed.")
+        parts = Parts(
+            program=facts["program"],
+            jailer=facts["jailer"],
+            size=spec.Size(*facts["size"]),
+            drives=[
+                Bind(path, source, False, writable=writable) for path, source, writable in facts["drives"]
+            ],
+            room=facts["room"] and mirror.Room(*facts["room"]),
+            is_current=lambda: False,  # it is nobody's template
+        )
+        return cls(parts, CheckpointFiles.imported(directory), facts["reply_timeout"])
 
     @override
     def suits(self, plan: Plan) -> bool:
@@ -136,6 +169,11 @@ class Saved(Checkpoint):
                 f"Firecracker could not restore its snapshot: {error}. {machine.last_words()}",
                 "If Firecracker was just upgraded, start anew. Else use fork(memory=False), or no preload.",
             ) from None
+
+
+def _stamp(path: str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
 def _reconnect(machine: Machine, reply_timeout: float) -> Stream:

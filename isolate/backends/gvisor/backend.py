@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import attrs
 
-from ...errors import UnsupportedError
+from ...errors import SnapshotError, UnsupportedError
 from ...linux import procfs
 from ...linux.idmap import IdMap
 from ...plan import Plan
 from ...plan.plan import Difference
 from ...shared import libc, processes
-from ..base import Adapting, Backend, Checkpoint, Checkpointing, DescriptorStream, Guest
+from ..base import Adapting, Backend, Checkpoint, DescriptorStream, Exportable, Guest, Importing
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
@@ -44,7 +46,7 @@ _SET_ID = Difference(
 
 
 @attrs.frozen(kw_only=True)
-class Gvisor(Backend, Adapting, Checkpointing):
+class Gvisor(Backend, Adapting, Importing):
     """gVisor answers the guest's system calls itself, so the guest never speaks to the host's kernel.
 
     Attributes:
@@ -65,6 +67,13 @@ class Gvisor(Backend, Adapting, Checkpointing):
     @override
     def can_checkpoint(self) -> bool:
         return self._find_runsc().can_checkpoint
+
+    @override
+    def import_checkpoint(self, directory: Path, facts: dict[str, Any]) -> Checkpoint:
+        runsc = self._find_runsc()
+        if facts != {"runsc": runsc.path, "modified": runsc.modified}:
+            raise SnapshotError("runsc has changed, and cannot read another release's checkpoint.")
+        return _Saved(self, runsc, CheckpointFiles.imported(directory))
 
     @override
     def launch(self, plan: Plan, cleanup: ExitStack) -> Guest:
@@ -156,7 +165,7 @@ class Gvisor(Backend, Adapting, Checkpointing):
 
 
 @attrs.frozen
-class _Saved(Checkpoint):
+class _Saved(Checkpoint, Exportable):
     name = Gvisor.name
 
     backend: Gvisor
@@ -166,6 +175,11 @@ class _Saved(Checkpoint):
     @override
     def discard(self) -> None:
         self.saved_files.discard()
+
+    @override
+    def export(self, directory: Path) -> dict[str, Any]:
+        self.saved_files.export(directory)
+        return {"runsc": self.runsc.path, "modified": self.runsc.modified}
 
     @override
     def suits(self, plan: Plan) -> bool:

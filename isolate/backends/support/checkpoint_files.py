@@ -73,6 +73,19 @@ class CheckpointFiles:
             os.close(source)
         self._stamps[kept] = _stamp(self._path / kept)
 
+    def export(self, directory: Path) -> None:
+        """This ends its own use: a new link changes the files' stamps."""
+        for name, bind in self.binds().items():
+            _link_or_copy(Path(bind.source), directory / name)
+
+    @classmethod
+    def imported(cls, directory: Path) -> Self:
+        with cls().being_filled() as files:
+            for path in directory.iterdir():
+                _link_or_copy(path, files._path / path.name)
+                files._stamps[path.name] = _stamp(files._path / path.name)
+        return files
+
     @property
     def is_intact(self) -> bool:
         try:
@@ -105,6 +118,15 @@ def copy_sparsely(source: int, target: int, size: int) -> None:
         if not piece:
             return
         at += len(piece) if piece == _ZEROS[: len(piece)] else os.pwrite(target, piece, at)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without links
+        with source.open("rb") as old, target.open("xb") as new:
+            copy_sparsely(old.fileno(), new.fileno(), os.fstat(old.fileno()).st_size)
+        target.chmod(0o444)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -231,14 +231,17 @@ class Entry:
             store, self._is_on_disk = self._keeper.store, True
             try:
                 async with self._keeper.saving:
-                    await pausing.save(sandbox, self.stored, store.make_folder(SANDBOXES, self.id))
+                    folder = store.make_folder(SANDBOXES, self.id)
+                    has_memory = await pausing.save(sandbox, self.stored, folder)
                 await self._write(durably=True, state="paused", deadline=None)
             except BaseException:
                 await asyncio.to_thread(store.drop_contents, self.id)
                 raise
             self.stored.state, self.stored.deadline = "paused", None
             await self._close()
-            self._log("paused", cause=cause)
+            if has_memory:  # they will run on with no handle, so the table's exit codes would be untrue
+                self.processes = Processes()
+            self._log("paused", cause=cause, memory=has_memory)
             return True
 
     async def _resume(self) -> None:

@@ -11,6 +11,7 @@ import attrs
 from ... import backends
 from ...errors import PolicyError, suggest
 from ...handles.sandbox import AsyncSandbox
+from ...plan.layout import is_within
 from ...policy import Limits, Network, Policy, Secret, values
 from ...policy.network import rules_of
 from ...policy.rules import Rule
@@ -67,10 +68,15 @@ def pick(caller: Caller, policies: Mapping[str, NamedPolicy], arguments: Mapping
 
 def settings_of(named: NamedPolicy, arguments: Mapping[str, Any], *, trusted: bool) -> Settings:
     values.check_keys("sandbox", arguments, Policy, others=BESIDES_THE_POLICYS)
-    base, changes = named.policy, {}
+    base = named.policy
+    changes: dict[str, Any] = {}
     for name, value in arguments.items():
         if name in FIELDS:
             changes[name] = _override(name, base, value) if trusted else narrow(name, base, value)
+    workdir = changes.get("workdir", base.workdir)
+    # Its directory would be made in the host's files, or laid over what a mount hides.
+    if not trusted and workdir != base.workdir and any(is_within(workdir, m.target) for m in base.mounts):
+        raise _wider("workdir", "only one outside its mounts")
     if "network" in changes and "secrets" not in changes:
         changes["secrets"] = _still_allowed(base.secrets, changes["network"])
     backend = decode_backend(arguments.get("backend", named.backend) if trusted else named.backend)

@@ -235,7 +235,7 @@ class Service:
         except BaseException:
             await entry.destroy("it could not start")
             raise
-        facts = {"policy": record.arguments.get("policy"), "backend": record.backend}
+        facts: dict[str, Any] = {"policy": record.arguments.get("policy"), "backend": record.backend}
         decisions.log("created", owner=record.owner, sandbox=record.id, name=record.name, **facts)
         return entry
 

@@ -27,6 +27,7 @@ from attrs.validators import instance_of
 
 from ...errors import BackendUnavailableError, SnapshotError
 from ...host.atomic_file import AtomicFile
+from ...host.durable import sync
 from ...host.locks import lock
 from . import decisions
 
@@ -156,14 +157,6 @@ class Store:
             yield path
         finally:
             path.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 @contextlib.contextmanager

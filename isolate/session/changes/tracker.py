@@ -96,6 +96,13 @@ class ChangeTracker:
         if running.plan.grants or running.plan.image or restored:
             self.at_start = yield from self._survey(running, at_start=not restored)
 
+    def beginning(self) -> tuple[dict[str, object], int | None, int]:
+        """What `begin` has learnt, as plain data."""
+        return self.at_start, self._began, self.began_on_host
+
+    def begin_as(self, beginning: tuple[dict[str, object], int | None, int]) -> None:
+        self.at_start, self._began, self.began_on_host = beginning
+
     def mark(self, running: RunningSandbox) -> Op[marks.Mark]:
         files, id = (yield from self._survey(running, at_start=False)), running.plan.id
         mark = self._last_marks[id] = yield from marks.take(running, self, files, self._last_marks.get(id))
