@@ -23,6 +23,7 @@ _DENIALS = {
     "private-address": "its address is not public. Network(allow=[{entry!r}], "
     "hosts={{{host!r}: {address}}}) would allow it.",
     "restricted": "restrict() took it off the list, and only a new sandbox can have it again.",
+    "own-service": "the service that runs this sandbox listens there, and no policy allows that.",
     "mismatch": "the Host header or TLS server name names it on a connection to another host.",
     "certificate": "its certificate failed verification. SSL_CERT_FILE on the host can name its authority.",
     "malformed": "the request was malformed, too long or too slow.",
@@ -73,8 +74,8 @@ class Denial:
     Attributes:
         host: Empty, with port 0, if the request was too malformed to name one.
         port: 0 if the name was only looked up.
-        reason: "not-allowed", "private-address", "restricted", "mismatch", "certificate" or "malformed".
-            More may come.
+        reason: "not-allowed", "private-address", "restricted", "mismatch", "certificate", "malformed" or
+            "own-service". More may come.
         address: For "private-address", what the name resolved to, if it was looked up here.
     """
 

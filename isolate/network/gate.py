@@ -14,6 +14,7 @@ from ..policy.addresses import LOCALHOST, NO_PORT, Host, Target, parse_host
 from ..policy.network import rules_of
 from ..policy.rules import Rule
 from ..result import Denial
+from . import own_ports
 from .dial import Dialer, Route
 from .peers import Link
 
@@ -118,6 +119,8 @@ class Gate:
                 return reasons[0]
             if not all(rules.may_dial(route.target, address) for address in route.addresses):
                 return reasons[1]
+        if any(own_ports.is_reserved(address, route.target.port) for address in route.addresses):
+            return "own-service"
         return None
 
     def _check(self, route: Route) -> None:

@@ -39,10 +39,10 @@ if TYPE_CHECKING:
 
 
 class ForkSource(NamedTuple):
-    """A running sandbox at one moment, for another to start as its copy."""
+    """A running sandbox at one moment, for another to start as its copy. A paused one has no `running`."""
 
     session: Session
-    running: RunningSandbox
+    running: RunningSandbox | None
     checkpoint: Checkpoint
     mirror: list[SyncState] | None
 

@@ -233,11 +233,12 @@ class Entry:
                 async with self._keeper.saving:
                     folder = store.make_folder(SANDBOXES, self.id)
                     has_memory = await pausing.save(sandbox, self.stored, folder)
-                await self._write(durably=True, state="paused", deadline=None)
+                saved = store.size(self.id)
+                await self._write(durably=True, state="paused", deadline=None, saved=saved)
             except BaseException:
                 await asyncio.to_thread(store.drop_contents, self.id)
                 raise
-            self.stored.state, self.stored.deadline = "paused", None
+            self.stored.state, self.stored.deadline, self.stored.saved = "paused", None, saved
             await self._close()
             if has_memory:  # they will run on with no handle, so the table's exit codes would be untrue
                 self.processes = Processes()
@@ -262,7 +263,7 @@ class Entry:
             except BaseException:
                 await self._close()
                 raise
-            stored.state = "running"
+            stored.state, stored.saved = "running", 0
             stored.state_lost |= not has_memory
             stored.backend = settings.backend.name
             self.touch()

@@ -182,7 +182,8 @@ class Service:
         return Holding(
             len(entries),
             sum(entry.stored.memory or math.inf for entry in entries if entry.takes_memory),
-            sum(entry.stored.disk for entry in entries) + self.snapshots.bytes_held(owner),
+            sum(max(entry.stored.disk, entry.stored.saved) for entry in entries)
+            + self.snapshots.bytes_held(owner),
         )
 
     def admit(self, owner: str, more: Holding) -> None:

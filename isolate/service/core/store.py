@@ -49,6 +49,7 @@ class Record:
 
     Attributes:
         arguments: As the client sent them, so that the named policy of the day applies when it resumes.
+        saved: The bytes that it takes on disk while it is paused.
         allow: What `restrict` has left of its network.
     """
 
@@ -69,6 +70,7 @@ class Record:
     state: str = typed(str, default="starting")
     workdir: str = typed(str, default="")
     restored: bool = typed(bool, default=False)
+    saved: int = typed(int, default=0)
     state_lost: bool = typed(bool, default=False)
     deadline: float | None = typed(float, int, None, default=None)
     at_deadline: str = typed(str, default="destroy")
@@ -139,6 +141,9 @@ class Store:
                 draft.file.write(data)
                 draft.publish()
             sync(folder.parent)
+
+    def size(self, id: str) -> int:
+        return sum(path.lstat().st_blocks * 512 for path in self.folder(SANDBOXES, id).rglob("*"))
 
     def drop_contents(self, id: str) -> None:
         folder = self.folder(SANDBOXES, id)

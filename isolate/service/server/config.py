@@ -47,6 +47,7 @@ class Config:
     ceilings: Ceilings = Ceilings(sandboxes=_MOST_SANDBOXES)
     bounds: Bounds = Bounds()
     hosts: tuple[str, ...] = ()
+    token_files: tuple[Path, ...] = ()
 
     def with_token(self, token: str, caller: Caller, source: str) -> Config:
         """No message quotes the token."""
@@ -185,6 +186,7 @@ def _add_token(config: Config, name: str, fields: dict[str, Any], directory: Pat
         return config.with_token(token, caller, "from_env")
     try:
         path = directory / values.path("from_file", fields["from_file"])
+        config = attrs.evolve(config, token_files=(*config.token_files, path))
         return config.with_token(path.read_text("utf-8-sig", "replace"), caller, "from_file")
     except OSError as error:
         raise PolicyError(f"from_file: cannot read it: {error.strerror}.") from None

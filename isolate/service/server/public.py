@@ -43,7 +43,7 @@ def serve(
         address, bound = listener.getsockname()[:2]
         own_ports.reserve(bound)
         store = Store(state or cache_directory() / "service" / f"port-{bound}")
-        private = [store.directory, *filter(None, [config_file, tls and Path(tls[1])])]
+        private = [store.directory, *config.token_files, *filter(None, [config_file, tls and Path(tls[1])])]
         for name, named in config.policies.items():
             _check_hidden(name, named.policy, private)
         service = Service(

@@ -22,6 +22,7 @@ def fork(session: Session, *, memory: bool) -> Op[Session]:
     if memory:
         source = yield from fork_memory.take(session)
         try:
+            assert source.running
             twin = twin_of(session, source.running)
             # Planned anew, its mounts could differ from those that the guest remembers.
             twin.plan, twin.source = attrs.evolve(session.plan, id=twin.plan.id), source
