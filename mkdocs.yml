@@ -31,6 +31,7 @@ nav:
       - evaluation.md
       - depth.md
       - running.md
+      - interpreters.md
       - files.md
       - limits.md
       - network.md

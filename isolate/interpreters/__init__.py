@@ -20,7 +20,6 @@ class Driver(NamedTuple):
     file: str
     programs: list[str]
     arguments: list[str]
-    packages: str
     variables: Callable[[Mapping[str, object]], str]
     env: Callable[[Mapping[str, str]], str]
 
@@ -28,10 +27,10 @@ class Driver(NamedTuple):
 # On one line and in no function, so that a cell's lines count from 1 and its `declare` is global. The inner
 # loop takes a stray `break`.
 _BASH_LOOP = (
-    'IFS= read -rd "" -u 242 __isolate_code; eval "$__isolate_code"; '
+    'IFS= read -rd "" -u "${__isolate_from-242}" __isolate_code; eval "$__isolate_code"; exec 243<&-; '
     'while __isolate_answer "$?"; __isolate_next; do for __isolate_once in 1; do '
     """eval '__isolate_resume && :; '"$__isolate_env"' eval -- "$__isolate_code" """
-    "<&$__isolate_input >&244 2>&245 240<&- 241>&- 242<&- 244>&- 245>&- 246<&- 247<&-'; done; done"
+    "<&$__isolate_input >&244 2>&245'; done; done"
 )
 
 DRIVERS = {
@@ -39,28 +38,31 @@ DRIVERS = {
         "driver.bash",
         ["bash"],
         ["-c", _BASH_LOOP],
-        "bash",
         literals.bash_variables,
         literals.bash_env,
     ),
     "javascript": Driver(
         "driver.js",
         ["node", "nodejs"],
-        ["-e", "vm.runInThisContext(fs.readFileSync(242, 'utf8'), 'isolate:driver')"],
-        "nodejs",
-        literals.javascript,
+        ["-e", "vm.runInThisContext(fs.readFileSync(242, 'utf8'), 'isolate:driver')((name) => import(name))"],
+        literals.javascript_variables,
         literals.javascript,
     ),
     "r": Driver(
         "driver.R",
         ["Rscript"],
         ["-e", "eval(parse(file('/dev/fd/242',raw=TRUE)),new.env(parent=baseenv()))"],
-        "r-base-core (R-core on Fedora, R on Alpine)",
-        literals.r_variables,
+        literals.r,
         literals.r,
     ),
 }
-LANGUAGES = ("python", *DRIVERS)
+# Every language, with the system package that has it.
+PACKAGES = {
+    "python": "python3",
+    "bash": "bash",
+    "javascript": "nodejs",
+    "r": "r-base-core (R-core on Fedora, R on Alpine)",
+}
 
 
 def launch(language: str, env: Mapping[str, str] | None) -> Launch:

@@ -3,8 +3,13 @@
 # Each visible value is printed, as at the prompt, but the last, which is the cell's output and value.
 
 MAX_DEPTH <- 100
-wake <- file("/dev/fd/240", "rb", raw = TRUE)
-answers <- file("/dev/fd/241", "wb", raw = TRUE)
+
+# None stays open, since the code may call closeAllConnections().
+with_descriptor <- function(number, mode, use) {
+  connection <- file(paste0("/dev/fd/", number), mode, raw = TRUE)
+  on.exit(close(connection))
+  use(connection)
+}
 
 # The format of shared/plain.py.
 
@@ -34,23 +39,28 @@ encode <- function(value, depth = MAX_DEPTH, is_column = FALSE) {
   if (is.raw(value)) return(sized("y", value))
   keys <- if (!is_column) names(value)
   if (is.atomic(value) && length(value) == 1 && is.null(keys) && !is_column) return(encode_scalar(value[[1]]))
-  items <- if (is.atomic(value)) lapply(unname(value), encode_scalar) else lapply(value, encode, depth - 1, is_frame)
+  items <- if (is.atomic(value)) lapply(value, encode_scalar) else lapply(value, encode, depth - 1, is_frame)
   if (is.null(keys) || anyDuplicated(keys) || anyNA(keys) || !all(nzchar(keys))) {
     return(c(head_of("l", length(items)), unlist(items, use.names = FALSE)))
   }
   c(head_of("d", length(items)), unlist(rbind(lapply(keys, encode_scalar), items), use.names = FALSE))
 }
 
-# R takes some microseconds for each item, and the host would refuse more.
+# R takes some microseconds to encode each item.
 MOST_ITEMS <- 1e5
-count_items <- function(value) if (is.list(value)) sum(rapply(value, length), length(value)) else length(value)
+count_items <- function(value) {
+  if (is.object(value) && !is.data.frame(value) && is.list(value)) return(0)
+  if (is.list(value)) sum(vapply(value, count_items, 0)) else if (is.raw(value)) 1 else length(value)
+}
 
 answer <- function(exit_code, record) {
-  if (!is.raw(record$value) && count_items(record$value) > MOST_ITEMS) record <- c(record[names(record) != "value"], truncated = TRUE)
-  body <- tryCatch(encode(record), error = function(problem) encode(record[names(record) != "value"]))
-  if (!length(record)) body <- raw()
-  writeBin(c(charToRaw(sprintf("%d %d\n", exit_code, length(body))), body), answers)
-  flush(answers)
+  rest <- record[names(record) != "value"]
+  body <- tryCatch(
+    encode(if (count_items(record$value) > MOST_ITEMS) c(rest, truncated = TRUE) else record),
+    error = function(problem) encode(rest)
+  )
+  header <- charToRaw(sprintf("%d %d\n", exit_code, length(body)))
+  with_descriptor(241, "wb", function(answers) writeBin(c(header, body), answers))
 }
 
 # Plots. A device that the code opens itself is left alone.
@@ -80,7 +90,7 @@ show_value <- function(value) eval(quote(base::print(x)), list(x = value), globa
 run_in_global <- function(expression) withVisible(eval(expression, globalenv()))
 
 evaluate <- function(code) {
-  expressions <- parse(text = code, srcfile = srcfilecopy("<cell>", code), encoding = "UTF-8")
+  expressions <- parse(text = code, srcfile = srcfilecopy("<cell>", code), keep.source = TRUE, encoding = "UTF-8")
   for (index in seq_along(expressions)) {
     last <- run_in_global(expressions[[index]])
     if (last$visible && index < length(expressions)) show_value(last$value)
@@ -107,9 +117,7 @@ describe <- function(error, calls) {
 }
 
 run <- function() {
-  cell <- file("/dev/fd/242", "rb", raw = TRUE)
-  bytes <- readBin(cell, "raw", file.size("/dev/fd/242"))
-  close(cell)
+  bytes <- with_descriptor(242, "rb", function(cell) readBin(cell, "raw", file.size("/dev/fd/242")))
   parts <- readBin(c(bytes, raw(1)), "character", 3)
   Encoding(parts) <- "UTF-8"
   literal <- function(text) eval(parse(text = text, encoding = "UTF-8", keep.source = FALSE), baseenv())
@@ -147,10 +155,11 @@ run <- function() {
 # An interrupt that came too late for its cell must not hit the next.
 forget_interrupts <- function() tryCatch(allowInterrupts(Sys.sleep(0)), interrupt = identity)
 
+closeAllConnections()
 options(device = open_device)
 suspendInterrupts({
-  answer(0L, list())
-  while (length(readBin(wake, "raw"))) {
+  answer(0L, list(outputs = list()))
+  while (length(with_descriptor(240, "rb", function(wake) readBin(wake, "raw")))) {
     forget_interrupts()
     record <- run()
     answer(as.integer(!is.null(record$error)), record)

@@ -1,4 +1,4 @@
-# The driver for bash: see inside.py for the descriptors. The loop that calls these is in __init__.py.
+# The driver for bash 4.2 or later: see inside.py for the descriptors. The loop that calls these is in __init__.py.
 #
 # A script ends at `exit`, at a failure under `set -e`, and at an interrupt. Here those end only the cell: a
 # DEBUG trap skips what is left of it, and leaves each function and loop that it is in.
@@ -11,7 +11,7 @@ __isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1; else ! builtin
 
 __isolate_stop() {
     [[ ! $__isolate_stopped ]] || builtin return 0
-    __isolate_stopped=1 __isolate_status=$1 __isolate_options=$-
+    __isolate_stopped=1 __isolate_status=$1 __isolate_options=${2-$-}
     builtin set +e
     builtin shopt -s extdebug
     builtin trap "{ [[ \$BASH_COMMAND == __isolate_* ]] && builtin trap - DEBUG || $__isolate_leave; } 2>&-" DEBUG
@@ -24,19 +24,19 @@ __isolate_is_fatal() {
 }
 
 exit() {
-    { builtin local - __isolate_code=${1-$?}; builtin set +x; } 2>&-
+    { builtin local __isolate_code=${1-$?} __isolate_flags=$-; builtin set +x; } 2>&-
     [[ $BASHPID == "$$" ]] || builtin exit "$__isolate_code"
     if [[ ! $__isolate_code =~ ^[-+]?[0-9]+$ ]]; then
         builtin echo "bash: exit: $__isolate_code: numeric argument required" >&2
         __isolate_code=2
     fi
-    __isolate_stop "$((${__isolate_code%%[0-9]*}10#${__isolate_code#[-+]} & 255))"
+    __isolate_stop "$((${__isolate_code%%[0-9]*}10#${__isolate_code#[-+]} & 255))" "$__isolate_flags"
     builtin return 1
 }
 
 __isolate_next() {
     builtin local IFS= TMOUT= __isolate_variables
-    builtin read -rn1 -u 240 __isolate_input || builtin exit
+    builtin read -rn1 -u 240 __isolate_input || builtin exit 0
     builtin read -rd '' -u 242 __isolate_variables
     builtin read -rd '' -u 242 __isolate_env
     builtin read -rd '' -u 242 __isolate_code
@@ -55,9 +55,7 @@ __isolate_answer() {
     builtin trap '' INT
     if [[ $__isolate_stopped ]]; then
         builtin shopt -u extdebug
-        builtin set -E
-        [[ $__isolate_options != *e* ]] || builtin set -e
-        [[ $__isolate_options != *T* ]] || builtin set -T
+        builtin set "-E${__isolate_options//[^exT]/}"
         __isolate_stopped=
     else
         __isolate_status=$1
@@ -65,6 +63,46 @@ __isolate_answer() {
     builtin printf '%d 0\n' "$__isolate_status" >&241
 }
 
+# Bash cannot be kept from exiting at some errors, such as an unset variable under `set -u`. So it becomes a
+# new bash, which reads its state in place of this driver. That one knows nothing of the background jobs.
+__isolate_start_again() {
+    [[ $__isolate_status != 0 && $BASHPID == "$$" ]] || builtin return 0
+    __isolate_stopped=1 __isolate_options=$-
+    builtin set +e
+    __isolate_from=243 builtin exec -a bash "$BASH" -c "$BASH_EXECUTION_STRING" \
+        243<<<"$(__isolate_print_state "$@")" >/dev/null 2>&1
+}
+
+__isolate_print_state() {
+    builtin echo 'builtin shopt -s extglob'
+    builtin declare -f
+    builtin compgen -v | while IFS= builtin read -r __isolate_state; do
+        case $__isolate_state in
+            BASH* | COMP_* | EPOCH* | DIRSTACK | FUNCNAME | GROUPS | HISTCMD | LINENO | PIPESTATUS | _) ;;
+            RANDOM | SRANDOM | SHELLOPTS | PPID | UID | EUID | __isolate_code | __isolate_state) ;;
+            *) __isolate_print_global "$__isolate_state" ;;
+        esac
+    done
+    builtin printf '%q ' builtin set -- "$@"
+    builtin printf '\nbuiltin unset __isolate_from\n'
+    builtin trap -p
+    builtin shopt -p
+    builtin set +o
+    builtin alias -p
+}
+
+# The error may have come in a function. Each `unset` uncovers the variable that a local one hid.
+__isolate_print_global() {
+    builtin declare -g "$1"
+    for _ in "${FUNCNAME[@]}"; do
+        builtin declare -p "$1" >/dev/null || builtin break
+        builtin echo "builtin unset -n $1; builtin unset -v $1"
+        builtin declare -p "$1"
+        if [[ -R $1 ]]; then builtin unset -n "$1"; else builtin unset -v "$1"; fi || builtin break
+    done
+}
+
 shopt -s expand_aliases
 set -E
 trap "{ if __isolate_is_fatal; then __isolate_stop \$__isolate_failure; $__isolate_leave; fi; } 2>&-" ERR
+trap '{ __isolate_status=$?; __isolate_start_again "$@"; } 2>/dev/null' EXIT

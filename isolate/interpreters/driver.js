@@ -1,11 +1,11 @@
-// The driver for JavaScript: see inside.py for the descriptors.
+// The driver for JavaScript, for node 14 or later: see inside.py for the descriptors. `load` imports a module.
 //
 // Cells run in the REPL mode of V8's inspector, as in a browser's console. That allows `await` at the top
 // level, and lets a later cell declare a `let` or `const` again.
-(() => {
+(load) => {
   "use strict";
   const [WAKE, ANSWERS, CELL] = [240, 241, 242];
-  const MAX_DEPTH = 100;
+  const [MAX_DEPTH, MOST_ITEMS] = [100, 1e6];
   const { AsyncLocalStorage, createHook } = require("async_hooks");
   const fs = require("fs");
   const util = require("util");
@@ -16,42 +16,48 @@
 
   // The format of shared/plain.py.
 
-  function head(tag, size) {
-    const bytes = Buffer.alloc(5, tag);
-    bytes.writeUInt32BE(size, 1);
-    return bytes;
-  }
-
-  function encode(value, parts, depth) {
-    const sized = (tag, body) => parts.push(head(tag, body.length), body);
-    if (value === null || value === undefined) parts.push(head("n", 0));
-    else if (typeof value === "boolean") parts.push(head("b", Number(value)));
-    else if (typeof value === "string") sized("s", Buffer.from(value));
-    else if (typeof value === "bigint" || (Number.isSafeInteger(value) && !Object.is(value, -0))) {
-      const size = (value.toString(16).length >> 1) + 1;
-      sized("i", Buffer.from(BigInt.asUintN(8 * size, BigInt(value)).toString(16).padStart(2 * size, "0"), "hex"));
-    } else if (typeof value === "number") {
-      const body = Buffer.alloc(8);
-      body.writeDoubleBE(value);
-      sized("f", body);
-    } else if (value instanceof Uint8Array) sized("y", value);
-    else if (!depth) throw new TypeError("nested too deep");
-    else if (Array.isArray(value)) {
-      parts.push(head("l", value.length));
-      for (const item of value) encode(item, parts, depth - 1);
-    } else if (typeof value === "object" && [Object.prototype, null].includes(Object.getPrototypeOf(value))) {
-      const entries = Object.entries(value);
-      parts.push(head("d", entries.length));
-      for (const entry of entries) for (const half of entry) encode(half, parts, depth - 1);
-    } else throw new TypeError("not plain data");
-    if (parts.length > 4e6) throw new RangeError("too many items");
-    return parts;
+  function encode(record) {
+    let [out, end, items] = [Buffer.alloc(256), 0, 0];
+    function put(tag, size, body = []) {
+      const needed = end + 5 + body.length;
+      if (needed > out.length) out = Buffer.concat([out], 2 * needed);
+      out.write(tag, end);
+      out.set(body, out.writeUInt32BE(size, end + 1));
+      end = needed;
+    }
+    const sized = (tag, body) => put(tag, body.length, body);
+    function write(value, depth) {
+      if (++items > MOST_ITEMS) throw new RangeError("too many items");
+      if (value === null || value === undefined) put("n", 0);
+      else if (typeof value === "boolean") put("b", Number(value));
+      else if (typeof value === "string") sized("s", Buffer.from(value));
+      else if (typeof value === "bigint" || Number.isSafeInteger(value)) {
+        const size = (value.toString(16).length >> 1) + 1;
+        const digits = BigInt.asUintN(8 * size, BigInt(value)).toString(16);
+        sized("i", Buffer.from(digits.padStart(2 * size, "0"), "hex"));
+      } else if (typeof value === "number") {
+        const body = Buffer.allocUnsafe(8);
+        body.writeDoubleBE(value);
+        sized("f", body);
+      } else if (value instanceof Uint8Array) sized("y", value);
+      else if (!depth) throw new TypeError("nested too deep");
+      else if (Array.isArray(value)) {
+        put("l", value.length);
+        for (const item of value) write(item, depth - 1);
+      } else if ([Object.prototype, null].includes(Object.getPrototypeOf(value))) {
+        const entries = Object.entries(value);
+        put("d", entries.length);
+        for (const entry of entries) for (const half of entry) write(half, depth - 1);
+      } else throw new TypeError("not plain data");
+    }
+    write(record, MAX_DEPTH);
+    return out.subarray(0, end);
   }
 
   function answer(exitCode, record) {
     let body;
     try {
-      body = Buffer.concat(encode(record, [], MAX_DEPTH));
+      body = encode(record);
     } catch (problem) {
       return answer(exitCode, { text: record.text, truncated: problem instanceof RangeError });
     }
@@ -61,12 +67,10 @@
   // Running a cell.
 
   const owner = new AsyncLocalStorage();
+  const starter = new vm.Script("start()", { filename: "isolate:driver" });
+  const starterContext = vm.createContext();
   let current = null;
   let count = 0;
-
-  function post(method, parameters, then) {
-    session.post(method, parameters, (error, reply) => then(error ? { error } : reply));
-  }
 
   // The inspector gives a description of a value, and this gets the value itself.
   function real({ objectId, value, unserializableValue }) {
@@ -85,8 +89,8 @@
       const text = typeof error === "string" ? error : util.inspect(error);
       return ["Error", text, `Uncaught ${text}\n`];
     }
-    const lines = util.inspect(error).split("\n");
-    const kept = lines.filter((line) => !/^\s+at .*(isolate:driver|node:(inspector|vm|async_hooks|internal\/vm)|\[eval\])/.test(line));
+    const isOurs = (line) => /^\s+at .*\b(isolate:driver|node:|events\.js)/.test(line);
+    const kept = util.inspect(error).split("\n").filter((line) => !isOurs(line));
     if (error.name === "SyntaxError" && where) kept.splice(1, kept.length, `    at ${where}`);
     return [String(error.name), String(error.message), kept.join("\n") + "\n"];
   }
@@ -101,19 +105,21 @@
     let record;
     try {
       record = describeIt();
-    } catch (error) {
-      [exitCode, record] = [1, { error: ["Error", "the result cannot be shown", "Error: the result cannot be shown\n"] }];
+    } catch {
+      [exitCode, record] = [1, { error: describe("the result cannot be shown") }];
     }
     session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
     answer(exitCode, record);
   }
 
-  function conclude(cell, { result, exceptionDetails: thrown, error }) {
-    if (error || cell.interrupted) return interrupt(cell);
+  function conclude(cell, reply) {
+    if (!reply || cell !== current) return interrupt(cell);
+    const { result, exceptionDetails: thrown } = reply;
     const value = real(thrown ? thrown.exception || {} : result);
-    const where = thrown && !thrown.stackTrace && `${cell.name}:${thrown.lineNumber + 1}:${thrown.columnNumber + 1}`;
+    const where = thrown && !thrown.stackTrace && `${cell.name}:${thrown.lineNumber + 1}`;
     const fail = (error) => finish(cell, 1, () => ({ error: describe(error, where) }));
-    const show = (value) => finish(cell, 0, () => (value === undefined ? {} : { text: util.inspect(value), value }));
+    const show = (last) =>
+      finish(cell, 0, () => (last === undefined ? {} : { text: util.inspect(last), value: last }));
     // What is due already, such as the news of a rejection that nothing handles, still belongs to this cell.
     if (thrown) setImmediate(fail, value);
     else if (util.types.isPromise(value)) value.then((settled) => setImmediate(show, settled), fail);
@@ -126,45 +132,90 @@
     finish(cell, 1, () => ({ error: ["KeyboardInterrupt", "", "KeyboardInterrupt\n"] }));
   }
 
+  const entriesOf = (literal) => (literal ? Object.entries(vm.runInThisContext(`(${literal})`)) : []);
+
   function run() {
     const [variables, env, ...code] = fs.readFileSync(CELL, "utf8").split("\0");
     const cell = (current = { name: `<cell-${++count}>`, timers: new Map(), environment: [] });
-    for (const [name, text] of Object.entries(env ? vm.runInThisContext(`(${env})`) : {})) {
+    for (const [name, text] of entriesOf(env)) {
       cell.environment.push([name, process.env[name]]);
       process.env[name] = text;
     }
-    const expression = `${code.join("\0")}\n//# sourceURL=${cell.name}`;
-    const parameters = { expression, replMode: true, objectGroup: "cell" };
     const start = () => {
-      for (const [name, value] of Object.entries(variables ? vm.runInThisContext(`(${variables})`) : {})) bind(name, value);
-      post("Runtime.evaluate", parameters, (reply) => setImmediate(conclude, cell, reply));
+      for (const [name, value] of entriesOf(variables)) bind(name, value);
+      const expression = `${withoutImports(code.join("\0"))}\n//# sourceURL=${cell.name}`;
+      const parameters = { expression, replMode: true, objectGroup: "cell" };
+      session.post("Runtime.evaluate", parameters, (error, reply) => setImmediate(conclude, cell, reply));
     };
+    let stdin; // the last cell's has ended
+    const get = () => stdin || (stdin = fs.createReadStream(null, { fd: 0, autoClose: false }));
+    Object.defineProperty(process, "stdin", { get, configurable: true });
     owner.enterWith(cell);
     try {
       // Only this way does an interrupt stop code that never yields.
-      vm.runInNewContext("start()", { start }, { breakOnSigint: true, filename: "isolate:driver" });
+      starter.runInContext(Object.assign(starterContext, { start }), { breakOnSigint: true });
     } catch (error) {
       if (error && error.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED") interrupt(cell);
       else finish(cell, 1, () => ({ error: describe(error) }));
     }
   }
 
-  // An earlier `let` or `const` of that name would hide a property of the global object.
   function bind(name, value) {
-    globalThis[handOver] = value;
-    const declare = (kind, otherwise) => {
-      const expression = `${kind} ${name} = globalThis[Symbol.for("isolate.driver")]`;
-      post("Runtime.evaluate", { expression, replMode: true }, (reply) => reply.exceptionDetails && otherwise());
+    const isBound = () => Object.is(vm.runInThisContext(name), value);
+    try {
+      globalThis[name] = globalThis[handOver] = value;
+      // An earlier `let` or `const` hides that property, and only the same kind can take its place.
+      for (const kind of ["let", "const"]) {
+        const expression = `${kind} ${name} = globalThis[Symbol.for("isolate.driver")]`;
+        if (!isBound()) session.post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" });
+      }
+      if (isBound()) return;
+    } catch {
+      // A reserved word.
+    } finally {
+      delete globalThis[handOver];
+    }
+    throw new TypeError(`variables: "${name}" cannot be given a value`);
+  }
+
+  // The inspector's scripts cannot import. So each `import` becomes a call of a function from this script.
+  Object.defineProperty(globalThis, "__load", { value: load });
+  const IMPORT =
+    /(?<![.\w$])import(?=\s*\()|(?<=^|;)\s*import\b\s*(?:([\w$\s,*{}]+?)\s*from\s*)?("[^"\n]*"|'[^'\n]*')/gm;
+
+  function asCall(whole, names, module) {
+    if (!module) return "__load";
+    const [, first, all, some] = /^([\w$]+)?[\s,]*(?:\*\s*as\s+([\w$]+)|\{([^}]*)\})?/.exec(names || "");
+    const patterns = [first && `{ default: ${first} }`, all, some && `{ ${some.replace(/\s+as\s+/g, ": ")} }`];
+    const calls = patterns.filter(Boolean).map((pattern) => `var ${pattern} = await __load(${module});`);
+    const [before, lines] = [/^\s*/.exec(whole)[0], whole.trimStart().split("\n").length - 1];
+    return before + (calls.join("").replace(/\n/g, " ") || `void await __load(${module});`) + "\n".repeat(lines);
+  }
+
+  function withoutImports(code) {
+    // A stray character before a match is a syntax error, unless the match is in a text or a comment.
+    const isCode = (at) => {
+      const spoiled = code.replace(IMPORT, (...match) => {
+        const call = asCall(...match);
+        return match[3] === at ? call.replace("__load", "@") : call;
+      });
+      try {
+        return !new vm.Script(`async () => {${spoiled}\n}`);
+      } catch {
+        return true;
+      }
     };
-    declare("var", () => {});
-    delete globalThis[handOver];
+    return code.replace(IMPORT, (...match) => (isCode(match[3]) ? asCall(...match) : match[0]));
   }
 
   // A timeout ends the timers that its cell set, and with them any loop that awaits one.
   const clearers = { Timeout: clearTimeout, Immediate: clearImmediate };
   createHook({
     init(id, type, trigger, resource) {
-      if (clearers[type] && current && owner.getStore() === current) current.timers.set(id, [resource, clearers[type]]);
+      if (clearers[type] && owner.getStore() === current) current?.timers.set(id, [resource, clearers[type]]);
+    },
+    after(id) {
+      if (current?.timers.has(id) && !current.timers.get(id)[0]._repeat) current.timers.delete(id);
     },
   }).enable();
 
@@ -177,4 +228,4 @@
   session.connect();
   new (require("net").Socket)({ fd: WAKE, writable: false }).on("data", run);
   answer(0, {});
-})();
+};

@@ -69,6 +69,13 @@ def _bash_word(name: str, value: object) -> str:
     return shlex.quote(str(value)).replace("\n", "'$'\\n''")
 
 
+def javascript_variables(variables: Mapping[str, object]) -> str:
+    for name in variables:
+        if not name.replace("$", "_").isidentifier():
+            raise ValueError(f"variables: {name!r} is not a name in JavaScript")
+    return javascript(variables)
+
+
 def javascript(value: Any) -> str:
     if isinstance(value, Mapping):
         # In brackets, even "__proto__" is an ordinary key.
@@ -80,10 +87,6 @@ def javascript(value: Any) -> str:
     if isinstance(value, int) and abs(value) > _LARGEST_EXACT_DOUBLE:
         return f"{value:#x}n"
     return json.dumps(value)
-
-
-def r_variables(variables: Mapping[str, object]) -> str:
-    return _r_list(variables)
 
 
 def r(value: Any) -> str:

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from isolate import Limits, Mount, PolicyError, Sandbox, SnapshotError
+from isolate import Limits, Mount, PolicyError, Sandbox, SnapshotError, UnsupportedError
 from tests.host import token
 from tests.support import images
 
@@ -33,6 +33,11 @@ def test_a_node_program_runs_in_an_image_with_no_python(make, tmp_path):
     assert sb.changes().added == ["/workspace/count"]
     missing = sb.run("1 + 1")
     assert (missing.exit_code, "python3: command not found" in missing.stderr) == (127, True)
+    with pytest.raises(UnsupportedError, match="package python3 in the image"):
+        sb.interpreter()
+    with sb.interpreter("javascript") as node:
+        node.run("const n = await 6")
+        assert node.run("n * 7").value == 42
 
 
 def test_busybox_alone_has_commands_and_files_and_none_of_the_hosts_programs(make):
@@ -51,6 +56,9 @@ def test_cells_and_scripts_run_on_the_images_own_python_in_its_own_workdir(make)
     assert sb.run("print(input())", fresh=True, input="typed").stdout == "typed\n"
     assert sb.run("while True: pass", timeout=0.5).reason == "timeout"
     assert sb.run("x").value == 6
+    with sb.interpreter(cwd="/") as python, sb.interpreter("bash") as bash:
+        assert python.run("import sys; 'x' in dir(), sys.executable").value == (False, "/usr/bin/python3")
+        assert [bash.run(code).exit_code for code in ("x=3; exit 2", "exit $x")] == [2, 3]
     sb.shell("echo '# more' >> tool.py && rm scanner.py && touch new").check()
     changes = sb.changes()
     names = [

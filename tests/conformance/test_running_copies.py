@@ -48,6 +48,14 @@ def test_without_checkpoints_the_error_names_the_alternative(backend):
         sb.fork(memory=True)
 
 
+def test_a_further_interpreter_goes_on_in_the_original_and_a_copy_starts_its_own(copied):
+    sb = copied()
+    with sb.interpreter("bash") as bash:
+        bash.run("x=1")
+        with sb.fork(memory=True) as child, child.interpreter("bash") as other:
+            assert (bash.run("echo $x").stdout, other.run("echo $x").stdout) == ("1\n", "\n")
+
+
 def test_a_copy_has_the_variables_and_processes_and_goes_its_own_way(copied, tmp_path):
     source = host.plant(tmp_path / "source", {"kept": "kept"})
     sb = copied(mounts=[Mount(source, "/workspace/copy", "copy")], tools={"double": lambda x: 2 * x})

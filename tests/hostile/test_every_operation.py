@@ -35,6 +35,7 @@ OPERATIONS = {
     "script": lambda sb, folder: sb.run("1", fresh=True, input=CHUNK * 8),
     "exec": lambda sb, folder: sb.exec(["true"], on_stderr=len),
     "spawn": spawn,
+    "interpreter": lambda sb, folder: sb.interpreter("bash"),
     "forward": forward,
     "read": lambda sb, folder: sb.files.read_bytes("a"),
     "write": lambda sb, folder: sb.files.write_bytes("a", CHUNK * 8),

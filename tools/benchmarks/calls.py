@@ -31,3 +31,18 @@ def start_gvisor():
     with peers.bare_runsc() as bare:
         ours, theirs = in_turns(lambda: peers.open_run_close("gvisor"), bare, count=50)
     yield Row("`gvisor`: open, run, close", ours, "bare `runsc run`", theirs, 1.75)
+
+
+@benchmark
+def warm_bash():
+    for backend in ("process", "gvisor"):
+        with Sandbox(backend) as sandbox, sandbox.interpreter("bash") as bash:
+
+            def builtin():
+                assert bash.run("echo $((6 * 7))").stdout == "42\n"
+
+            def cell():
+                assert sandbox.run(peers.CODE).stdout == "42\n"
+
+            ours, theirs = in_turns(builtin, cell, count=1000)
+        yield Row(f"`{backend}`: a builtin in a bash interpreter", ours, "a warm `run`", theirs, 2)

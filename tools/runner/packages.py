@@ -31,6 +31,7 @@ PACKAGES: dict[str, str | None] = {
     "procps": None,
     "python3-venv": None,
     "qemu-system-x86": "qemu-system-x86_64",  # Now, so that nothing is installed while tests run.
+    "r-base-core": "Rscript",
     "rootlesskit": "rootlesskit",
     "runc": "runc",
     "runsc": "runsc",

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from ...errors import SandboxClosedError, UnsupportedError
+from ...errors import SandboxClosedError, UnsupportedError, printable
 from ...policy import values
 from ...policy.mount import StrPath
 from ...result import ExecutionError, Result
@@ -26,6 +26,7 @@ Language = Literal["python", "bash", "javascript", "r"]
 
 _NOT_FOUND = 127
 _CLOSED = "The interpreter is closed. Start another with interpreter()."
+_LONGEST_COMPLAINT = 200
 # Times the backend's reply timeout, to start or end one. A start may import what is preloaded.
 _ALLOWANCE = 12
 
@@ -44,7 +45,7 @@ def interpreter(
     """
     from ... import interpreters
 
-    values.choice("language", language, interpreters.LANGUAGES)
+    values.choice("language", language, tuple(interpreters.PACKAGES))
     command = arguments.command(session.policy, [language], cwd, env, user)
     running = yield from session.running()
     cells = Cells(session, language, command["user"], command["cwd"])
@@ -53,11 +54,12 @@ def interpreter(
     try:
         timeout = running.guest.reply_timeout * _ALLOWANCE
         result = yield from finish(session, request, streams_of(session, None, None, None), timeout, None)
-        if result.exit_code == _NOT_FOUND and (driver := interpreters.DRIVERS.get(language)):
-            place = "the image" if session.plan.image else "this machine"
+        if result.exit_code == _NOT_FOUND:
+            complaint = printable(result.stderr.removeprefix("isolate: ").strip()[:_LONGEST_COMPLAINT])
+            package = interpreters.PACKAGES[language]
+            place = "in the image" if session.plan.image else "on the host"
             raise UnsupportedError(
-                f"interpreter({language!r}): the sandbox has no {driver.programs[0]} on its PATH. "
-                f"Install the package {driver.packages} in {place}."
+                f"interpreter({language!r}): {complaint}. Install the package {package} {place}."
             )
         result.check()
     except GeneratorExit:
@@ -132,10 +134,10 @@ class Cells:
         driver = DRIVERS[self.language]
         if "\0" in code and self.language != "javascript":
             raise ValueError(f"code in {self.language} cannot hold a NUL. Send such data as `input`")
-        code.encode(errors="surrogateescape")  # or it would be the interpreter that fails
         data = {} if variables is None else literals.checked(variables)
         bindings = [driver.variables(data) if data else "", driver.env(env) if env else ""]
-        "".join(bindings).encode(errors="surrogateescape")
+        for text in (code, *bindings):
+            text.encode(errors="surrogateescape")  # raises here, and not inside at the cost of the state
         return bindings
 
     def reset(self) -> Op[None]:
