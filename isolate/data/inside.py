@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import mmap
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +17,15 @@ if TYPE_CHECKING:
     from ..shared.messages import DataOptions
 
 _LONGEST_PROBLEM = 1000
+_HUGE_PAGE = 2 * 1024 * 1024
+_MADV_HUGEPAGE = 14
 
 
 def bind(namespace: dict[str, Any], options: DataOptions) -> None:
     """The variables come first on stdin. Either all are bound, or none is."""
     values = {}
     for name, size in options["sizes"].items():
-        content = bytearray(size)
-        view = memoryview(content)
+        view = content = _allocate(size)
         while view:
             count = os.readv(0, [view])
             if not count:
@@ -32,7 +35,17 @@ def bind(namespace: dict[str, Any], options: DataOptions) -> None:
     namespace.update(values)
 
 
-def receive(content: bytes | bytearray, limit: int, what: str) -> Any:
+def _allocate(size: int) -> memoryview:
+    """Faulting in small pages would take as long as the transfer."""
+    if size < _HUGE_PAGE:
+        return memoryview(bytearray(size))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        memory.madvise(_MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+def receive(content: bytes | memoryview, limit: int, what: str) -> Any:
     try:
         return decode(content, limit)
     except (Unavailable, Violation) as problem:  # whoever passed it on may not have looked at it

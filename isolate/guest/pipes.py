@@ -17,6 +17,8 @@ _END_OF_TERMINAL_INPUT = b"\x04"
 
 def _widen(fd: int) -> None:
     """Only once a pipe proves to carry bulk, since each user has an allowance of pipe memory."""
+    # Once glibc has freed a block this large, it keeps a full lane's memory and does not fault it in anew.
+    bytes(4 * _LARGEST_PIPE)
     try:
         fcntl.fcntl(fd, _F_SETPIPE_SZ, frames.MAX_DATA)
     except OSError:

@@ -15,7 +15,7 @@ from ...linux.idmap import IdMap
 from ...plan import Plan
 from ...plan.plan import Difference
 from ...shared import libc, processes
-from ..base import Adapting, Backend, Checkpoint, DescriptorStream, Exportable, Guest, Importing
+from ..base import Adapting, Backend, Checkpoint, Exportable, Guest, Importing
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
@@ -25,6 +25,7 @@ from ..support.override import override
 from . import checkpoint, debugging, disk, spec
 from .memory import GvisorMeter
 from .runsc import Runsc
+from .stream import PipeStream
 
 _MIB = 1024 * 1024
 # The hard cap kills the whole sandbox. This much above the limit is left for gVisor's own needs, and for
@@ -114,7 +115,7 @@ class Gvisor(Backend, Adapting, Importing):
             return f"{words} {_ROUTED_SOCKETS}" if is_routed and "restoring container" in words else words
 
         guest = Guest(
-            stream=DescriptorStream(from_agent, to_agent),
+            stream=PipeStream(from_agent, to_agent),
             plan=plan,
             preamble=b"" if saved else bundle.pack(sources=plan.needs_new_python),
             setup=spec.agent_setup(plan) | debugging.agent_setup(plan),
