@@ -42,7 +42,13 @@ _WITHOUT_LIMIT = {
     "CPU": "keep every core busy",
     "process": "fill the host's process table",
 }
-_UNCONFINED_TYPES = ("type:spc_t", "type:unconfined_t", "type:container_runtime_t")
+_UNCONFINED_TYPES = ("spc_t", "unconfined_t", "container_runtime_t")
+_UNCONFINED_LABELS = ("disable", *(f"type:{name}" for name in _UNCONFINED_TYPES))
+
+
+def is_unconfined_type(name: str) -> bool:
+    """Of SELinux."""
+    return name in _UNCONFINED_TYPES
 
 
 def is_root(user: str) -> bool:
@@ -139,18 +145,24 @@ class Checks:
             fix = f"Remove `{option}` from {setting}."
             if key in ("seccomp", "apparmor"):
                 last[key] = place, value, fix
-            elif option == "disable" or (key == "label" and value in ("disable", *_UNCONFINED_TYPES)):
-                self.found("mac", "medium", place, "SELinux does not confine the container.", fix)
+            elif option == "disable" or (key == "label" and value in _UNCONFINED_LABELS):
+                self.without_mac(place, "SELinux", fix)
             elif key == "unmask" or (key, value) == ("systempaths", "unconfined"):
                 self.unmasked(place, fix)
         for key, (place, value, fix) in last.items():
             if key == "apparmor":
                 if value == "unconfined":
-                    self.found("mac", "medium", place, "AppArmor does not confine the container.", fix)
+                    self.without_mac(place, "AppArmor", fix)
             elif value == "unconfined":
-                self.found("seccomp", "high", place, "Seccomp is off, so every syscall is allowed.", fix)
+                self.without_seccomp(place, fix)
             elif value != "builtin" and (profile := read_profile(place, value)) is not None:
                 self._seccomp_profile(place, profile)
+
+    def without_seccomp(self, place: Place, fix: str) -> None:
+        self.found("seccomp", "high", place, "Seccomp is off, so every syscall is allowed.", fix)
+
+    def without_mac(self, place: Place, module: str, fix: str) -> None:
+        self.found("mac", "medium", place, f"{module} does not confine the container.", fix)
 
     def unmasked(self, place: Place, fix: str) -> None:
         self.found("host-path", "high", place, "The host's parts of /proc and /sys are not masked.", fix)

@@ -27,6 +27,11 @@ _EXPOSED: tuple[tuple[str, Severity, str], ...] = (
     ("/dev/(disk|mapper)(/.*)?", "high", "disks, raw"),
     ("/etc|/etc/(shadow|sudoers.*|ssh|cron.*)|/boot", "high", "the host's accounts or start-up files"),
     ("/var/lib(/(docker|containers|containerd))?", "high", "the files of every other container"),
+    (
+        "/var/lib/kubelet(/pods|/pki(/.*)?)?|/etc/kubernetes(/pki(/.*)?|/manifests|/[^/]+[.]conf)?|/var/lib/etcd",
+        "high",
+        "the node's credentials, or what other pods keep secret",
+    ),
     (f"/home|/Users|{_HOME}", "medium", "a whole home directory, with its credentials"),
     (rf"{_HOME}/\.(ssh|aws|azure|gnupg|kube|docker|config/gcloud)(/.*)?", "medium", "credentials"),
 )

@@ -9,7 +9,7 @@ import attrs
 
 from ..formats.place import Place, one_line
 
-Kind = Literal["dockerfile", "compose", "container"]
+Kind = Literal["dockerfile", "compose", "kubernetes", "container"]
 Severity = Literal["high", "medium", "low"]
 Rule = Literal[
     "root",

@@ -19,6 +19,8 @@ _COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-c
 _DOCKERFILE_NAMES = ("Dockerfile", "Containerfile", "dockerfile")
 _YAML_NAME = re.compile(r"\.(ya?ml|json)$", re.IGNORECASE)
 _DOCKERFILE_NAME = re.compile(r"(^|\.)(docker|container)file(\.|$)", re.IGNORECASE)
+_COMPOSE_KEY = re.compile(r"""^["']?(services|include)["']? *:""", re.MULTILINE)
+_MANIFEST_SIGN = re.compile(r"""(^[ \t-]*|[{,] *)["']?apiVersion["']? *:|^\{\{""", re.MULTILINE)
 
 
 @attrs.frozen
@@ -41,7 +43,7 @@ class Options:
 
 
 def audit(targets: Sequence[str], options: Options) -> Report:
-    """Several targets are Compose files, each of which overrides those before it."""
+    """Several targets are manifests, or Compose files each of which overrides those before it."""
     first = targets[0]
     if options.kind != "container" and (options.kind or targets[1:] or not _may_be_container(first)):
         try:
@@ -67,16 +69,17 @@ def _audit_files(targets: Sequence[str], options: Options) -> Report:
     if not all(map(importlib.util.find_spec, _PARSERS)):
         remedy = "Install the extra: pip install 'isolate-sandbox[audit]'."
         raise UnreadableError(targets[0], f"The parsers for Dockerfiles and Compose are missing. {remedy}")
-    from . import compose, dockerfile
+    from . import compose, dockerfile, kubernetes
 
     discovered = len(targets) == 1 and os.path.isdir(targets[0])
-    if discovered:
-        path = _find_in(targets[0], options.kind)
-        files = [(path, reading.read(path, named_at=targets[0]))]
-    else:
-        files = [_read(target) for target in targets]
+    files = _files_in(targets[0], options.kind) if discovered else [_read(target) for target in targets]
     kinds = [options.kind or _kind_of(*file) for file in files]
     options.refuse_others(files[0][0], kinds[0])
+    if set(kinds) == {"kubernetes"}:
+        return kubernetes.audit(files)
+    if "kubernetes" in kinds:
+        name = next(name for (name, _), kind in zip(files, kinds, strict=True) if kind != "kubernetes")
+        raise UnreadableError(name, "Unlike the others, this is not a manifest. Audit it on its own.")
     if "dockerfile" not in kinds:
         return compose.audit(files, options.env, options.env_files, options.build_args, discovered=discovered)
     if files[1:]:
@@ -91,21 +94,31 @@ def _read(target: str) -> tuple[str, str]:
     return target, reading.read(target)
 
 
-def _find_in(directory: str, kind: Kind | None) -> str:
+def _files_in(directory: str, kind: Kind | None) -> list[tuple[str, str]]:
+    from . import kubernetes
+
     names = (
-        *(_COMPOSE_NAMES if kind != "dockerfile" else ()),
-        *(_DOCKERFILE_NAMES if kind != "compose" else ()),
+        *(_COMPOSE_NAMES if kind in (None, "compose") else ()),
+        *(_DOCKERFILE_NAMES if kind in (None, "dockerfile") else ()),
     )
     if path := reading.first_in(directory, names):
-        return path
+        return [(path, reading.read(path, named_at=directory))]
+    if kind in (None, "kubernetes"):
+        files = [(path, reading.read(path, named_at=directory)) for path in kubernetes.files_in(directory)]
+        if any(kind or _kind_of(*file) == "kubernetes" for file in files):
+            return files
+        names += ("a Kubernetes manifest",)
     remedy = "Name the file, or use `--as container` for a container of this name."
     raise UnreadableError(directory, f"It has none of {', '.join(names)}. {remedy}")
 
 
 def _kind_of(name: str, text: str) -> Kind:
+    text = text.replace("\r", "\n")
+    is_compose = os.path.basename(name) in _COMPOSE_NAMES or _COMPOSE_KEY.search(text)
+    of_yaml: Kind = "kubernetes" if not is_compose and _MANIFEST_SIGN.search(text) else "compose"
     if _YAML_NAME.search(name):
-        return "compose"
+        return of_yaml
     opening = next((line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"), "")
     if _DOCKERFILE_NAME.search(os.path.basename(name)) or re.match(r"(?i)(from|arg)\s", opening):
         return "dockerfile"
-    return "compose"
+    return of_yaml

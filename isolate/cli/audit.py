@@ -30,7 +30,7 @@ def _values(context: click.Context, option: click.Parameter, words: tuple[str, .
 @click.option(
     "--as",
     "kind",
-    type=click.Choice(["dockerfile", "compose", "container"]),
+    type=click.Choice(["dockerfile", "compose", "kubernetes", "container"]),
     help="What TARGET is. [default: by its name and content]",
 )
 @click.option(
@@ -43,10 +43,11 @@ def _values(context: click.Context, option: click.Parameter, words: tuple[str, .
 @click.option("--stage", metavar="NAME", help="The Dockerfile's stage that is run. [default: the last]")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def audit_command(targets: tuple[str, ...], as_json: bool, **flags: Any) -> NoReturn:
-    """Report what a Dockerfile, Compose file or container leaves open.
+    """Report what a Dockerfile, Compose file, Kubernetes manifest or container leaves open.
 
     TARGET is a file, a directory, `-` for stdin, or a container's name or id. Further Compose files
-    override the first. The exit code is 0 for no findings, 1 for findings, and 2 for unreadable input.
+    override the first, and further manifests add to it. The exit code is 0 for no findings, 1 for findings,
+    and 2 for unreadable input.
     """
     from ..audit.targets import Options, audit
 

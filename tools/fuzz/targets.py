@@ -326,6 +326,11 @@ def guests_python(data):
     "    volumes: ['./x:/y:ro', {type: bind, source: ./z, target: /z}]\n"
     "    cap_add: [ALL]\n    ports: ['80:80']\n    environment: {A: '${B:-c}'}\n"
     "  b: {<<: *a, extends: a, user: '0'}\n",
+    "apiVersion: v1\nkind: List\nitems:\n- kind: Job\n  spec: {template: {spec: {hostPID: true,\n"
+    "    volumes: [{name: v, hostPath: {path: /etc}}], containers: [{image: i, volumeMounts: [{name: v}],\n"
+    "    securityContext: {runAsUser: 0, seccompProfile: {type: Localhost}, capabilities: {add: [BPF]}},\n"
+    "    resources: {limits: {cpu: 1m}}}]}}}\n"
+    "---\nkind: LimitRange\nspec: {limits: [{type: Container, max: {memory: 1Gi}}]}\n",
 )
 def set_up(data):
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(UnreadableError):
