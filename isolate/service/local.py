@@ -19,7 +19,14 @@ _LONGEST_ADDRESS = 100
 # A predecessor may still be pausing what it holds.
 _SECONDS_TO_START = 300
 _LONGEST_LOG = 10 * 2**20
-_MAIN = "import sys; sys.path.append(sys.argv[1]); from isolate.service.server.private import main; main()"
+# The client may have found isolate in its working directory.
+_MAIN = """\
+import sys
+sys.path.insert(0, sys.argv[1])
+import isolate
+del sys.path[0]
+from isolate.service.server.private import main
+main()"""
 
 
 def directory() -> Path:

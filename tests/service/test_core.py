@@ -67,9 +67,9 @@ async def test_a_name_is_one_sandbox_of_one_owner(start):
         wish = functools.partial(service.create, name="chat", idle="1h", labels={"a": "b"})
         (entry,) = set(await asyncio.gather(*(wish(ADA, {"env": {"K": "private"}}) for _ in range(8))))
         assert await service.find(ADA, "chat") is await service.find(ADA, entry.id) is entry
-        for arguments, other, what in [({}, {}, "env"), (entry.arguments, {"idle": 5}, "idle")]:
+        for asked, other, what in [({}, {}, "env"), (entry.arguments, {"idle": 5}, "idle")]:
             with pytest.raises(PolicyError, match=f"other arguments: {what}\\. Use client.get") as caught:
-                await wish(ADA, arguments, **other)
+                await wish(ADA, asked, **other)
             assert "private" not in str(caught.value)
         for known_as in ("chat", entry.id):
             with pytest.raises(SandboxNotFoundError, match="You have no sandbox"):

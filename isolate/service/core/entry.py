@@ -24,6 +24,7 @@ from .store import SANDBOXES, Record, Store
 
 # How long a pause lets the calls in progress go on.
 _SECONDS_FOR_CALLS = 5.0
+STOPPING = "stopping"
 
 
 class Keeper(Protocol):
@@ -163,7 +164,7 @@ class Entry:
     async def set_deadline(
         self, seconds: float | None, then: Literal["destroy", "pause"] = "destroy"
     ) -> None:
-        """A deadline does not run out on a paused sandbox: a pause clears it."""
+        """A pause clears it, unless that is only because the service stops."""
         self.stored.deadline = None if seconds is None else time.time() + seconds
         self.stored.at_deadline = then
         if self.state == "paused":
@@ -214,10 +215,11 @@ class Entry:
     def _next_limit(self) -> tuple[float, str]:
         stored = self.stored
         last_used = time.time() if self._users else stored.last_used
+        is_met = self.state == "paused" and stored.at_deadline == "pause"
         return min(
             (last_used + (stored.idle or math.inf), "idle time"),
             (stored.created + (stored.lifetime or math.inf), "lifetime"),
-            (stored.deadline if stored.deadline and self.state != "paused" else math.inf, "deadline"),
+            (stored.deadline if stored.deadline and not is_met else math.inf, "deadline"),
         )
 
     async def _pause(self, cause: str) -> bool:
@@ -234,11 +236,12 @@ class Entry:
                     folder = store.make_folder(SANDBOXES, self.id)
                     has_memory = await pausing.save(sandbox, self.stored, folder)
                 saved = store.size(self.id)
-                await self._write(durably=True, state="paused", deadline=None, saved=saved)
+                deadline = self.stored.deadline if cause == STOPPING else None
+                await self._write(durably=True, state="paused", deadline=deadline, saved=saved)
             except BaseException:
                 await asyncio.to_thread(store.drop_contents, self.id)
                 raise
-            self.stored.state, self.stored.deadline, self.stored.saved = "paused", None, saved
+            self.stored.state, self.stored.deadline, self.stored.saved = "paused", deadline, saved
             await self._close()
             if has_memory:  # they will run on with no handle, so the table's exit codes would be untrue
                 self.processes = Processes()
@@ -251,7 +254,8 @@ class Entry:
             if self._sandbox:
                 return
             store, stored, settings = self._keeper.store, self.stored, self.settings
-            stored.memory = settings.policy.limits.memory
+            limits = settings.policy.limits  # the named policy may have changed since it was paused
+            stored.memory, stored.disk, stored.lifetime = limits.memory, limits.disk, limits.lifetime
             self._keeper.admit(self.owner, Holding(memory=stored.memory or math.inf))
             self.takes_memory = True
             try:
@@ -265,7 +269,7 @@ class Entry:
                 raise
             stored.state, stored.saved = "running", 0
             stored.state_lost |= not has_memory
-            stored.backend = settings.backend.name
+            stored.backend, stored.workdir = settings.backend.name, self._sandbox.workdir
             self.touch()
             await asyncio.to_thread(store.drop_contents, self.id)
             self._log("resumed", memory=has_memory)

@@ -20,7 +20,7 @@ from ...errors import SandboxNotFoundError
 from ...handles.sandbox import AsyncSandbox
 from . import decisions, narrowing, requests, tasks
 from .callers import Caller, Ceilings, Holding
-from .entry import Entry
+from .entry import STOPPING, Entry
 from .names import Names, UnsharedNames
 from .narrowing import DEFAULT, NamedPolicy, Settings
 from .pools import WarmPool
@@ -87,7 +87,7 @@ class Service:
         async def put_away(entry: Entry) -> None:
             if entry.held:
                 await entry.destroy("the service stopped")
-            elif not await entry.pause_or_destroy("stopping"):
+            elif not await entry.pause_or_destroy(STOPPING):
                 self.unsaved += 1
 
         entries = (entry for entry in self._entries.values() if entry.held or entry.takes_memory)
@@ -159,6 +159,7 @@ class Service:
         async with self._turn(*key) if key in self._naming else contextlib.nullcontext():
             if entry := await self._of_name(*key):
                 return entry
+        decisions.log("not-found", owner=caller.name, sandbox=name_or_id[:200])
         if cause := self._endings.get(key):
             raise SandboxNotFoundError(f"The sandbox {name_or_id!r} is gone: {cause}. Make a new one.")
         raise SandboxNotFoundError(
@@ -186,9 +187,12 @@ class Service:
             + self.snapshots.bytes_held(owner),
         )
 
-    def admit(self, owner: str, more: Holding) -> None:
+    def _check_accepting(self) -> None:
         if not self.accepting:
             raise Refusal(503, "The service is stopping, and did nothing. Try again when it has restarted.")
+
+    def admit(self, owner: str, more: Holding) -> None:
+        self._check_accepting()
         caller = self._callers.get(owner)
         if caller and caller.ceilings != Ceilings():
             caller.ceilings.check(self.holding(owner), more, status=429, whose="Your token's")
@@ -232,6 +236,7 @@ class Service:
         entry = self._entries[record.id] = Entry(self, record, settings, held=held)
         try:
             await self._claim(entry)
+            self._check_accepting()
             await entry.begin(start)
         except BaseException:
             await entry.destroy("it could not start")

@@ -105,7 +105,7 @@ class Store:
         return self.directory / kind / id
 
     def load(self, kind: str, record: type[T]) -> list[T]:
-        """A folder with no record was never finished. One whose record is damaged is left for its owner."""
+        """A folder with no record was never finished. Files whose record is damaged are left in place."""
         found = []
         for folder in sorted((self.directory / kind).iterdir()):
             try:
@@ -122,6 +122,8 @@ class Store:
                 shutil.rmtree(folder)
             except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
                 decisions.log("damaged", level=logging.ERROR, path=str(folder), cause=type(error).__name__)
+                if not (folder / FILES).exists():  # a power cut can empty a running sandbox's record
+                    shutil.rmtree(folder, ignore_errors=True)
         return found
 
     def make_folder(self, kind: str, id: str) -> Path:
@@ -147,7 +149,8 @@ class Store:
 
     def drop_contents(self, id: str) -> None:
         folder = self.folder(SANDBOXES, id)
-        (folder / FILES).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (folder / FILES).unlink()
         shutil.rmtree(folder / MEMORY, ignore_errors=True)
 
     def remove(self, kind: str, id: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from starlette.requests import ClientDisconnect, Request
@@ -46,6 +47,10 @@ class App:
         self._service, self._callers, self._hosts, self._bounds = service, callers, hosts, bounds
         self.metrics = Metrics(service)
         self.last_request = time.monotonic()
+        self._open: Counter[str | None] = Counter()
+        # One token cannot take the connections that the others need.
+        is_shared = not isinstance(callers, Caller) and len(callers) > 1
+        self._most_open = max(1, bounds.connections // 2) if is_shared else bounds.connections
         # Everything under /v1/. It bypasses the router, whose cost would show in a short call.
         self.api: ASGIApp | None = None
         routes: list[BaseRoute] = [
@@ -92,7 +97,18 @@ class App:
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, callers = dict(scope["headers"]), self._callers
         auth.refuse_browsers(headers, self._hosts)
-        scope[auth.CALLER] = callers if isinstance(callers, Caller) else auth.identify(headers, callers)
+        caller = callers if isinstance(callers, Caller) else auth.identify(headers, callers)
+        scope[auth.CALLER] = caller
+        owner = caller and caller.name
+        if owner and self._open[owner] >= self._most_open:
+            raise Refusal(429, f"Your token has {self._most_open} requests open. Let some of them end first.")
+        self._open[owner] += 1
+        try:
+            await self._route(scope, receive, send)
+        finally:
+            self._open[owner] -= 1
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.api and scope["path"].startswith("/v1/"):
             auth.caller_of(scope)
             await self.api(scope, receive, send)

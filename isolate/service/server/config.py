@@ -14,9 +14,9 @@ import attrs
 from ...errors import PolicyError, suggest
 from ...policy import Policy, values
 from ...policy import file as policy_file
-from ..arguments import decode_backend, table
+from ..arguments import table
 from ..core.callers import LOCAL, Caller, Ceilings
-from ..core.narrowing import DEFAULT, NamedPolicy
+from ..core.narrowing import DEFAULT, NamedPolicy, settings_of
 from .auth import digest
 
 VERSION = 1
@@ -141,13 +141,12 @@ def _policy(fields: dict[str, Any], directory: Path) -> NamedPolicy:
     given = {name: fields.pop(name) for name in own if name in fields}
     if isinstance(backend := given.get("backend"), str):
         backend = backend.strip().lower()
-    decode_backend(backend)
 
     def image_at(reference: object) -> str:
         text = values.path("image", reference)
         return os.path.normpath(directory / text) if text.startswith(".") else text
 
-    return NamedPolicy(
+    named = NamedPolicy(
         policy=Policy(**policy_file.fields_of(fields, directory)),
         backend=backend,
         image=image_at(given["image"]) if "image" in given else None,
@@ -156,6 +155,8 @@ def _policy(fields: dict[str, Any], directory: Path) -> NamedPolicy:
         pool=values.count("pool", given["pool"]) if given.get("pool", 0) != 0 else 0,
         idle=values.or_none(values.seconds, "idle", given.get("idle")),
     )
+    settings_of(named, {}, trusted=True).sandbox()  # this checks the settings together, and starts nothing
+    return named
 
 
 def _add_token(config: Config, name: str, fields: dict[str, Any], directory: Path) -> Config:

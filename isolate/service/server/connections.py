@@ -16,11 +16,11 @@ from .config import Bounds
 _LONGEST_HEAD = 64 * 1024
 _SECONDS_FOR_A_HEAD = 10.0
 # A peer that has vanished is noticed within about two minutes, even if nothing is being sent to it.
-_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_USER_TIMEOUT": 120_000}
 
 
 def protocol_with(bounds: Bounds) -> type[asyncio.Protocol]:
-    # Those that have sent no whole request's head yet, oldest first.
+    # Those with no request under way, oldest first.
     silent: dict[_Bounded, None] = {}
     return type("Bounded", (_Bounded,), {"bounds": bounds, "silent": silent})
 
@@ -44,7 +44,7 @@ class _Bounded(HttpToolsProtocol):
         self.silent[self] = None
         self._expect_head()
         if len(self.connections) > self.bounds.connections:
-            # So connections that say nothing cannot keep out a client that does.
+            # The new one is last in line, so connections that say nothing cannot keep it out.
             next(iter(self.silent))._refuse(
                 503,
                 f"The service has {self.bounds.connections} connections, which is its most. Try again, or "
@@ -81,8 +81,11 @@ class _Bounded(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if not self.cycle.response_complete or self.transport.is_closing():
+            return
+        self.silent[self] = None
         # The rest of a body that was answered early is read and dropped, but not for ever.
-        if self._head is None and not self._timer and self.cycle.response_complete:
+        if self._head is None and not self._timer:
             self._timer = self.loop.call_later(_SECONDS_FOR_A_HEAD, self._cut_unfinished_body)
 
     def pause_writing(self) -> None:
@@ -114,6 +117,8 @@ class _Bounded(HttpToolsProtocol):
         decisions.log("refused", level=logging.WARNING, status=status, peer=peer, cause=message)
         body = json.dumps({"error": {"type": "SandboxError", "message": message}})
         head = f"HTTP/1.1 {status} Refused\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
+        # A client that is between requests would take this for the answer to its next.
+        is_waiting = self.cycle is None or (self.cycle.response_complete and self._head)
+        if is_waiting and not self.transport.is_closing():
             self.transport.write(f"{head}\r\nconnection: close\r\n\r\n{body}".encode())
         self.transport.close()

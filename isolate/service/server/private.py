@@ -11,9 +11,12 @@ from contextlib import ExitStack
 
 from ...errors import SandboxError, needs_extra
 from ...host.locks import lock
+from ...policy import values
 from .. import local
 
 _SECONDS_TO_LINGER = 10.0
+# The client is the owner, who may be in a debugger.
+_SECONDS_TO_STALL = 86400.0
 
 
 def main() -> None:
@@ -36,10 +39,11 @@ def _serve(tell: int) -> None:
     from ..core.callers import LOCAL
     from ..core.service import Service
     from ..core.store import Store
-    from .config import Config
+    from .config import Bounds, Config
 
     running.prepare_process()
-    folder, config = local.directory(), Config()
+    folder, config = local.directory(), Config(bounds=Bounds(stall=_SECONDS_TO_STALL))
+    linger = values.seconds("ISOLATE_LINGER", os.environ.get("ISOLATE_LINGER") or _SECONDS_TO_LINGER)
     path = folder / local.SOCKET
     with ExitStack() as cleanup:
         lock(str(folder / "serving"), cleanup, exclusive=True)  # a predecessor may still be leaving
@@ -58,9 +62,7 @@ def _serve(tell: int) -> None:
         def is_done() -> bool:
             """What is paused needs no process. Nor does anything, once the cache has been removed."""
             is_busy = app.metrics.in_flight or service.holding().memory
-            return not path.exists() or (
-                not is_busy and time.monotonic() > app.last_request + _SECONDS_TO_LINGER
-            )
+            return not path.exists() or (not is_busy and time.monotonic() > app.last_request + linger)
 
         asyncio.run(
             running.run(

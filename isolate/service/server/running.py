@@ -81,6 +81,9 @@ async def run(
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.25)
         on_stop()
+        # With nothing to finish, go at once: a client that comes a moment later then starts a successor.
+        for connection in () if stop.is_set() else tuple(server.server_state.connections):
+            connection.shutdown()
         decisions.log("stopping", sandboxes=len(service.every()))
         await service.drain()
         server.should_exit = True
