@@ -86,6 +86,12 @@ def _check_kernel(name: str) -> None:
         host_kernel.check()
 
 
+def with_own_kernel(backend: Backend) -> Backend:
+    """gVisor, in place of a built-in backend that is less deep."""
+    less_deep = _DEEPEST_FIRST[_DEEPEST_FIRST.index("gvisor") + 1 :]
+    return resolve("gvisor") if backend.name in less_deep else backend
+
+
 def names_by_depth() -> list[str]:
     """The built-in backends, deepest first."""
     return sorted(_BUILT_IN, key=_DEEPEST_FIRST.index)

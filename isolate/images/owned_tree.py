@@ -28,9 +28,9 @@ def check_ids(ids: IdMap, highest: tuple[int, int]) -> None:
             )
 
 
-def owned_tree(root: str, ids: IdMap, user: tuple[int, int]) -> str:
+def owned_tree(root: str, ids: IdMap, user: tuple[int, int], *, is_images_user: bool = True) -> str:
     """The copy of `root` for these ids, made if need be. The caller holds the image, against `prune`."""
-    name = name_of(root, ids)
+    name = name_of(root, ids) + ("" if is_images_user else f"-{user[0]}-{user[1]}")
     trees = OwnedTrees()
     directory = trees.directory(f"sha256:{name}")
     try:

@@ -69,7 +69,7 @@ def parse(reference: str | os.PathLike[str]) -> Cacheable | RootDirectory:
         return _at_path(os.fspath(reference))
     if not isinstance(reference, str):
         raise PolicyError(f"image: expected a name or a path, not {type(reference).__name__}.")
-    if _is_path(reference):
+    if is_path(reference):
         return _at_path(reference)
     name = _name(reference)
     if name is None:
@@ -86,10 +86,10 @@ def parse(reference: str | os.PathLike[str]) -> Cacheable | RootDirectory:
 
 def name_or_id(text: str) -> Name | Id | None:
     """For text that may not name a file of the host, such as a Dockerfile's."""
-    return None if _is_path(text) else _name(text)
+    return None if is_path(text) else _name(text)
 
 
-def _is_path(text: str) -> bool:
+def is_path(text: str) -> bool:
     return text.startswith((".", "~")) or os.path.isabs(text) or text.endswith(_ARCHIVE_SUFFIXES)
 
 

@@ -48,7 +48,7 @@ class Built:
         root = str(image.root)
         settings = originals.settings(root)
         user, _, group = (other_user or settings.user).partition(":")
-        account = _find(root, "passwd", user or "0")
+        account = find_account(root, "passwd", user or "0")
         is_root = user in ("", "root")
         name, uid, gid, home = (
             (account[0], _id(account[2]), _id(account[3]), account[5])
@@ -56,12 +56,12 @@ class Built:
             else ("root" * is_root, 0 if is_root else _id(user), 0, "/")
         )
         if group:
-            gid, groups = _id((_find(root, "group", group) or ["", "", group])[2]), []
+            gid, groups = _id((find_account(root, "group", group) or ["", "", group])[2]), []
         else:
             groups = [_id(row[2]) for row in _rows(root, "group") if name and name in row[3].split(",")]
         highest = max(uid, settings.highest[0]), max(gid, *groups, settings.highest[1])
         home = posixpath.normpath("/" + home.lstrip("/"))
-        workdir = _real_path(root, settings.workdir)
+        workdir = real_path(root, settings.workdir)
         return cls(root, uid, gid, tuple(groups), name or str(uid), home, workdir, highest, not other_user)
 
     def applied_to(self, policy: Policy) -> Policy:
@@ -78,7 +78,7 @@ class Built:
 
         ids = IdMap.for_cache()
         check_ids(ids, self.highest)
-        return owned_tree(self.root, ids, (self.uid, self.gid)), ids
+        return owned_tree(self.root, ids, (self.uid, self.gid), is_images_user=self.is_images_user), ids
 
 
 def resolve_with_originals(reference: str, cleanup: ExitStack) -> Image:
@@ -103,12 +103,12 @@ def own_parts() -> Iterator[Entry | AnyMount]:
 
 
 def _rows(root: str, table: str) -> list[list[str]]:
-    text = read_table(root + _real_path(root, f"/etc/{table}")).replace("\0", "")
+    text = read_table(root + real_path(root, f"/etc/{table}")).replace("\0", "")
     rows = (line.split(":") for line in text.splitlines())
     return [row for row in rows if len(row) == (7 if table == "passwd" else 4) and row[2].isdecimal()]
 
 
-def _find(root: str, table: str, name: str) -> list[str] | None:
+def find_account(root: str, table: str, name: str) -> list[str] | None:
     return next((row for row in _rows(root, table) if row[2 if name.isdecimal() else 0] == name), None)
 
 
@@ -123,7 +123,7 @@ def _id(text: str) -> int:
     return int(text)
 
 
-def _real_path(root: str, path: str) -> str:
+def real_path(root: str, path: str) -> str:
     def target_of(step: str) -> str | None:
         try:
             return str(Path(root + step).readlink())
