@@ -15,7 +15,7 @@ import click
 
 from ..errors import PolicyError, SandboxError, UnsupportedError
 from ..handles.sandbox import AsyncSandbox, Sandbox
-from ..policy.flags import sandbox_arguments, sandbox_options
+from ..policy.flags import install_option, sandbox_arguments, sandbox_options
 
 
 @contextlib.contextmanager
@@ -28,6 +28,7 @@ def _importing() -> Iterator[None]:
 
 @click.command("mcp")
 @sandbox_options
+@install_option
 def mcp_command(**flags: Any) -> None:
     """Serve one sandbox to a model, over MCP on stdio. Only these flags set its policy."""
     with _importing():
@@ -48,6 +49,7 @@ def kernel_commands() -> None:
 
 @kernel_commands.command("install")
 @sandbox_options
+@install_option
 @click.option("--name", metavar="NAME", help="[default: isolate-BACKEND]")
 @click.option("--display-name", metavar="TEXT", help="What Jupyter's menus call it.")
 @click.option("--sys-prefix", is_flag=True, help="Install it for this Python environment, not for the user.")
@@ -76,6 +78,7 @@ def install_command(name: str | None, display_name: str | None, sys_prefix: bool
 
 @kernel_commands.command("start")
 @sandbox_options
+@install_option
 @click.option(
     "--directory", type=click.Path(exists=True, file_okay=False), help="Where relative paths start."
 )

@@ -21,7 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..shared.messages import CellRequest, Outcome, ResetRequest
+    from ..shared.messages import CellRequest, Control, Outcome, ResetRequest
 
 # An interrupt is repeated, since one can arrive before the cell has begun or while it is ignored.
 _INTERRUPTS = 4
@@ -84,7 +84,7 @@ class Interpreter:
 
     def submit(self, request: bytes, stdin: int) -> None:
         """Send a cell, with the descriptor for its stdin or -1. The descriptor is ours to close."""
-        self._unsent = memoryview(frames.pack(frames.OPEN, payload=request))
+        self._unsent = memoryview(bytes(self._unsent) + frames.pack(frames.OPEN, payload=request))
         self._unsent_fd = stdin
         self._send()
 
@@ -130,10 +130,10 @@ class Interpreter:
             self._loop.unwatch(self._control.fileno(), READ)
 
     def answer(self, frame: bytes) -> None:
-        try:
-            self._control.send(frame)
-        except OSError:
-            pass  # it has gone, or the code asks without reading the answers
+        # Unless it has gone, or the code asks without reading the answers.
+        if self._control.fileno() >= 0 and len(self._unsent) < frames.MAX_DATA:
+            self._unsent = memoryview(bytes(self._unsent) + frame)
+            self._send()
 
     def pids(self) -> list[int]:
         return [self.child, self.pid] if self.child else [self.pid]
@@ -195,6 +195,11 @@ class Cell(Job):
         if self._tool_router:
             self._tool_router.deliver_answers()
 
+    def on_message(self, message: Control) -> None:
+        if "answer" in message and self._barrier:
+            self._barrier.take_answer(*message["answer"])
+        super().on_message(message)
+
     def _advance_barrier(self) -> None:
         if self._barrier:
             self._barrier.advance(hurry=self.stopping or self.channel.closed)
@@ -206,8 +211,8 @@ class Cell(Job):
         elif kind == frames.MESSAGE and self._barrier and len(payload) <= self._room:
             self._room -= len(payload)
             self._barrier.take(number, payload)
-        elif kind == frames.PING and self._barrier:
-            self._barrier.begin(number, int.from_bytes(payload[:4], "big"))
+        elif kind in (frames.PING, frames.OPEN) and self._barrier:
+            self._barrier.begin(number, int.from_bytes(payload[:4], "big"), kind == frames.OPEN)
             self._advance_barrier()
         elif kind == frames.CLOSE and len(payload) == interpreter.DONE.size:
             exit_code, cpu_time, peak_memory = interpreter.DONE.unpack(payload)

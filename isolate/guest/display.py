@@ -7,6 +7,7 @@ import builtins
 import sys
 
 from ..shared import outputs, plain
+from . import charts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _CUT = "\n[...]\n"
 # Kept for the last expression, however much was displayed before it.
 _RESERVE = 1024
+# Of the room that is left, a frame's table of data may take this much.
+_SHARE_FOR_A_TABLE = 0.125
 _SIMPLE_TYPES = frozenset((bool, int, float, str, bytes, list, tuple, dict))
 _METHODS = {
     "image/png": "_repr_png_",
@@ -35,6 +38,7 @@ class OutputCollector:
 
     def __init__(self) -> None:
         self.limit = 0
+        self.figure_format = "png"
         # Sends an encoded output at once, and says whether it could. The others go with the call's reply.
         self.send: Callable[[bytes], bool] | None = None
         self._outputs: list[dict[str, Any]] = []
@@ -66,8 +70,25 @@ class OutputCollector:
             self._used += cost
             output[mime_type] = data
             has_image |= is_image
+        if output and not raw and type(value) not in _SIMPLE_TYPES:
+            self._add_table(value, output, limit)
         if output and (is_last or self._outputs or not (self.send and self.send(plain.encode(output)))):
             self._outputs.append(output)
+
+    def _add_table(self, value: object, output: dict[str, Any], limit: int) -> None:
+        """It is an extra, so it gives up rows to leave room for later outputs."""
+        try:
+            table = charts.table(value) if outputs.TABLE_TYPE not in output else None
+        except Exception:
+            return  # its text is still shown
+        while table and (cost := outputs.cost(outputs.TABLE_TYPE, table)):
+            if cost <= (limit - self._used) * _SHARE_FOR_A_TABLE:
+                self._used += cost
+                output[outputs.TABLE_TYPE] = table
+                return
+            if not table["data"]:
+                return
+            del table["data"][len(table["data"]) // 2 :]
 
     def show_figures(self) -> None:
         """Display every open figure that has not been, and close them all, as a notebook does."""
@@ -96,6 +117,9 @@ class OutputCollector:
 
     def _forms(self, value: Any) -> Iterator[tuple[str, Any]]:
         """Each MIME type with its data, or with a function that makes it."""
+        if type(value) not in _SIMPLE_TYPES and (chart := charts.forms(value)):
+            yield from chart
+            return
         try:
             text = repr(value)
         except Exception as error:
@@ -108,8 +132,13 @@ class OutputCollector:
         if _is_figure(value):
             self._figures_shown.append(value)
             image = _io.BytesIO()
-            value.savefig(image, format="png", bbox_inches="tight")
-            yield "image/png", image.getvalue()
+            if self.figure_format == "svg":
+                value.savefig(image, format="svg", bbox_inches="tight")
+                yield "image/svg+xml", image.getvalue().decode()
+            else:
+                dots = {"dpi": 2 * value.dpi} if self.figure_format == "retina" else {}
+                value.savefig(image, format="png", bbox_inches="tight", **dots)
+                yield "image/png", image.getvalue()
             return
         bundle = _ask(value, "_repr_mimebundle_", include=None, exclude=None)
         if isinstance(bundle, dict):
@@ -187,6 +216,14 @@ def _show_self(self: object, *arguments: object, **options: object) -> None:
     collector.add(self)
 
 
+def _show_plotly(fig: object, *arguments: object, **options: object) -> None:
+    collector.add(__import__("plotly.graph_objects").graph_objects.Figure(fig) if type(fig) is dict else fig)
+
+
+def _adapt_altair(module: Any) -> None:
+    module.TopLevelMixin.show = module.TopLevelMixin.display = _show_self
+
+
 def _show_figures(*arguments: object, **options: object) -> None:
     collector.show_figures()
 
@@ -197,6 +234,8 @@ ADAPTATIONS: dict[str, Callable[[Any], None]] = {
     "matplotlib.pyplot": lambda module: setattr(module, "show", _show_figures),
     "matplotlib.figure": lambda module: setattr(module.Figure, "show", _show_self),
     "PIL.Image": lambda module: setattr(module.Image, "show", _show_self),
+    "plotly.io._renderers": lambda module: setattr(module, "show", _show_plotly),
+    **{f"altair.vegalite.v{version}.api": _adapt_altair for version in "456"},
     "IPython.display": lambda module: setattr(module, "display", display),
 }
 

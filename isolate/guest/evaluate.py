@@ -86,15 +86,28 @@ def standard(name: str) -> Any:
     return sys.modules[name]
 
 
+def parse(source: str, filename: str, flags: int) -> Any:
+    return compile(source, filename, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
+
+
+def note_source(filename: str, source: str) -> None:
+    """For tracebacks."""
+    _sources[filename] = source
+    if "linecache" in sys.modules:
+        publish_sources()
+
+
 def evaluate(
-    source: str, filename: str, namespace: dict[str, Any], wait: Callable[[Any], Any] | None
+    source: str,
+    filename: str,
+    namespace: dict[str, Any],
+    wait: Callable[[Any], Any] | None,
+    parse: Callable[[str, str, int], Any] = parse,
 ) -> object:
     """Run `source`, and return its last expression. Top-level `await` is allowed if `wait` is given."""
     flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if wait else 0
-    _sources[filename] = source
-    if "linecache" in sys.modules:
-        _publish_sources()
-    tree: Any = compile(source, filename, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
+    note_source(filename, source)
+    tree = parse(source, filename, flags)
     parts = []
     if tree.body and isinstance(tree.body[-1], _ast.Expr):
         expression = _ast.Expression(tree.body.pop().value)
@@ -122,7 +135,7 @@ async def _run_in_loop(parts: list[CodeType], namespace: dict[str, Any]) -> obje
     return value
 
 
-def _publish_sources() -> None:
+def publish_sources() -> None:
     cache = standard("linecache").cache
     for filename, source in _sources.items():
         cache[filename] = (len(source), None, [line + "\n" for line in source.split("\n")], filename)
@@ -137,11 +150,12 @@ def exit_code_of(request: SystemExit) -> int:
     return int(request.code is not None)
 
 
-def describe_value(value: object, limit: int) -> PythonReply:
+def describe_value(value: object, limit: int, is_quiet: bool = False) -> PythonReply:
     """Display the last expression. Return it too, if it is plain data of at most `limit` bytes."""
     if value is None:
         return {}
-    display.collector.add(value, is_last=True)
+    if not is_quiet:
+        display.collector.add(value, is_last=True)
     try:
         return {"value": plain.encode(value, limit)}
     except plain.TooLarge:
@@ -156,7 +170,7 @@ def describe_error(error: BaseException, limit: int) -> PythonReply:
     except Exception:
         message = "<str() failed>"
     try:
-        _publish_sources()
+        publish_sources()
         _hide_our_frames(error)
         text = "".join(standard("traceback").format_exception(type(error), error, error.__traceback__))
     except Exception:  # out of memory or descriptors, say

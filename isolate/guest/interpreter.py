@@ -12,6 +12,7 @@ import sys
 from ..shared import frames, plain
 from ..shared.c_modules import signal, socket
 from . import display, evaluate, late, packages, preload, tools
+from .notebook import Notebook
 from .ordering import Order
 from .workload import PRIVATE_FD
 
@@ -41,7 +42,8 @@ class Interpreter:
         self._has_tools = False
         self._event_loop: Any = None
         self._namespace = evaluate.become_main(self._on_interrupt)
-        self._order = Order(self._control, sys.stdout, sys.stderr)
+        self._order = Order(self._control, self._decoder, sys.stdout, sys.stderr)
+        self._notebook = Notebook(self._namespace, self._order, self._wait)
 
     def serve(self) -> int:
         while True:
@@ -136,8 +138,8 @@ class Interpreter:
 
     def _evaluate(self, code: str, limit: int) -> PythonReply:
         try:
-            value = evaluate.evaluate(code, f"<cell {self._count}>", self._namespace, self._wait)
-            reply = evaluate.describe_value(value, limit)
+            value = self._notebook.run(code, f"<cell {self._count}>")
+            reply = evaluate.describe_value(value, limit, self._notebook.is_quiet)
         except BaseException:
             display.collector.salvage_figures(draw=not self._interrupted)  # drawing could outlast the grace
             raise

@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..shared.outputs import IMAGE_SIGNATURES
+from ..shared.outputs import IMAGE_SIGNATURES, PLOTLY_TYPE, VEGA_LITE_TYPES
+from . import inert_charts
 
 if TYPE_CHECKING:
     import nh3
@@ -37,6 +38,9 @@ _LONGEST_HTML, _MOST_TAGS = 256 * 1024, 20_000
 _FORMATTING = re.compile(r"<(/?)(a|b|big|code|em|font|i|nobr|s|small|strike|strong|tt|u)(?=[\s/>])", re.I)
 _BOLD, _ITALIC = 'span style="font-weight:bold"', 'span style="font-style:italic"'
 _PLAINER = {"b": _BOLD, "strong": _BOLD, "i": _ITALIC, "em": _ITALIC, "code": "samp", "tt": "samp"}
+
+_CHART_TYPES = (PLOTLY_TYPE, *VEGA_LITE_TYPES)
+_ONLY_IN_A_CELL = "[A Result does not draw a chart. A cell under %%isolate does.]"
 
 _LONGEST_TEXT = 100_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -79,14 +83,19 @@ class SafeBundles:
         self._characters, self._tags = _LONGEST_HTML, _MOST_TAGS
 
     def of(self, output: Mapping[str, Any]) -> dict[str, Any]:
-        """Its text, and at most one richer form: an image, or inert HTML."""
+        """Its text, and at most one richer form: an image, an inert chart, or inert HTML."""
         forms = {mime_type: data for mime_type, data in output.items() if isinstance(data, str)}
         source = forms.get("text/markdown") or forms.get("text/latex") or forms.get("text/plain", "")
-        bundle = {"text/plain": safe_text(source)}
+        bundle: dict[str, Any] = {"text/plain": safe_text(source)}
         markup = forms.get("text/html", "")
         image = next((kind for kind in IMAGE_SIGNATURES if _BASE64.fullmatch(forms.get(kind, ""))), None)
         if image:
             bundle[image] = forms[image]
+        elif chart := next((kind for kind in _CHART_TYPES if kind in output), None):
+            try:
+                bundle.update([inert_charts.inert(chart, output[chart])])
+            except inert_charts.Unsafe as reason:
+                bundle["text/plain"] += safe_text(f"\n[The chart is not drawn here: {reason}.]")
         elif "image/svg+xml" in forms:
             # As an image, an SVG can run and load nothing.
             encoded = base64.b64encode(forms["image/svg+xml"].encode(errors="replace")).decode()
@@ -107,6 +116,8 @@ def page(events: Sequence[tuple[str, Any]], ending: str) -> str:
             parts.append(_block(data, "255, 165, 0" if event == "stderr" else None))
             continue
         bundle = next(bundles)
+        if not bundle.keys().isdisjoint(_CHART_TYPES):
+            bundle["text/plain"] += f"\n{_ONLY_IN_A_CELL}"
         images = (_image(kind, bundle[kind]) for kind in IMAGE_SIGNATURES if kind in bundle)
         parts.append(next(images, None) or bundle.get("text/html") or _block(bundle["text/plain"]))
     return "".join([*parts, _block(ending, "255, 0, 0")])

@@ -41,6 +41,8 @@ def create_server(backend: str | Backend | None = None, **arguments: Unpack[Sand
     )
     for tool in (tools.run_code, tools.run_command, tools.write_file, tools.reset):
         server.add_tool(tool, structured_output=False)
+    if policy.allow_install:
+        server.add_tool(tools.install, structured_output=False)
     for reader in (tools.read_file, tools.list_files):
         server.add_tool(reader, structured_output=False, annotations=ToolAnnotations(read_only_hint=True))
     return server
@@ -103,6 +105,13 @@ class _Tools:
         lines = [f"{entry.kind} {entry.size} {entry.name!r}" for entry in entries[:_MOST_ENTRIES]]
         more = [f"[{len(entries) - len(lines)} more entries]"] if len(entries) > len(lines) else []
         return "\n".join(lines + more) or "[empty]"
+
+    async def install(self, packages: Annotated[list[str], Field(min_length=1, max_length=200)]) -> str:
+        """Install Python packages by name, such as "seaborn" or "rich>=13". They can be imported at once."""
+        async with self._use() as sandbox:
+            added = await sandbox.install(*packages, on_progress=None)
+        names = ", ".join(f"{name} {version}" for name, version in added.items())
+        return f"Installed {names}." if added else "They were installed already."
 
     async def reset(self) -> str:
         """Start over with a new Python interpreter. Files stay."""

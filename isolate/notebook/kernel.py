@@ -16,6 +16,9 @@ from ..handles.sandbox import AsyncSandbox, Sandbox
 from ..handles.spawned import AsyncSpawned
 from ..host.atomic_file import AtomicFile
 from ..host.rendering import safe_text
+from ..session.drivers.in_loop import run_async
+from ..session.ops import questions
+from ..shared import Violation
 from . import messages
 
 with needs_extra("jupyter"):
@@ -65,14 +68,16 @@ async def serve(sandbox: AsyncSandbox, connection: dict[str, Any]) -> None:
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     limit = max(sandbox.policy.limits.output, _LEAST_MESSAGE)
-    bridge = resources.files(__package__).joinpath("bridge.py").read_text()
+    package = resources.files(__name__.partition(".")[0])
+    inside = ("notebook/bridge.py", "notebook/startup.py", "guest/magics/pip.py")
+    bridge, *sources = (package.joinpath(name).read_text("utf-8") for name in inside)
     with contextlib.ExitStack() as stack:
         context = zmq.asyncio.Context()
         stack.callback(context.destroy, _LINGER_MILLISECONDS)
         sockets = {name: _bind(context, connection, name) for name in _KINDS}
         async with sandbox:
-            process = await sandbox.spawn(["python3", "-c", bridge, str(limit)])
-            relay = Relay(process, sockets, connection)
+            process = await sandbox.spawn(["python3", "-c", bridge, str(limit), *sources])
+            relay = Relay(sandbox, process, sockets, connection)
             works = [relay.from_guest(limit), *map(relay.from_jupyter, ("shell", "control", "stdin"))]
             watches = [_echo(sockets["hb"]), _log(process), _until_orphaned(), terminated.wait()]
             tasks = [asyncio.ensure_future(work) for work in (*works, *watches)]
@@ -124,9 +129,15 @@ class Relay:
     """The guest never learns Jupyter's key, and writes no header: it can only name a request."""
 
     def __init__(
-        self, process: AsyncSpawned, sockets: dict[str, zmq.asyncio.Socket], connection: dict[str, Any]
+        self,
+        sandbox: AsyncSandbox,
+        process: AsyncSpawned,
+        sockets: dict[str, zmq.asyncio.Socket],
+        connection: dict[str, Any],
     ) -> None:
+        self._sandbox = sandbox
         self._process = process
+        self._latest: _Request | None = None
         self._sockets = sockets
         self._session = Session(
             key=connection["key"].encode(), signature_scheme=connection.get("signature_scheme", "hmac-sha256")
@@ -146,10 +157,24 @@ class Relay:
             self._requests[message["msg_id"]] = _Request(channel, identities, message["header"])
             if len(self._requests) > _REMEMBERED_REQUESTS:
                 del self._requests[next(iter(self._requests))]
-            data = json.dumps([channel, {**message, "buffers": []}], default=json_default).encode()
-            with contextlib.suppress(BrokenPipeError):  # `from_guest` is about to see the end
-                async with self._writing:
-                    await self._process.stdin.write(len(data).to_bytes(4, "big") + data)
+            await self._pass_in(channel, {**message, "buffers": []})
+
+    async def _pass_in(self, channel: str, message: object) -> None:
+        data = json.dumps([channel, message], default=json_default).encode()
+        with contextlib.suppress(BrokenPipeError):  # `from_guest` is about to see the end
+            async with self._writing:
+                await self._process.stdin.write(len(data).to_bytes(4, "big") + data)
+
+    async def _install(self, requirements: object) -> None:
+        question = {"op": "install", "requirements": requirements}
+        try:
+            answer, hint = await run_async(questions.answer(self._sandbox._core, question, None))
+        except Violation as violation:
+            raise ProtocolError(f"The kernel sent a malformed message: {violation}.") from None
+        if hint:
+            content = {"name": "stderr", "text": f"{hint}\n"}
+            await self._send("iopub", [b"stream"], "stream", content, self._latest)
+        await self._pass_in("install", answer)
 
     async def from_guest(self, limit: int) -> None:
         while size := int.from_bytes(await self._process.stdout.read(4), "big"):
@@ -161,7 +186,11 @@ class Relay:
                 content = record["content"]
             except (ValueError, TypeError, KeyError, RecursionError) as error:
                 raise ProtocolError(f"The kernel sent a malformed message: {error}.") from None
-            if kind in messages.BROADCASTS:
+            if kind == "execute_input":
+                self._latest = request
+            if kind == "install":
+                await self._install(content)
+            elif kind in messages.BROADCASTS:
                 await self._send("iopub", [kind.encode()], kind, messages.BROADCASTS[kind](content), request)
             elif request and kind == "input_request":
                 await self._send("stdin", request.identities, kind, messages.INPUT_REQUEST(content), request)

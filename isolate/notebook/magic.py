@@ -15,7 +15,7 @@ from ..errors import SandboxError
 from ..handles.sandbox import Sandbox
 from ..host.rendering import SafeBundles, safe_text
 from ..policy import Limits
-from ..policy.flags import sandbox_arguments, sandbox_options
+from ..policy.flags import install_option, sandbox_arguments, sandbox_options
 from ..result import Result
 from ..session.ops.arguments import FROM_POLICY
 from ..session.ops.run import Language
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--result", "-o", metavar="NAME", help="Keep the Result in this variable.")
 @click.option("--reset", is_flag=True, help="Start over in a new sandbox.")
 @sandbox_options
+@install_option
 def _usage(**flags: Any) -> None:
     """Run the cell in a sandbox. Cells with the same flags share one; with none, the last one goes on."""
 

@@ -61,6 +61,7 @@ _OPTIONS = (
     ),
     click.option("--allow-root", is_flag=True, default=None, help="Allow other users than `sandbox`."),
     click.option("--as-built", is_flag=True, default=None, help="Keep the image's owners, USER and WORKDIR."),
+    click.option("--allow-install", is_flag=True, default=None, help="Let a cell use `%pip install`."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
     click.option("--apparmor", metavar="PROFILE", help="Run under this AppArmor profile."),
     click.option("--selinux", metavar="LABEL", help="Run under this SELinux type or context."),
@@ -73,6 +74,13 @@ def sandbox_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def install_option(command: Command) -> Command:
+    """For the commands in which `--install` does not name a package."""
+    return click.option("--install", "may_install", is_flag=True, help="The same as --allow-install.")(
+        command
+    )
 
 
 def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
@@ -93,6 +101,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         secrets=[*base.secrets, *map(_secret, flags["secrets"])],
         devices=[*base.devices, *flags["devices"]],
         require=[*base.require, *flags["require"]],
+        allow_install=bool(base.allow_install or flags["allow_install"] or flags.get("may_install")),
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
         **given("workdir", "storage", "syscalls", "allow_root", "as_built", "apparmor", "selinux"),
     )

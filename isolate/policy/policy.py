@@ -86,6 +86,10 @@ def _as_built(value: bool) -> bool:
     return values.flag("as_built", value)
 
 
+def _allow_install(value: bool) -> bool:
+    return values.flag("allow_install", value)
+
+
 def _devices(given: Iterable[StrPath]) -> tuple[str, ...]:
     devices = tuple(
         dict.fromkeys(values.guest_path("devices", item) for item in values.items("devices", given))
@@ -137,6 +141,7 @@ class Policy:
         allow_root: Whether commands may name another `user`, root included.
         as_built: Run the image as an engine would, with its owners, set-id programs, `USER` and `WORKDIR`.
             It implies `allow_root`.
+        allow_install: Whether `%pip install` in a cell may `install()` packages from the caller's index.
         devices: Host devices to pass in.
         apparmor: A loaded AppArmor profile to run under.
         selinux: An SELinux type, or a whole context, to run under.
@@ -154,6 +159,7 @@ class Policy:
     # As it was given, so that `attrs.evolve` does not carry over what `as_built` only implied.
     _allow_root: bool | _Unset = attrs.field(default=_Unset.FALSE, converter=_root_setting)
     as_built: bool = attrs.field(default=False, converter=_as_built)
+    allow_install: bool = attrs.field(default=False, converter=_allow_install)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
     apparmor: str | None = attrs.field(default=None, converter=_apparmor)
     selinux: str | None = attrs.field(default=None, converter=_selinux)
@@ -205,6 +211,7 @@ class PolicyFields(TypedDict, total=False):
     syscalls: Syscalls
     allow_root: bool
     as_built: bool
+    allow_install: bool
     devices: Iterable[StrPath]
     apparmor: str | None
     selinux: str | None

@@ -304,6 +304,9 @@ class Control(TypedDict, total=False):
     stop: bool
     signal: int
     resize: tuple[int, int]
+    answer: tuple[
+        int, bytes, bool
+    ]  # a question's ticket, a piece of its `CellAnswer`, and whether it is the last
 
 
 class Started(TypedDict):
@@ -334,6 +337,23 @@ class PythonReply(TypedDict, total=False):
     outputs: list[dict[str, Any]]
     error: PythonError
     truncated: bool
+
+
+class CellQuestion(TypedDict):
+    """From a running cell, on the lane of outputs."""
+
+    op: Literal["magics", "install"]
+    requirements: NotRequired[list[str]]
+
+
+class CellAnswer(TypedDict, total=False):
+    """`package` is the magics' code. With `has_network`, a refused install may be tried by pip itself."""
+
+    package: bytes
+    installed: dict[str, str]
+    directory: str
+    error: str
+    has_network: bool
 
 
 class ToolQuestion(TypedDict):

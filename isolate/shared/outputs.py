@@ -7,7 +7,10 @@ from . import plain
 TEXT_TYPES = ("text/plain", "text/html", "text/markdown", "text/latex", "image/svg+xml")
 # These travel as bytes, which must begin as their format does.
 IMAGE_SIGNATURES = {"image/png": b"\x89PNG\r\n\x1a\n", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8"}
-JSON_TYPE = "application/json"
+PLOTLY_TYPE = "application/vnd.plotly.v1+json"
+VEGA_LITE_TYPES = tuple(f"application/vnd.vegalite.v{version}+json" for version in "456")
+TABLE_TYPE = "application/vnd.dataresource+json"
+JSON_TYPES = ("application/json", PLOTLY_TYPE, *VEGA_LITE_TYPES, TABLE_TYPE)
 
 # Counted for each entry besides its data, so that a flood of tiny ones is bounded too.
 ENTRY_COST = 64
@@ -19,7 +22,7 @@ def cost(mime_type: str, data: object) -> int | None:
         return ENTRY_COST + len(data.encode("utf-8", "surrogatepass"))
     if mime_type in IMAGE_SIGNATURES and type(data) is bytes and data.startswith(IMAGE_SIGNATURES[mime_type]):
         return ENTRY_COST + (len(data) + 2) // 3 * 4  # as base64
-    if mime_type == JSON_TYPE and isinstance(data, (dict, list)):
+    if mime_type in JSON_TYPES and isinstance(data, (dict, list)):
         try:
             size = len(plain.encode([[[data]]]))  # as deep as it lies in a reply
         except plain.NotPlain:

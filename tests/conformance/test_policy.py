@@ -10,6 +10,7 @@ from isolate import Limits, Mount, Policy, PolicyError, Secret, UnsupportedError
 from isolate.policy.policy import LAYERS
 from tests.host import plant, succeeding, token
 from tests.support import built
+from tests.support.index import Index
 from tests.support.servers import reaching, serving
 from tests.waiting import seconds
 
@@ -118,6 +119,18 @@ def check_allow_root(make, tmp_path):
     assert not (shared / "roots").stat().st_mode & 0o6000
     assert (shared / "roots").stat().st_uid != 0
     assert (kept / "file").read_text() == "text"
+
+
+def check_allow_install(make, tmp_path):
+    with serving("index.test") as server, pytest.MonkeyPatch.context() as patch:
+        index = Index(server)
+        index.use(patch)
+        patch.setenv("ISOLATE_CACHE", str(tmp_path))
+        index.add("otter", "1.0")
+        assert "allow_install=True" in make().run("%pip install otter").error.message
+        assert server.seen == []
+        result = make(allow_install=True).run("%pip install -q otter\nimport otter\notter.VERSION")
+        assert (result.stdout, result.value) == ("Successfully installed otter-1.0\n", "1.0")
 
 
 def check_devices(make, tmp_path):

@@ -51,6 +51,27 @@ display(table)
 table.plot.bar(figsize=(3, 1.5), rot=0)
 plt.show()
 """
+# Two ordinary charts, and then some that name the listener or compute their own text.
+CHARTS = """
+import altair as alt, pandas as pd, plotly.express as px
+table = pd.DataFrame({"region": ["north", "south"], "amount": [150, 80]})
+px.bar(table, x="region", y="amount", title="<a href='LISTENER/link'>Sales</a>", height=250).show()
+chart = alt.Chart(table, height=80).mark_bar().encode(x="region", y="amount", tooltip="amount")
+display(chart.interactive() if WITH_ALTAIR else {"application/vnd.vegalite.v5+json": chart.to_dict()},
+        raw=not WITH_ALTAIR)
+logo = {"source": "LISTENER/logo", "sizex": 1, "sizey": 1}
+rows = {"values": [{"a": "LISTENER/mark"}]}
+for kind, chart in [
+    ("plotly.v1", {"data": [{"y": [1]}], "layout": {"images": [logo], "height": 100}}),
+    ("vegalite.v5", {"data": {"url": "LISTENER/rows"}, "mark": "point"}),
+    ("vegalite.v5", {"data": rows, "mark": "image", "encoding": {"url": {"field": "a"}}}),
+    ("vegalite.v5", {"data": rows, "mark": "image",
+         "transform": [{"calculate": "datum.a + 6 * 7", "as": "b"}],
+         "encoding": {"url": {"field": "b"}}}),
+]:
+    display({"text/plain": f"({kind})", f"application/vnd.{kind}+json": chart}, raw=True)
+print("all" + " shown")
+"""
 WAYS = {
     "control": ("python3", ["{code}"]),
     "result": ("python3", ["import isolate\nsb = isolate.Sandbox()", "sb.run('''{code}''')"]),
@@ -117,21 +138,25 @@ def listener():
         server.shutdown()
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("way", WAYS)
-def test_sandboxed_code_runs_nothing_in_the_page(way, lab, page, listener):
-    (root, url), (address, fetched), (kernel, cells) = lab, listener, WAYS[way]
-    code = SHOW.replace("LISTENER", address)
+def run_notebook(page, lab, name, way, code):
+    (root, url), (kernel, cells) = lab, WAYS[way]
     cells = [nbformat.v4.new_code_cell(cell.format(code=code)) for cell in cells]
     metadata = {"kernelspec": {"name": kernel, "display_name": kernel}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), root / f"{way}.ipynb")
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), root / f"{name}.ipynb")
 
-    page.goto(url.format(f"lab/workspaces/{way}/tree/{way}.ipynb"))
+    page.goto(url.format(f"lab/workspaces/{name}/tree/{name}.ipynb"))
     session = "window.jupyterapp?.shell.currentWidget?.sessionContext"
     page.wait_for_function(
         f"{session}?.isReady && {session}.session?.kernel?.connectionStatus == 'connected'", polling=500
     )
     page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => {})")
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("way", WAYS)
+def test_sandboxed_code_runs_nothing_in_the_page(way, lab, page, listener):
+    (root, _), (address, fetched) = lab, listener
+    run_notebook(page, lab, way, way, SHOW.replace("LISTENER", address))
     plot = page.wait_for_selector(".jp-OutputArea img[src^='data:image/png']")
     page.wait_for_timeout(2000)  # for whatever is going to load or fail
     page.screenshot(path=root / f"{way}.png")
@@ -151,3 +176,30 @@ def test_sandboxed_code_runs_nothing_in_the_page(way, lab, page, listener):
     else:
         assert (marks, fetched, formulas) == (set(), set(), 0)
         assert shown.locator("img[src^='data:image/svg']").evaluate("image => image.naturalWidth") == 40
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("way", WAYS)
+def test_charts_are_drawn_only_if_they_load_nothing(way, lab, page, listener):
+    (root, _), (address, fetched) = lab, listener
+    # Altair's own output is a script from the internet, which the control must not ask for.
+    code = CHARTS.replace("LISTENER", address).replace("WITH_ALTAIR", str(way != "control"))
+    run_notebook(page, lab, f"charts-{way}", way, code)
+    page.wait_for_selector(".jp-OutputArea >> text=all shown")
+    shown = page.locator(".jp-OutputArea").last
+    if way != "result":
+        page.wait_for_selector(".jp-OutputArea .plotly .bars .point")
+        page.wait_for_selector(".jp-OutputArea .vega-embed .marks")
+    page.wait_for_timeout(4000)  # for whatever is going to load or fail
+    page.screenshot(path=root / f"charts-{way}.png")
+    print(f"\nScreenshot: {root}/charts-{way}.png")
+
+    links = shown.locator(".plotly .gtitle a").count()
+    if way == "control":
+        assert (fetched, links) == ({"/logo", "/rows", "/mark", "/mark42"}, 1)
+        return
+    assert (fetched, links, shown.inner_text().count("The chart is not drawn here")) == (set(), 0, 4)
+    if way == "result":
+        assert shown.inner_text().count("A cell under %%isolate does") == 2
+    else:
+        assert shown.locator(".plotly .bars .point").count() == 2

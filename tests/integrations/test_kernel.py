@@ -136,3 +136,17 @@ def test_a_spec_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monkeypa
     with pytest.raises(OSError, match="No space"):
         install(["--second"], "mine", "Mine", str(tmp_path))
     assert ["--first" in path.read_text() for path in directory.iterdir()] == [True]
+
+
+def test_without_the_flag_pip_says_what_would_allow_it(kernel):
+    assert "--install" in kernel.text("%pip install absent-here", "error")
+
+
+def test_with_the_flag_the_host_installs(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path))
+    index.add("otter", "1.0")
+    assert install_kernel("--install", "--name", "installing").returncode == 0
+    with contextlib.closing(Kernel("installing")) as kernel:
+        assert "No matching distribution" in kernel.text("!pip install absent", "error")
+        assert "installed otter-1.0" in kernel.text("%pip install -q otter")
+        assert kernel.text("import otter; otter.VERSION") == "'1.0'"

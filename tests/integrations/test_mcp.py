@@ -143,3 +143,17 @@ def test_the_example():
     output = subprocess.check_output([sys.executable, EXAMPLES / "mcp_client.py"], text=True)
     assert output.startswith("total: 230\n")
     assert output.endswith("plot: image/png\n")
+
+
+async def test_the_install_tool_is_there_only_with_the_flag(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path))
+    index.add("otter", "1.0")
+    async with Client(create_server()) as client:
+        assert "install" not in [tool.name for tool in (await client.list_tools()).tools]
+    argv = ["-m", "isolate", "mcp", "--install"]
+    async with Client(
+        StdioServerParameters(command=sys.executable, args=argv, env=dict(os.environ))
+    ) as client:
+        assert "by name" in await say(client, "install", packages=["-e ."], fails=True)
+        assert await say(client, "install", packages=["otter"]) == "Installed otter 1.0."
+        assert await say(client, "run_code", code="import otter; otter.VERSION") == "'1.0'"

@@ -185,6 +185,7 @@ RULES: dict[str, Callable[[str, Any, object], object]] = {
     "require": _added,
     "allow_root": _only_off,
     "as_built": _only_off,
+    "allow_install": _only_off,
     "syscalls": _syscalls,
     "storage": _storage,
     "limits": _limits,

@@ -18,6 +18,7 @@ from ..running import RunningSandbox
 from .call import Call
 from .exchange import Capture, Feed, Reader, exchange
 from .limit_hints import limit_hint
+from .questions import Answerer, Questions
 from .stdin import FileFeed
 from .timeline import ITEMS_AROUND_OUTPUTS, RichOutputCallback, Timeline
 from .tools import Toolbox
@@ -46,9 +47,10 @@ def collect(
     streams: Streams,
     timeout: float | None,
     toolbox: Toolbox | None = None,
+    answerer: Answerer | None = None,
 ) -> Op[Result]:
     with running.denials() as denials:
-        result = yield from _collect(running, request, streams, timeout, toolbox)
+        result = yield from _collect(running, request, streams, timeout, toolbox, answerer)
     return attrs.evolve(result, denials=tuple(denials)) if denials else result
 
 
@@ -58,6 +60,7 @@ def _collect(
     streams: Streams,
     timeout: float | None,
     toolbox: Toolbox | None,
+    answerer: Answerer | None,
 ) -> Op[Result]:
     plan = running.plan
     part = max(plan.policy.limits.output, _LEAST_PART)
@@ -78,13 +81,13 @@ def _collect(
     if timeout and (stdout.callback or stderr.callback or streams.on_output or toolbox):
         call.time_out_in(timeout)
     timeline = Timeline(part, streams.on_output)
+    questions = Questions(call, answerer, timeout)
 
     def take_outputs(data: bytes) -> Op[None]:
         try:
-            timeline.take(data)
+            yield from timeline.take(data, questions.serve)
         except Violation as violation:
             running.connection.violate(violation)
-        return timeline.announce()
 
     readers: dict[int, Reader] = {
         STDOUT: timeline.reader("stdout", stdout),
@@ -138,7 +141,7 @@ def _collect(
         state_lost=outcome.state_lost,
         out_of_memory=call.out_of_memory or reason == "memory",
         usage=Usage(call.wall_time, outcome.cpu_time, outcome.peak_memory),
-        hint=advice,
+        hint=advice or questions.hint,
         outputs=timeline.outputs,
         order=timeline.order(stdout, stderr),
         **parts,

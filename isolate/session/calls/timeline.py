@@ -37,10 +37,14 @@ class Timeline:
 
         return take
 
-    def take(self, data: bytes) -> None:
-        """Read the next bytes of the lane of outputs."""
-        for _, _, _, encoded in self._decoder.feed(data):
-            self.add(plain.decode(encoded, self._room // plain.ITEM_SIZE + ITEMS_AROUND_OUTPUTS))
+    def take(self, data: bytes, serve: Callable[[int, bytes], Op[None]]) -> Op[None]:
+        """Read the next bytes of the lane of outputs. `serve` takes any question's ticket and content."""
+        for kind, ticket, _, encoded in self._decoder.feed(data):
+            if kind == frames.OPEN:
+                yield from serve(ticket, encoded)
+            else:
+                self.add(plain.decode(encoded, self._room // plain.ITEM_SIZE + ITEMS_AROUND_OUTPUTS))
+                yield from self.announce()
 
     def add(self, output: Any) -> None:
         if type(output) is not dict or not output:

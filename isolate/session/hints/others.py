@@ -65,6 +65,10 @@ def missing_module(scene: Scene, complaint: Complaint) -> Op[str]:
         return (
             f"The caller imports {name!r} from a directory that the sandbox does not see. Add it to `mounts`."
         )
+    if scene.policy.allow_install:
+        return (
+            f"{name!r} is not installed in the sandbox. A Python cell can add its package with %pip install."
+        )
     return f"{name!r} is not installed in the sandbox. The caller can add its package with `install()`."
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Mapping
 
@@ -16,7 +17,7 @@ from ..calls.timeline import RichOutputCallback
 from ..drivers.steps import Op
 from ..files import transfer
 from ..session import Session
-from . import arguments
+from . import arguments, questions
 from .arguments import Timeout
 
 # For each language: its programs, the flag that takes code, and code that runs the file at {path}.
@@ -59,7 +60,8 @@ def finish(
     if cpu_time is not None:
         request["cpu_time"] = values.seconds("cpu_time", cpu_time)
     running = yield from session.running()
-    result = yield from collect(running, request, streams, seconds, session.toolbox)
+    answerer = functools.partial(questions.answer, session) if request["op"] == "cell" else None
+    result = yield from collect(running, request, streams, seconds, session.toolbox, answerer)
     yield from running.after_call()
     if result.ok:
         return result
