@@ -59,7 +59,7 @@ answer <- function(exit_code, record) {
     encode(if (count_items(record$value) > MOST_ITEMS) c(rest, truncated = TRUE) else record),
     error = function(problem) encode(rest)
   )
-  header <- charToRaw(sprintf("%d %d\n", exit_code, length(body)))
+  header <- c(raw(1), charToRaw(sprintf("%d %d\n", exit_code, length(body))))
   with_descriptor(241, "wb", function(answers) writeBin(c(header, body), answers))
 }
 
@@ -118,10 +118,10 @@ describe <- function(error, calls) {
 
 run <- function() {
   bytes <- with_descriptor(242, "rb", function(cell) readBin(cell, "raw", file.size("/dev/fd/242")))
-  parts <- readBin(c(bytes, raw(1)), "character", 3)
+  parts <- readBin(bytes, "character", 3)
   Encoding(parts) <- "UTF-8"
   literal <- function(text) eval(parse(text = text, encoding = "UTF-8", keep.source = FALSE), baseenv())
-  environment <- literal(parts[2])
+  environment <- literal(parts[3])
   if (length(environment)) {
     before <- Sys.getenv(names(environment), NA, names = TRUE)
     on.exit({
@@ -136,8 +136,8 @@ run <- function() {
   record <- tryCatch(
     withCallingHandlers(
       allowInterrupts({
-        if (nzchar(parts[1])) list2env(literal(parts[1]), globalenv())
-        evaluate(gsub("\r\n", "\n", parts[3], fixed = TRUE))
+        if (nzchar(parts[2])) list2env(literal(parts[2]), globalenv())
+        evaluate(gsub("\r\n", "\n", parts[1], fixed = TRUE))
       }),
       error = function(error) calls <<- sys.calls(),
       warning = function(warning) if (getOption("warn") %in% 0:1) {

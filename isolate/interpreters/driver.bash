@@ -4,7 +4,7 @@
 # DEBUG trap skips what is left of it, and leaves each function and loop that it is in.
 
 # A cell gets these by redirection, so bash puts them back after `exec >file`, and `set -x` shows none of ours.
-exec 244>&1 245>&2 246<&0 247</dev/null >/dev/null 2>&1
+exec 244>&1 245>&2 246<&0 247</dev/null >&241 2>/dev/null
 
 __isolate_status=0 __isolate_stopped= __isolate_options=
 __isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1; else ! builtin continue 9999; fi'
@@ -37,12 +37,15 @@ exit() {
 __isolate_next() {
     builtin local IFS= TMOUT= __isolate_variables
     builtin read -rn1 -u 240 __isolate_input || builtin exit 0
-    builtin read -rd '' -u 242 __isolate_variables
-    builtin read -rd '' -u 242 __isolate_env
     builtin read -rd '' -u 242 __isolate_code
     builtin export -n __isolate_code
-    [[ $__isolate_input == i ]] && __isolate_input=246 || __isolate_input=247
-    builtin eval "${__isolate_variables:+declare -g $__isolate_variables}" 2>&245 || :
+    __isolate_env=
+    if ((__isolate_input & 2)); then
+        builtin read -rd '' -u 242 __isolate_variables
+        builtin read -rd '' -u 242 __isolate_env
+        builtin eval "${__isolate_variables:+declare -g $__isolate_variables}" 2>&245 || :
+    fi
+    __isolate_input=$((__isolate_input & 1 ? 246 : 247))
     builtin trap "{ __isolate_stop 130; $__isolate_leave; } 2>&-" INT
 }
 
@@ -60,7 +63,7 @@ __isolate_answer() {
     else
         __isolate_status=$1
     fi
-    builtin printf '%d 0\n' "$__isolate_status" >&241
+    builtin printf '\0%d 0\n' "$__isolate_status"
 }
 
 # Bash cannot be kept from exiting at some errors, such as an unset variable under `set -u`. So it becomes a
@@ -70,7 +73,7 @@ __isolate_start_again() {
     __isolate_stopped=1 __isolate_options=$-
     builtin set +e
     __isolate_from=243 builtin exec -a bash "$BASH" -c "$BASH_EXECUTION_STRING" \
-        243<<<"$(__isolate_print_state "$@")" >/dev/null 2>&1
+        243<<<"$(__isolate_print_state "$@")" >&241 2>/dev/null
 }
 
 __isolate_print_state() {

@@ -61,7 +61,7 @@
     } catch (problem) {
       return answer(exitCode, { text: record.text, truncated: problem instanceof RangeError });
     }
-    fs.writeFileSync(ANSWERS, Buffer.concat([Buffer.from(`${exitCode} ${body.length}\n`), body]));
+    fs.writeFileSync(ANSWERS, Buffer.concat([Buffer.from(`\0${exitCode} ${body.length}\n`), body]));
   }
 
   // Running a cell.
@@ -135,7 +135,7 @@
   const entriesOf = (literal) => (literal ? Object.entries(vm.runInThisContext(`(${literal})`)) : []);
 
   function run() {
-    const [variables, env, ...code] = fs.readFileSync(CELL, "utf8").split("\0");
+    const [code, variables, env] = fs.readFileSync(CELL, "utf8").split("\0");
     const cell = (current = { name: `<cell-${++count}>`, timers: new Map(), environment: [] });
     for (const [name, text] of entriesOf(env)) {
       cell.environment.push([name, process.env[name]]);
@@ -143,7 +143,7 @@
     }
     const start = () => {
       for (const [name, value] of entriesOf(variables)) bind(name, value);
-      const expression = `${withoutImports(code.join("\0"))}\n//# sourceURL=${cell.name}`;
+      const expression = `${withoutImports(code)}\n//# sourceURL=${cell.name}`;
       const parameters = { expression, replMode: true, objectGroup: "cell" };
       session.post("Runtime.evaluate", parameters, (error, reply) => setImmediate(conclude, cell, reply));
     };

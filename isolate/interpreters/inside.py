@@ -6,11 +6,12 @@ As a subreaper it keeps the interpreter's orphans apart, so a timeout in one int
 Python takes its cells straight from the agent. For any other language this process takes them, and passes
 each to the language's driver, by these descriptors:
 
-    240  a byte for each cell: "i" if it has input, and else "n"
-    242  a file with the cell's variables, environment and code, with a NUL after the first two
+    240  a digit for each cell: 1 if it has input, plus 2 if it has variables or an environment
+    242  a file with the cell's code, variables and environment, with a NUL after each
     0    a file with the cell's input
-    241  the driver's answers: a line "EXIT_CODE SIZE", and then a record of that size in the `plain` format,
-         with any of "text", "value", "error" and "outputs". The first answer says that it is ready.
+    241  the driver's answers: a NUL, a line "EXIT_CODE SIZE", and then a record of that size in the `plain`
+         format, with any of "text", "value", "error" and "outputs". The first answer says that it is ready.
+         What comes before the NUL is dropped: this is bash's own stdout, on which the code's traps may print.
 
 The code can write there too. What it sends is decoded here, as the code's own user, and checked by the host.
 """
@@ -120,6 +121,7 @@ class Bridge(interpreter.Interpreter):
         self._child, self._ends = child, ends
         self._is_ready = self._had_input = False
         self._unread = bytearray()
+        self._used: tuple[float, int] | None = (0.0, 0)
         self._status = os.open(f"/proc/{child}/stat", os.O_RDONLY)
         self._signalled, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poll = select.poll()
@@ -130,22 +132,27 @@ class Bridge(interpreter.Interpreter):
         _reap(child, os.WNOHANG)
 
     def _usage(self) -> tuple[float, int]:
-        process = processes.Process(self._child, os.pread(self._status, 4096, 0))
-        return process.cpu_time, process.resident
+        """Looking is slow under gVisor, so a cell counts from the end of the last."""
+        if self._used is None:
+            process = processes.Process(self._child, os.pread(self._status, 4096, 0))
+            self._used = process.cpu_time, process.resident
+        return self._used
 
     def _run(self, request: CellRequest) -> tuple[int, PythonReply]:
         limit = display.collector.limit = request["max_output"]
+        self._used = None
         if not self._is_ready:
-            self._is_ready = bool(self._answer(limit))
+            self._answer(limit)
+            self._is_ready = True
         if request["code"] is None:
             return 0, {}
         try:
             self._take_input(request.get("stdin", False))
         except KeyboardInterrupt:
             return 128 + signal.SIGINT, {}
-        cell = "\0".join((*request["bindings"], request["code"]))
+        cell = "\0".join((request["code"], *request["bindings"], ""))
         _refill(self._ends.cell, cell.encode(errors="surrogateescape"))
-        os.write(self._ends.wake, b"i" if request.get("stdin") else b"n")
+        os.write(self._ends.wake, b"%d" % (request.get("stdin", False) + 2 * any(request["bindings"])))
         exit_code, answer = self._answer(limit)
         return exit_code, _reply(answer, limit)
 
@@ -164,6 +171,9 @@ class Bridge(interpreter.Interpreter):
 
     def _answer(self, limit: int) -> tuple[int, dict[str, Any] | None]:
         """None stands for a record that is too large to be of use."""
+        while b"\0" not in self._unread:
+            self._unread = bytearray(self._read())
+        del self._unread[: self._unread.index(0) + 1]
         while b"\n" not in self._unread[:_LONGEST_HEADER] and len(self._unread) < _LONGEST_HEADER:
             self._unread += self._read()
         header, _, self._unread = self._unread.partition(b"\n")

@@ -173,9 +173,9 @@ def test_cpu_time_is_that_of_the_cell(sb):
 @pytest.mark.parametrize(
     "attack",
     [
-        "echo nonsense >&241; sleep 600",
-        "printf '0 3\\nabc' >&241; sleep 600",
-        "printf '0 99999999999\\n' >&241; sleep 600",
+        "printf '\\0nonsense\\n' >&241; sleep 600",
+        "printf '\\x000 3\\nabc' >&241; sleep 600",
+        "printf '\\x000 99999999999\\n' >&241; sleep 600",
         "kill -9 $PPID; sleep 600",
         "trap '' INT; while :; do kill -STOP $PPID; done",
     ],

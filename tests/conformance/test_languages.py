@@ -21,6 +21,7 @@ TROUBLES = [
     ("set -e; false || echo on; false; echo no", 1, "on\n", ""),
     ("set -e; g() { false; echo no; }; g; echo no", 1, "", ""),
     ("set -e; trap 'echo failed' ERR; false; echo no", 1, "failed\n", ""),
+    ("false", 1, "failed\n", ""),
     ("trap - ERR; set -e; exit 4", 4, "", ""),
     ("set -eu; g() { local kept=local; echo $absent; }; g; echo no", 1, "", "unbound variable"),
     ("set -e\nif then", 2, "", "syntax error"),

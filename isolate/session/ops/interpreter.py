@@ -132,7 +132,7 @@ class Cells:
         from ...interpreters import DRIVERS, literals
 
         driver = DRIVERS[self.language]
-        if "\0" in code and self.language != "javascript":
+        if "\0" in code:
             raise ValueError(f"code in {self.language} cannot hold a NUL. Send such data as `input`")
         data = {} if variables is None else literals.checked(variables)
         bindings = [driver.variables(data) if data else "", driver.env(env) if env else ""]
