@@ -187,6 +187,7 @@ class Backend(Protocol):
 
     One whose agent is on the host's kernel may set `takes_label = True`, for `apparmor` and `selinux`.
     One that honours `Plan.on_disk` sets `keeps_files_on_disk = True`. No other is given such a plan.
+    Likewise, one that honours `Plan.gpus` sets `passes_gpus = True`.
     """
 
     @property

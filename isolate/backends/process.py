@@ -35,6 +35,7 @@ class Process(Backend):
     name = "process"
     takes_label = True
     keeps_files_on_disk = True
+    passes_gpus = True
 
     @override
     @explaining_failures()
@@ -102,7 +103,8 @@ def _launch_spec(plan: Plan) -> LaunchSpec:
         )
     for device in policy.devices:
         _check_device(device)
-    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
+    gpus = plan.gpus.kernel_parts() if plan.gpus else ()
+    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices), *gpus])
     return LaunchSpec(
         name=plan.id,
         layout=sized(layout, limits),

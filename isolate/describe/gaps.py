@@ -68,6 +68,13 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "set_id", "A set-id program of the image can make the code root of the sandbox."
     if policy.devices:
         yield "devices", f"The code reaches the host's drivers for {', '.join(policy.devices)}."
+    if gpus := start_check.plan.gpus:
+        yield (
+            "gpus",
+            f"The code reaches the host's NVIDIA driver {gpus.driver_version}, for GPU "
+            f"{', '.join(map(str, gpus.indices))}. A fault in that driver can break the wall by itself.",
+        )
+        yield "gpu_memory", "GPU memory and time are not limited, and are shared with the GPU's other users."
     yield from debugging.gaps(start_check.plan, start_check.guest, start_check.report["core_limit"])
 
 

@@ -28,6 +28,7 @@ from .storage import is_on_disk, room_in_memory
 
 if TYPE_CHECKING:
     from ..linux.idmap import IdMap
+    from .gpus import Gpus
     from .service import ServiceSetup
 
 _FIXED_ENVIRONMENT = {
@@ -67,6 +68,7 @@ class Plan:
         own_root: The host directory beneath which its writable places lie, if it has no root of its own.
         etc: The copy of the host's public settings that the layout shows, if it shows one.
         redirect: How plain TCP gets to the proxy. A template has it too, since only a start can set it up.
+        gpus: The GPUs that the policy names. The layout has their driver's files. A backend adds the rest.
         service: What it has as a service of a Compose stack.
     """
 
@@ -89,6 +91,7 @@ class Plan:
     etc: EtcCopy | None = None
     redirect: messages.RedirectSettings | None = None
     built: as_built.Built | None = None
+    gpus: Gpus | None = None
     service: ServiceSetup | None = None
 
     @classmethod
@@ -165,7 +168,13 @@ class Plan:
         redirect = plain_tcp.redirect(rules_of(policy.network)) if connects else None
         if service:
             userland = attrs.evolve(userland, parts=(*service.parts(), *userland.parts))
-        if image or grants or policy.network.allow:
+        gpus = None
+        if policy.gpus:
+            from .gpus import Gpus
+
+            gpus = Gpus.of(policy.gpus)
+            userland = attrs.evolve(userland, parts=(*userland.parts, *gpus.driver_parts()))
+        if image or grants or gpus or policy.network.allow:
             layout = _layout(userland, policy, grants, image, copy, resolves=bool(redirect))
         else:
             layout = _plain_layout(copy, policy.workdir, policy.allow_root)
@@ -181,6 +190,7 @@ class Plan:
             image,
             etc=copy,
             redirect=redirect,
+            gpus=gpus,
             service=service,
         )
 
@@ -235,6 +245,8 @@ class Plan:
         """Whether code runs in a Python of its own, rather than in a fork of the agent."""
         if self.policy.syscalls == "debug":
             return True  # a debugger opens the program's file, which a fork has from outside the wall
+        if self.gpus:
+            return True  # only a new loader looks for the driver, and CUDA does not survive a fork
         return self.image is not None or any(name.startswith(_STARTUP_VARIABLES) for name in self.policy.env)
 
     @property
@@ -358,6 +370,10 @@ def _environment(
         variables |= proxy_settings.environment(rules_of(policy.network), local_names)
     variables |= {secret.name: secret.placeholder for secret in policy.secrets} | dict(policy.env)
     variables["PYTHONPATH"] = ":".join(filter(None, (variables.get("PYTHONPATH"), PACKAGE_DIRECTORY)))
+    if policy.gpus:
+        from .gpus import with_driver
+
+        return with_driver(variables)
     return variables
 
 

@@ -34,7 +34,7 @@ def fields_of(fields: dict[str, Any], directory: Path) -> dict[str, Any]:
     version = fields.pop("version", VERSION)
     if values.count("version", version) != VERSION:
         raise PolicyError(f"version: this release reads version {VERSION}, not {version}. Upgrade isolate.")
-    fields |= {key: _keyword(fields[key]) for key in ("syscalls", "require") if key in fields}
+    fields |= {key: _keyword(fields[key]) for key in ("syscalls", "gpus", "require") if key in fields}
     if "limits" in fields:
         values.check_keys("limits", _table("limits", fields["limits"]), Limits)
         fields["limits"] = Limits(**fields["limits"])

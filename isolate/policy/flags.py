@@ -63,6 +63,7 @@ _OPTIONS = (
     click.option("--as-built", is_flag=True, default=None, help="Keep the image's owners, USER and WORKDIR."),
     click.option("--allow-install", is_flag=True, default=None, help="Let a cell use `%pip install`."),
     click.option("--device", "devices", multiple=True, metavar="PATH", help="Pass a host device in."),
+    click.option("--gpus", metavar="all|none|INDEX[,INDEX]", help="Pass NVIDIA GPUs in, with their driver."),
     click.option("--apparmor", metavar="PROFILE", help="Run under this AppArmor profile."),
     click.option("--selinux", metavar="LABEL", help="Run under this SELinux type or context."),
     click.option("--require", multiple=True, metavar="LAYER", help="Fail without it, as with cgroup."),
@@ -100,6 +101,7 @@ def sandbox_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         ),
         secrets=[*base.secrets, *map(_secret, flags["secrets"])],
         devices=[*base.devices, *flags["devices"]],
+        gpus=base.gpus if flags.get("gpus") is None else _gpus(flags["gpus"]),
         require=[*base.require, *flags["require"]],
         allow_install=bool(base.allow_install or flags["allow_install"] or flags.get("may_install")),
         limits=attrs.evolve(base.limits, **given(*attrs.fields_dict(Limits))),
@@ -121,6 +123,15 @@ def _mount(text: str) -> Mount:
             f"--mount: {rest[0]!r} is neither an absolute path nor a mode. {suggest(rest[0], MODES)}"
         )
     return Mount(source, rest[0] if rest else None, mode, allow_credentials=bool(opted_in))
+
+
+def _gpus(text: str) -> Any:
+    words = [word.strip() for word in text.lower().split(",")]
+    if words in (["all"], ["none"]):
+        return "all" if words == ["all"] else ()
+    if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise PolicyError(f"--gpus: cannot read {text!r}. Write all, none, or indices such as 0,1.")
+    return list(map(int, words))
 
 
 def _pin(text: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from .network import Network, Secret, check_secrets, network_of, secrets_of
 
 Syscalls = Literal["default", "strict", "debug"]
 Storage = Literal["memory", "disk"]
+GpuChoice = Literal["all"] | tuple[int, ...]
 LAYERS = ("namespaces", "seccomp", "landlock", "cgroup", "mac", "own_kernel", "vm")
 
 
@@ -102,6 +103,19 @@ def _devices(given: Iterable[StrPath]) -> tuple[str, ...]:
     return devices
 
 
+def _gpus(given: Literal["all"] | Iterable[int] | None) -> GpuChoice:
+    """Whether they exist is left to the host that starts the sandbox."""
+    if isinstance(given, str) and given == "all":
+        return "all"
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable | None):
+        raise PolicyError(f"gpus: cannot read {given!r}. Write 'all', or a list of indices such as [0, 1].")
+    indices = () if given is None else tuple(given)
+    for index in indices:
+        if isinstance(index, bool) or not isinstance(index, int) or index < 0:
+            raise PolicyError(f"gpus: {index!r} is not an index. Count from 0, as `nvidia-smi -L` does.")
+    return tuple(sorted(set(indices)))
+
+
 def _require(given: Iterable[str]) -> frozenset[str]:
     return frozenset(values.choice("require", layer, LAYERS) for layer in values.items("require", given))
 
@@ -143,6 +157,7 @@ class Policy:
             It implies `allow_root`.
         allow_install: Whether `%pip install` in a cell may `install()` packages from the caller's index.
         devices: Host devices to pass in.
+        gpus: NVIDIA GPUs to pass in, with the driver's libraries and tools: "all", or a list of indices.
         apparmor: A loaded AppArmor profile to run under.
         selinux: An SELinux type, or a whole context, to run under.
         require: Layers without which the start fails, such as {"cgroup", "landlock"}.
@@ -161,6 +176,7 @@ class Policy:
     as_built: bool = attrs.field(default=False, converter=_as_built)
     allow_install: bool = attrs.field(default=False, converter=_allow_install)
     devices: tuple[str, ...] = attrs.field(default=(), converter=_devices)
+    gpus: GpuChoice = attrs.field(default=(), converter=_gpus)
     apparmor: str | None = attrs.field(default=None, converter=_apparmor)
     selinux: str | None = attrs.field(default=None, converter=_selinux)
     require: frozenset[str] = attrs.field(default=(), converter=_require)
@@ -213,6 +229,7 @@ class PolicyFields(TypedDict, total=False):
     as_built: bool
     allow_install: bool
     devices: Iterable[StrPath]
+    gpus: Literal["all"] | Iterable[int] | None
     apparmor: str | None
     selinux: str | None
     require: Iterable[str]

@@ -174,9 +174,11 @@ def compile_filter(
 
 
 @functools.cache
-def compile_landlock_filter(*, open_signals: bool, open_sockets: bool) -> tuple[bytes, dict[str, int]]:
+def compile_landlock_filter(
+    *, open_signals: bool, open_sockets: bool, gpus: bool = False
+) -> tuple[bytes, dict[str, int]]:
     """The rules of `landlock.toml` for the host, and the numbers of the calls that go to the supervisor."""
-    applies = {None: True, "open_signals": open_signals, "open_sockets": open_sockets}
+    applies = {None: True, "open_signals": open_signals, "open_sockets": open_sockets, "gpus": gpus}
     cases = list(_cut(_load("landlock"), applies, _ALLOW))
     program = _program(cases, _ALLOW, None)
     import pyseccomp

@@ -171,6 +171,11 @@ class Session:
             return self._running
 
     def _planned(self, id: str, image: str | None, preload: tuple[str, ...], *, search: bool) -> Plan:
+        if self.policy.gpus and not getattr(self.backend, "passes_gpus", False):
+            raise UnsupportedError(
+                f"gpus: the {self.backend.name} backend cannot pass a GPU in. Use gvisor, or one that shares "
+                "the host's kernel."
+            )
         plan = Plan.of(id, self.policy, image, preload, search=search, service=self.service)
         return self.backend.adapt(plan) if isinstance(self.backend, Adapting) else plan
 

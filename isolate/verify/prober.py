@@ -25,6 +25,7 @@ _NO_GRANTS: dict[str, Any] = {
     "env": {},
     "syscalls": "default",
     "devices": (),
+    "gpus": (),
     "require": (),
     "network": None,
     "secrets": (),

@@ -9,7 +9,7 @@ import pytest
 from isolate import Limits, Mount, Policy, PolicyError, Secret, UnsupportedError
 from isolate.policy.policy import LAYERS
 from tests.host import plant, succeeding, token
-from tests.support import built
+from tests.support import built, nvidia
 from tests.support.index import Index
 from tests.support.servers import reaching, serving
 from tests.waiting import seconds
@@ -148,6 +148,11 @@ def check_devices(make, tmp_path):
         assert select.select([master], [], [], seconds(10))[0]
         assert os.read(master, 100).decode() == canary
         assert os.fstat(terminal).st_mode & 0o777 == 0o666
+
+
+def check_gpus(make, tmp_path):
+    with nvidia.driver():
+        assert make(gpus=[0]).exec(["nvidia-smi"]).stdout == "made-up smi\n"
 
 
 def check_as_built(make, tmp_path):

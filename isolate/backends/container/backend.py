@@ -55,6 +55,7 @@ class Container(Backend):
     name = "container"
     takes_label = True
     keeps_files_on_disk = True
+    passes_gpus = True
 
     engine: str | None = None
     allow_rootful: bool = False

@@ -62,14 +62,16 @@ def contents(plan: Plan, engine: Engine, cleanup: ExitStack) -> spec.Contents:
 
         plan, disk = on_disk.prepare(plan, engine, user, cleanup)
     image, image_ids = plan.image_at("/")
-    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices)])
+    gpus = plan.gpus.kernel_parts() if plan.gpus else ()
+    layout = Layout.of([*plan.layout.entries, *plan.layout.mounts, *device_parts(policy.devices), *gpus])
     layout = sized(layout, policy.limits)
     layout = attrs.evolve(layout, mounts=(*filter(None, [image]), *layout.mounts))
     orders = spec.orders(plan, layout, swapped=plan.user)
     if image_ids:
         orders["subordinate"] = image_ids.users.pool_start, image_ids.groups.pool_start
+    passed_in = {*policy.devices, *(node.path for node in (plan.gpus.nodes if plan.gpus else ()))}
     for mount, step in zip(layout.mounts, orders["mounts"], strict=False):
-        if isinstance(mount, Bind) and (not mount.device or mount.path in policy.devices):
+        if isinstance(mount, Bind) and (not mount.device or mount.path in passed_in):
             _check_access(mount, host_id)
             if step["kind"] == "host":
                 _lend(mount, step, lent)

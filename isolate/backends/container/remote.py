@@ -90,6 +90,8 @@ def _check(policy: Policy) -> None:
         raise UnsupportedError("as_built: it takes an engine on this machine. Use one, or allow_root=True.")
     if policy.devices:
         raise UnsupportedError("devices: a remote engine does not have this machine's devices.")
+    if policy.gpus:
+        raise UnsupportedError("gpus: a remote engine does not have this machine's GPUs. Use a local one.")
     for mount in policy.mounts:
         if mount.mode != "copy" or mount.readonly:
             raise UnsupportedError(

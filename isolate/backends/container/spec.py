@@ -116,6 +116,8 @@ def request(engine: Engine, contents: Contents, limits: Limits, seccomp: str) ->
         **_resources(engine, limits),
         **_binds(contents.binds),
     }
+    if contents.plan.gpus and not engine.rootless:  # only a rootful engine has a device cgroup
+        host["DeviceCgroupRules"] = [f"c {number} rw" for number in contents.plan.gpus.device_numbers()]
     runs_callers_image = "image" in contents.orders
     if runs_callers_image:
         host["Tmpfs"] = {"/tmp": ""}  # the root is put together there, and an image may have none

@@ -22,7 +22,7 @@ from ..support.launcher import installation
 from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
 from ..support.limits import hold_limits
 from ..support.override import override
-from . import checkpoint, debugging, disk, spec
+from . import checkpoint, debugging, disk, nvproxy, spec
 from .memory import GvisorMeter
 from .runsc import Runsc
 from .stream import PipeStream
@@ -57,6 +57,7 @@ class Gvisor(Backend, Adapting, Importing):
 
     name = "gvisor"
     keeps_files_on_disk = True
+    passes_gpus = True
 
     runsc: str | os.PathLike[str] | None = None
     platform: str | None = None
@@ -91,6 +92,7 @@ class Gvisor(Backend, Adapting, Importing):
         limits, runsc = plan.policy.limits, self._find_runsc()
         plan = plan.unpacked(cleanup)
         flags = runsc.flags(self.platform, redirects=bool(plan.redirect))
+        flags += nvproxy.flags(runsc, plan.gpus) if plan.gpus else []
         command = [spec.RUNSC, f"--root={spec.STATE}", *flags]
         if plan.on_disk:
             plan = disk.checked(plan, runsc)
@@ -128,7 +130,7 @@ class Gvisor(Backend, Adapting, Importing):
             ),
             mechanisms={"processes": "rlimit", "disk": "tmpfs"},
             last_words=last_words,
-            checkpoint=save,
+            checkpoint=None if plan.gpus else save,
             restored=bool(saved),
             preloaded=bool(saved),
             reply_timeout=10.0,

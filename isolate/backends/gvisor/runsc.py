@@ -59,6 +59,12 @@ class Runsc:
         """Earlier releases end the sandbox as they save it. This flag came a month after that changed."""
         return not self.is_old and b"-exclude-committed-zero-pages" in _ask(self.path, "help", "checkpoint")
 
+    @property
+    def nvidia_drivers(self) -> list[str]:
+        """The versions that its nvproxy supports. A release that cannot list them prints its usage."""
+        listing = _ask(self.path, "nvproxy", "list-supported-drivers").decode(errors="replace")
+        return re.findall(r"^\d+(?:\.\d+){1,2}$", listing, re.MULTILINE)
+
     def flags(self, platform: str | None, *, redirects: bool = False) -> list[str]:
         settings = {name: value for name, value in _SETTINGS.items() if name in self.known_flags}
         if redirects:

@@ -24,7 +24,7 @@ from ...plan.skeleton import PRIVATE, hostname_in
 from ...shared.constants import ROOT_CAPABILITIES
 from ...shared.messages import BackendSetup, Storage, StorageMount
 from ..support import bundle
-from . import disk
+from . import disk, nvproxy
 
 BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
@@ -70,7 +70,10 @@ def oci_spec(plan: Plan) -> dict[str, Any]:
             {"destination": _STORAGE, "type": kind, "source": source, "options": options},
             *(_bind(path, writable) for path, writable in _binds(plan).items()),
         ],
-        "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "network", "ipc", "uts")]},
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("pid", "mount", "network", "ipc", "uts")],
+            **({"devices": nvproxy.devices(plan.gpus)} if plan.gpus else {}),
+        },
     }
 
 
@@ -116,6 +119,7 @@ def runtime_layout(
     parts: list[Entry | AnyMount] = [
         *(attrs.evolve(part, path=ROOTFS + part.path) for part in guest),
         *device_parts(["/dev/kvm"] if kvm else []),
+        *(plan.gpus.nodes if plan.gpus else ()),
         Entry("/proc"),
         Scratch("/tmp"),
         Scratch(BUNDLE, layered=True),
@@ -175,7 +179,7 @@ def agent_setup(plan: Plan) -> BackendSetup:
         "storage": storage,
         "swap_ids": True,
         "disown": disown,
-        "proc_options": _PROC_OPTIONS,
+        "proc_options": "" if plan.gpus else _PROC_OPTIONS,  # runsc's own /proc may have the driver's files
         "covers": {path: _SIZING + path for path in covered},
         "mend_tty": True,
         "netfilter": "iptables",

@@ -49,6 +49,7 @@ class Landlock(Backend, Adapting):
 
     name = "landlock"
     keeps_files_on_disk = True
+    passes_gpus = True
 
     @override
     def adapt(self, plan: Plan) -> Plan:
@@ -178,7 +179,7 @@ def _orders(plan: Plan, *, counts_processes: bool) -> SupervisorOrders:
     writable = [path for path, grant in grants.items() if grant == "write"]
     live = [path for path in writable if path not in where.own]
     program, calls = compile_landlock_filter(
-        open_signals=abi < SCOPES_SIGNALS, open_sockets=abi < SCOPES_SOCKETS
+        open_signals=abi < SCOPES_SIGNALS, open_sockets=abi < SCOPES_SOCKETS, gpus=bool(plan.gpus)
     )
     watched = limits.processes if counts_processes else None
     return {

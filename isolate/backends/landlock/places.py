@@ -93,10 +93,11 @@ def relocated(plan: Plan) -> Plan:
         parts.append(Scratch(workdir))
     parts += (Entry(f"{places.programs}/{name}", "link", sys.executable) for name in ("python", "python3"))
     parts.append(Entry(places.shared_memory))
+    parts += _driver_links(plan, places)
     # These lead to what is beneath HOME and PRIVATE elsewhere, under the same names as here.
     moved = {
         name: plan.environment[name].replace(f"{HOME}/", f"{home}/").replace(f"{PRIVATE}/", f"{places.top}/")
-        for name in ("PATH", "PYTHONPATH", "GEM_HOME")
+        for name in ("PATH", "PYTHONPATH", "GEM_HOME", *["LD_LIBRARY_PATH"] * bool(plan.gpus))
     }
     return attrs.evolve(
         plan,
@@ -110,6 +111,26 @@ def relocated(plan: Plan) -> Plan:
         package_directory=packages,
         differences=differences(is_root=is_privileged()),
     )
+
+
+def _driver_links(plan: Plan, places: Places) -> Iterator[Entry]:
+    for name, source in plan.gpus.files.items() if plan.gpus else ():
+        if is_privileged() and closed_to_others(source):
+            raise _refusal(f"gpus: {source} cannot be granted", ROOTS_FILES)
+        yield Entry(f"{places.top}/gpu/{name}", "link", source)
+
+
+def _gpu_grants(plan: Plan) -> dict[str, str]:
+    if not plan.gpus:
+        return {}
+    nodes = [node.source for node in plan.gpus.nodes]
+    # The driver's root may have nodes of its own, while CUDA opens those in /dev.
+    nodes += (
+        node.path
+        for node in plan.gpus.nodes
+        if os.path.exists(node.path) and os.lstat(node.path).st_rdev == os.stat(node.source).st_rdev
+    )
+    return dict.fromkeys(plan.gpus.files.values(), "read") | dict.fromkeys(nodes, "use")
 
 
 def _parent(plan: Plan) -> str:
@@ -191,6 +212,7 @@ def grants(plan: Plan) -> dict[str, str]:
     return {
         **dict.fromkeys([*readable, places.programs], "read"),
         **dict.fromkeys(filter(os.path.exists, HARMLESS), "use"),
+        **_gpu_grants(plan),
         **live,
         **dict.fromkeys(places.own, "write"),
     }
@@ -215,5 +237,6 @@ def made_up_files(plan: Plan, uid: int, gid: int) -> dict[str, str]:
         others = (line for line in files[path].splitlines(True) if not line.startswith("sandbox:"))
         files[path] = first + "".join(others)
     files |= sizing_files(plan.policy.limits)
+    files |= plan.gpus.facts if plan.gpus else {}
     mounted = [mount.target for mount in plan.policy.mounts]
     return {path: text for path, text in files.items() if not any(is_within(path, top) for top in mounted)}

@@ -177,6 +177,7 @@ def _network(name: str, given: Any, value: object) -> object:
 RULES: dict[str, Callable[[str, Any, object], object]] = {
     "mounts": _all_or_none,
     "devices": _all_or_none,
+    "gpus": _all_or_none,
     "secrets": _all_or_none,
     "apparmor": _servers_own,
     "selinux": _servers_own,

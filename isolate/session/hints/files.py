@@ -84,7 +84,8 @@ def out_of_sight(scene: Scene, complaint: Complaint) -> Op[str]:
 def _left_on_host(scene: Scene, place: Place, is_writing: bool) -> str:
     plan, path = scene.plan, place.real
     if on_host.has_device(path):
-        return f"{path} is a device of the host's. `devices` passes one in, where the backend can."
+        setting = "gpus" if path.startswith("/dev/nvidia") else "devices"
+        return f"{path} is a device of the host's. `{setting}` passes one in, where the backend can."
     is_own = any(is_within(path, top) for top in (plan.policy.workdir, plan.home))
     if is_own or _grant_of(plan, path) or (place.state != "missing" and plan.layout.mount_at(path)):
         return ""

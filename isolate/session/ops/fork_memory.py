@@ -16,6 +16,10 @@ from ..session import ForkSource, Session
 def take(session: Session) -> Op[ForkSource]:
     """All that another session needs in order to start as a copy of this one."""
     backend = session.backend
+    if session.policy.gpus:
+        raise UnsupportedError(
+            "fork(memory=True): what a GPU holds cannot be copied. fork(memory=False) copies the files."
+        )
     if not isinstance(backend, Checkpointing) or not (yield from offload(backend.can_checkpoint)):
         raise UnsupportedError(
             f"fork(memory=True): the {backend.name} backend cannot copy running processes here. That takes "
