@@ -10,7 +10,7 @@ from ..shared import Violation, frames, processes
 from ..shared.c_modules import signal, socket
 from ..shared.constants import REPLY_PARTS
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, VALUE, Channel
-from . import interpreter, workload
+from . import interpreter, late, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ, WRITE
 from .ordering import Barrier
@@ -72,10 +72,8 @@ class Interpreter:
     def _main(self) -> int:
         setup, first = self._cells.context.setup, self._cells.first
         if first:
-            # A module of ours that is not in the bundle: see `isolate.interpreters.inside`.
-            module: dict[str, Any] = {"__name__": f"{__package__}.further", "__package__": __package__}
-            exec(compile(first["launch"]["source"], "<driver>", "exec"), module)
-            return int(module["main"](setup, first))
+            inside = late.load("interpreters.inside", lambda: first["launch"]["package"])
+            return int(inside.main(setup, first))
         environment = workload.enter(setup)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # until there is a cell to interrupt
         workload.expose(setup)
@@ -309,7 +307,7 @@ class Cells:
                 self.context.children[self._interpreter.pid] = self._on_exit
             cell.start(self._interpreter, is_new)
         except OSError as error:
-            cell.channel.write(STDERR, f"isolate: cannot start Python: {error.strerror}\n".encode())
+            cell.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
             cell.finish(exited(workload.CANNOT_EXECUTE))
 
     def _on_exit(self, status: int, usage: Any) -> None:

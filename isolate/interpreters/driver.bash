@@ -1,4 +1,4 @@
-# The driver for bash 4.2 or later: see inside.py for the descriptors. The loop that calls these is in __init__.py.
+# The driver for bash 4.2 or later: see inside.py for the descriptors. The loop that calls these is in languages.py.
 #
 # A script ends at `exit`, at a failure under `set -e`, and at an interrupt. Here those end only the cell: a
 # DEBUG trap skips what is left of it, and leaves each function and loop that it is in.
@@ -8,6 +8,8 @@ exec 244>&1 245>&2 246<&0 247</dev/null >&241 2>/dev/null
 
 __isolate_status=0 __isolate_stopped= __isolate_options=
 __isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1; else ! builtin continue 9999; fi'
+# An interrupt that comes in one of these functions is let pass. The agent repeats it if need be.
+__isolate_interrupted="{ [[ \${FUNCNAME-} == __isolate_* ]] || { __isolate_stop 130; $__isolate_leave; }; } 2>&-"
 
 __isolate_stop() {
     [[ ! $__isolate_stopped ]] || builtin return 0
@@ -46,7 +48,7 @@ __isolate_next() {
         builtin eval "${__isolate_variables:+declare -g $__isolate_variables}" 2>&245 || :
     fi
     __isolate_input=$((__isolate_input & 1 ? 246 : 247))
-    builtin trap "{ __isolate_stop 130; $__isolate_leave; } 2>&-" INT
+    builtin trap "$__isolate_interrupted" INT
 }
 
 # So that `$?` is the last cell's.

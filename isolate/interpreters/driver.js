@@ -219,13 +219,22 @@
     },
   }).enable();
 
-  for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
+  // A stream has state, and one that is interrupted in the middle of a write never writes again.
+  for (const stream of [process.stdout, process.stderr]) {
+    stream._handle?.setBlocking?.(true);
+    stream.write = (chunk, ...rest) => {
+      fs.writeFileSync(stream.fd, chunk, typeof rest[0] === "string" ? rest[0] : "utf8");
+      if (typeof rest[rest.length - 1] === "function") process.nextTick(rest.pop());
+      return true;
+    };
+  }
   process.on("SIGINT", () => interrupt(current));
   process.on("uncaughtException", (error) => {
     if (current && owner.getStore() === current) finish(current, 1, () => ({ error: describe(error) }));
     else process.stderr.write(describe(error)[2]);
   });
   session.connect();
-  new (require("net").Socket)({ fd: WAKE, writable: false }).on("data", run);
+  // Not at once: an interrupt that came too late for the last cell may still be waiting.
+  new (require("net").Socket)({ fd: WAKE, writable: false }).on("data", () => setImmediate(run));
   answer(0, {});
 };

@@ -237,9 +237,9 @@ class PythonOptions(TypedDict, total=False):
 
 
 class Launch(TypedDict, total=False):
-    """How a further interpreter starts. `source` is `interpreters.inside`. Python has no `driver`."""
+    """How a further interpreter starts. `package` is for `guest.late`. Python has no `driver`."""
 
-    source: Required[str]
+    package: Required[bytes]
     env: Required[Mapping[str, str] | None]
     driver: str
     programs: list[str]

@@ -94,6 +94,8 @@ def test_javascript(sb, here):
         loop = "var n = 0; for (;;) n += await new Promise((done) => setTimeout(done, 1, 1))"
         assert node.run(loop, timeout=time_to_get_going(sb)).error.name == "TimeoutError"
         assert node.run("var m = n; await new Promise((done) => setTimeout(done, 30)); n - m").value == 0
+        assert node.run("for (;;) console.log()", timeout=time_to_get_going(sb)).reason == "timeout"
+        assert node.run("console.log('still')").stdout == "still\n"
         with pytest.raises(ValueError, match="not a name"):
             node.run("", variables={"a = 1": 2})
 

@@ -43,20 +43,20 @@ def interpreter(
 
     A bash one keeps its directory, variables and functions. `user`, `cwd` and `env` are those of `exec`.
     """
-    from ... import interpreters
+    from ...interpreters import languages
 
-    values.choice("language", language, tuple(interpreters.PACKAGES))
+    values.choice("language", language, tuple(languages.PACKAGES))
     command = arguments.command(session.policy, [language], cwd, env, user)
     running = yield from session.running()
     cells = Cells(session, language, command["user"], command["cwd"])
     request = cells.request(None)
-    request["launch"] = interpreters.launch(language, command["env"])
+    request["launch"] = languages.launch(language, command["env"])
     try:
         timeout = running.guest.reply_timeout * _ALLOWANCE
         result = yield from finish(session, request, streams_of(session, None, None, None), timeout, None)
         if result.exit_code == _NOT_FOUND:
             complaint = printable(result.stderr.removeprefix("isolate: ").strip()[:_LONGEST_COMPLAINT])
-            package = interpreters.PACKAGES[language]
+            package = languages.PACKAGES[language]
             place = "in the image" if session.plan.image else "on the host"
             raise UnsupportedError(
                 f"interpreter({language!r}): {complaint}. Install the package {package} {place}."
@@ -129,9 +129,9 @@ class Cells:
         return self.request(expression)
 
     def _bindings(self, code: str, variables: Mapping[str, object] | None, env: dict[str, str]) -> list[str]:
-        from ...interpreters import DRIVERS, literals
+        from ...interpreters import languages, literals
 
-        driver = DRIVERS[self.language]
+        driver = languages.DRIVERS[self.language]
         if "\0" in code:
             raise ValueError(f"code in {self.language} cannot hold a NUL. Send such data as `input`")
         data = {} if variables is None else literals.checked(variables)
