@@ -203,9 +203,7 @@ class Result:
     def _text(self, max_chars: int, escape: Callable[[str], str]) -> str:
         if max_chars < 1:
             raise ValueError(f"max_chars must be positive, not {max_chars}")
-        parts = [
-            str(data.get("text/plain", "")) if kind == "output" else data for kind, data in self._shown()
-        ]
+        parts = [_words_of(data) if kind == "output" else data for kind, data in self._shown()]
         if self.error and self.error.traceback not in self.stderr:
             parts.append(self.error.traceback)
         parts += (f"[{note}]" for note in self._notes())
@@ -271,6 +269,13 @@ class Result:
         if self.out_of_memory and self.reason != "memory":
             lines.append("A process was killed during the call: the sandbox ran out of limits.memory.")
         return [*lines, self._hint] if self._hint else lines
+
+
+def _words_of(output: Mapping[str, Any]) -> str:
+    """The `repr` of IPython's `Markdown` and `Latex` names only the class."""
+    text = str(output.get("text/plain", ""))
+    source = output.get("text/markdown") or output.get("text/latex")
+    return str(source) if source and (not text or text.startswith("<IPython.")) else text
 
 
 def _without_surrogates(text: str) -> str:

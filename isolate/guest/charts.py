@@ -89,6 +89,8 @@ def _summary(values: Any) -> str:
         return ", ".join(map(_short, values))
     try:
         known = [value for value in values if value is not None and value == value]
+        if known and isinstance(known[0], str) and len(kinds := dict.fromkeys(known)) <= _MOST_VALUES:
+            return f"{len(values)} values among {', '.join(map(_short, kinds))}"
         return f"{len(values)} values from {_short(min(known))} to {_short(max(known))}"
     except (TypeError, ValueError):
         return f"{len(values)} values"

@@ -132,13 +132,13 @@ class OutputCollector:
         if _is_figure(value):
             self._figures_shown.append(value)
             image = _io.BytesIO()
-            if self.figure_format == "svg":
+            dots = {"dpi": 2 * value.dpi} if self.figure_format == "retina" else {}
+            value.savefig(image, format="png", bbox_inches="tight", **dots)
+            yield "image/png", image.getvalue()
+            if self.figure_format == "svg":  # as well, since a model can only look at the PNG
+                image = _io.BytesIO()
                 value.savefig(image, format="svg", bbox_inches="tight")
                 yield "image/svg+xml", image.getvalue().decode()
-            else:
-                dots = {"dpi": 2 * value.dpi} if self.figure_format == "retina" else {}
-                value.savefig(image, format="png", bbox_inches="tight", **dots)
-                yield "image/png", image.getvalue()
             return
         bundle = _ask(value, "_repr_mimebundle_", include=None, exclude=None)
         if isinstance(bundle, dict):

@@ -37,6 +37,13 @@ chart
     assert text == "Altair chart 'Both':\n- bar; x (a): x, y; y (n): 1, 2\n- line; x (a): x, y; y (sum of n)"
 
 
+def test_the_figures_format_can_be_set(sb):
+    draw = "import matplotlib.pyplot as plt; plt.figure(figsize=(1, 1)).text(0, 0, 'a');"
+    [figure] = sb.run(f"%config InlineBackend.figure_formats = ['svg']\n{draw}").outputs
+    assert list(figure) == ["text/plain", "image/png", "image/svg+xml"]
+    assert "image/svg+xml" not in sb.run(f"%config InlineBackend.figure_format = 'png'\n{draw}").outputs[0]
+
+
 def test_a_frame_gives_its_top_as_data(sb):
     [output] = sb.run("""
 import pandas as pd

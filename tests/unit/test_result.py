@@ -41,6 +41,7 @@ def test_to_dict_is_strict_json():
     [
         ({}, ""),
         ({"stdout_bytes": b"out\n", "stderr_bytes": b"err", "outputs": [{"text/plain": "4"}]}, "out\nerr\n4"),
+        ({"outputs": [{"text/plain": "<IPython.core.display.Markdown object>", "text/markdown": "a"}]}, "a"),
         ({"exit_code": 2, "hint": "Why."}, "[Exit code 2.]\n[Why.]"),
         ({"exit_code": 139, "reason": "signal"}, "[Killed by signal 11. Exit code 139.]"),
         ({"exit_code": 1, "reason": "exception", "error": ERROR}, "Traceback\nValueError: bad"),

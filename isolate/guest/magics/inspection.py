@@ -82,7 +82,7 @@ def _reset(call: Call) -> None:
     call.options("fs")
     for name, value in list(call.namespace.items()):
         is_tool = str(getattr(value, "__globals__", {}).get("__name__")).startswith("_isolate.")
-        if not name.startswith("__") and not is_tool:
+        if not name.startswith("__") and (not is_tool or name == "display"):
             del call.namespace[name]
 
 

@@ -15,11 +15,12 @@ _FENCED = {
 _BEFORE_CODE = r"(?:[ \t]*(?:#.*)?\n)*"
 _CELL_MAGIC = re.compile(rf"({_BEFORE_CODE})%%(\w+|!)(?![\w?])[ \t]*(.*)\n?")
 _FIRST_INDENT = re.compile(rf"{_BEFORE_CODE}([ \t]*)")
+_INDENT = r"([ \t]*)(?![ \t])"
 _REST = r"((?:\\\n|.)*)"
 _TARGETS = r"(?:[\w.,*()\[\]'\" \t]+=[ \t]*)?"
-_ESCAPED = re.compile(rf"([ \t]*)({_TARGETS})(!!|!(?!=)|%(?=[A-Za-z_])){_REST}")
-_BARE_PIP = re.compile(rf"([ \t]*)()()(?=pip3? install ){_REST}")
-_HELP = re.compile(r"([ \t]*)(\?{0,2})(%{0,2}[\w*][\w.*\[\]'\"-]*)(\?{0,2})[ \t]*(?:#.*)?$", re.MULTILINE)
+_ESCAPED = re.compile(rf"{_INDENT}({_TARGETS})(!!|!(?!=)|%(?=[A-Za-z_])){_REST}")
+_BARE_PIP = re.compile(rf"{_INDENT}()()(?=pip3? install ){_REST}")
+_HELP = re.compile(_INDENT + r"(\?{0,2})(%{0,2}[\w*][\w.*\[\]'\"-]*)(\?{0,2})[ \t]*(?:#.*)?$", re.MULTILINE)
 # What decides where a line of Python ends.
 _TOKEN = re.compile(
     r"""#.*|\\\n|[\n()\[\]{}]|('''|\"\"\")(?:\\[\s\S]|[^\\])*?(?:\1|\\?\Z)|(['"])(?:\\[\s\S]|[^\\\n])*?(?:\2|$)""",
