@@ -38,6 +38,7 @@ nav:
       - images.md
       - snapshots.md
       - scaling.md
+      - serving.md
       - debugging.md
       - cli.md
       - notebooks.md

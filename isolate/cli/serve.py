@@ -8,7 +8,7 @@ import click
 
 from ..errors import SandboxError, needs_extra
 
-_FILE = click.Path(exists=True, dir_okay=False)
+_FILE = click.Path(dir_okay=False)
 
 
 @click.command("serve")

@@ -7,6 +7,8 @@ import pytest
 from isolate import PolicyError
 from isolate.service.core.callers import Caller, Ceilings
 from isolate.service.server.config import Bounds, check_offered, read_config
+from tests.host import CHECKOUT
+from tests.support import docs
 
 ADA, BOB, EVE = (f"e2b_{digit * 32}" for digit in "abe")
 
@@ -105,3 +107,9 @@ def test_a_token_cannot_list_a_policy_that_there_is_not(read):
     config = read(FILE.replace('["data"]', '["date"]'))
     with pytest.raises(PolicyError, match=r"tokens\.ada: there is no policy 'date'\. Did you mean 'data'"):
         check_offered(config, config.policies)
+
+
+def test_the_manuals_file_is_read(read, monkeypatch):
+    monkeypatch.setenv("CHAT_TOKEN", ADA)
+    (text,) = docs.blocks(CHECKOUT / "docs/serving.md", 'toml title="server.toml"')
+    assert read(text).policies["data"].pool == 4
