@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..shared import Violation
 from .reader import Reader, require
 from .writer import CELL_COST, COLUMN_COST, Writer
 
@@ -43,7 +44,10 @@ def _cells(reader: Reader, marks_at: int, text_at: int, others: list[Any]) -> li
     reader.spend(COLUMN_COST + CELL_COST * len(marks))
     counts = [marks.count(mark) for mark in (_TEXT, _NONE, _NAN, _OTHER)]
     require(sum(counts) == len(marks) and counts[_OTHER] == len(others), "a column's marks are wrong")
-    text = str(reader.buffer(text_at), "utf-8", "surrogatepass")
+    try:
+        text = str(reader.buffer(text_at), "utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise Violation("malformed data: a column's text is not UTF-8") from None
     require(text.count(_END) == max(counts[_TEXT] - 1, 0), "a column's length does not match its text")
     texts = text.split(_END) if counts[_TEXT] else []
     if len(texts) == len(marks):

@@ -20,7 +20,9 @@ def write(writer: Writer, value: Any) -> Any:
         return NotImplemented
     if isinstance(value, pandas.DataFrame):
         names = writer.part(".columns", value.columns, columns.write_index)
-        trees = [writer.part(f"[{name!r}]", column, columns.write_column) for name, column in value.items()]
+        trees = writer.members(
+            [column for _, column in value.items()], value.columns, write=columns.write_column
+        )
         return ("pandas frame", trees, names, *_write_labels(writer, value))
     if isinstance(value, pandas.Series):
         name = writer.part(".name", value.name)

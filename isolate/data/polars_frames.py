@@ -20,6 +20,8 @@ _AS_NUMBERS = ("Boolean", "Date", "Time", "Datetime", "Duration")
 _AS_TEXT = ("String", "Categorical", "Enum", "Decimal", "Int128")
 # Each list is a series of its own while its column is put together.
 _LIST_COST = 256
+_MOST_DAYS = 90_000_000
+_UNITS_IN_A_DAY = {None: 1, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
 def write(writer: Writer, value: Any) -> Any:
@@ -120,6 +122,11 @@ def _cast(reader: Reader, kind: str, numbers: Any, unit: Any, zone: Any) -> Any:
         is_allowed and (zone is None or is_offset or standard.is_zone_name(zone)), "a type is not allowed"
     )
     series, dtype = _read_numbers(reader, numbers), getattr(library("polars"), kind)
+    if kind in ("Date", "Datetime") and len(series):
+        # Polars would hold such a date, and panic in whoever prints it.
+        most = _MOST_DAYS * _UNITS_IN_A_DAY[unit]
+        if series.min() < -most or series.max() > most:
+            raise Unavailable("it has a date more than 240,000 years away")
     return series.cast(dtype(*filter(None, (unit, zone))))
 
 

@@ -97,14 +97,22 @@ class Writer:
             problem.path = step + problem.path
             raise
 
-    def members(self, values: Sequence[Any], labels: Iterable[Any], step: str = "[{!r}]") -> list[Any]:
+    def members(
+        self,
+        values: Sequence[Any],
+        labels: Iterable[Any],
+        step: str = "[{!r}]",
+        write: Callable[[Writer, Any], Any] | None = None,
+    ) -> list[Any]:
+        """Write each. If one fails, `step` with its label leads to it."""
+        write = write or Writer.write
         self._items -= len(values)
         if self._items < 0:
             raise TooLarge(f"has more than {self._limit // ITEM_COST} items")
         trees: list[Any] = []
         try:
             for value in values:
-                trees.append(value if type(value) in _AS_THEY_ARE else self.write(value))
+                trees.append(value if type(value) in _AS_THEY_ARE else write(self, value))
         except NotData as problem:
             problem.path = step.format(list(labels)[len(trees)]) + problem.path
             raise

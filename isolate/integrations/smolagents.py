@@ -26,8 +26,23 @@ import sys
 class FinalAnswer(BaseException):
     "Ends the step, past any `except Exception`."
 
+def is_a(value, module, name):
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+def drawn(figure):
+    import io
+    from PIL import Image
+    figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
+    return Image.open(file)
+
 def pack(value):
-    if not isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    if is_a(value, "plotly.basedatatypes", "BaseFigure") or is_a(value, "altair", "TopLevelMixin"):
+        return __import__("json").loads(value.to_json())
+    if is_a(value, "matplotlib.axes", "Axes") or is_a(value, "seaborn.axisgrid", "Grid"):
+        value = value.figure
+    if is_a(value, "matplotlib.figure", "Figure"):
+        value = drawn(value)
+    if not is_a(value, "PIL.Image", "Image"):
         return value
     image = value if value.mode == "RGB" else value.convert("RGBA")
     return {"$image": (image.mode, image.size, image.tobytes())}
@@ -38,19 +53,24 @@ def unpack(value):
     from PIL import Image
     return Image.frombytes(*value["$image"])
 
-def stand_in(name):
+def stand_in(name, parameters, doc):
     def tool(*arguments, **keywords):
         value = call(name, [pack(item) for item in arguments], {k: pack(v) for k, v in keywords.items()})
         if name == "final_answer":
             raise FinalAnswer
         return unpack(value)
     tool.__name__ = tool.__qualname__ = name
+    tool.__doc__ = doc
+    try:
+        tool.__wrapped__ = eval(f"lambda {parameters}: None")  # where `inspect` finds a signature
+    except SyntaxError:  # an input is not a Python name, or a required one follows an optional one
+        pass
     return tool
 
 main = vars(sys.modules["__main__"])
 call = main["_smolagents_call"]
 main.update({name: unpack(main[name]) for name in variables})
-main.update({name: stand_in(name) for name in tools})
+main.update({name: stand_in(name, *described) for name, described in tools.items()})
 """
 
 
@@ -116,7 +136,8 @@ class IsolateExecutor(PythonExecutor):  # type: ignore[misc]
             self.sandbox, self._is_prepared = self._create(), False
         sent = variables if self._is_prepared else self._variables | variables
         # In a namespace of its own, since the model's code may give `list` or `type` another meaning.
-        scope = {"tools": list(self._tools), "variables": list(sent)}
+        tools = {name: _described(tool) for name, tool in self._tools.items()}
+        scope = {"tools": tools, "variables": list(sent)}
         result = self.sandbox.run(f"__import__('builtins').exec({_PRELUDE!r}, {scope!r})", variables=sent)
         if self._is_prepared and (result.state_lost or not result.ok):
             self._is_prepared = False
@@ -138,6 +159,13 @@ class IsolateExecutor(PythonExecutor):  # type: ignore[misc]
             raise ValueError("the answer cannot be written as text")
         self._answers.append(value)
         return None
+
+
+def _described(tool: Any) -> tuple[str, str]:
+    """Its parameters and its docstring, from what the model is told anyway."""
+    names = (f"{name}=None" if about.get("nullable") else name for name, about in tool.inputs.items())
+    lines = "".join(f"\n    {name}: {about.get('description', '')}" for name, about in tool.inputs.items())
+    return ", ".join(names), f"{tool.description}\n\nArgs:{lines}" if lines else str(tool.description)
 
 
 def _pack(value: object) -> object:

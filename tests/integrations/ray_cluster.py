@@ -72,6 +72,7 @@ def remove_cgroups(sandbox_id):
 
 
 def scenario():
+    import pandas as pd
     import pytest
     import ray
 
@@ -133,6 +134,8 @@ def scenario():
         with deep, shallow, deep.sandbox() as sb:
             sb.files.write_text("a", "text")
             assert sb.shell("cat a").stdout == "text"
+            sb.run("df['m'] = df.n * 2", variables={"df": pd.DataFrame({"n": [1, 2]}, ["a", "b"])}).check()
+            assert sb.get("df").equals(pd.DataFrame({"n": [1, 2], "m": [2, 4]}, ["a", "b"]))
             with pytest.raises(FileNotFoundError):
                 sb.files.read_text("b")
             with pytest.raises(UnsupportedError, match="map"):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from PIL import Image
 from smolagents import AgentExecutionError, ChatMessage, CodeAgent, Model, tool
@@ -76,6 +77,18 @@ def test_images_cross_both_ways(executor):
     assert (answer.to_raw().size, answer.to_raw().getpixel((0, 0))) == ((2, 3), (0, 0, 255))
 
 
+def test_frames_and_figures_cross_and_tools_describe_themselves(executor):
+    frame = pd.DataFrame({"n": [1, 2]}, pd.date_range("2024-01-01", periods=2, tz="Asia/Tokyo"))
+    answer, _ = run(executor, "final_answer(df * 2)", additional_args={"df": frame})
+    pd.testing.assert_frame_equal(answer, frame * 2)
+    ask = "import inspect; print(inspect.signature(host_pid), host_pid.__doc__)"
+    answer, steps = run(executor, ask, "final_answer(df.plot.bar(color='#ff0000'))")
+    assert (
+        "(offset=None) The process that runs the tool.\n\nArgs:\n    offset: Added" in steps[0].observations
+    )
+    assert (255, 0, 0) in {colour for _, colour in answer.to_raw().convert("RGB").getcolors(2**24)}
+
+
 def test_a_managed_agent_stays_on_the_host(executor, backend):
     model, own = Scripted("final_answer(host_pid())"), IsolateExecutor(backend)
     with CodeAgent(
@@ -95,7 +108,7 @@ def test_the_loop_goes_on_after_bad_steps(executor):
         "def broken(": "SyntaxError",
         "host_pid('text')": "TypeError",
         "_smolagents_call('exec', ['1'], {})": "KeyError",
-        "final_answer(object())": "not plain data",
+        "final_answer(object())": "is of type object, which is not data",
         "final_answer(10**5000)": "cannot be written as text",
         "mirror({'$image': ('RGB', (30_000, 30_000), b'')})": "does not match",
         "import os; os._exit(3)": "interpreter was replaced",

@@ -41,6 +41,8 @@ from tests.hostile.agent import CLOSE, CONTENT, END, OUTCOME, entry, message, sa
 from tests.snapshots.files import PLACES, packed, unpacked
 from tests.support import archives
 
+from . import data as codec
+
 
 class Fuzzed(NamedTuple):
     check: object
@@ -85,6 +87,11 @@ def plain_data(data):
         value = plain.decode(data, items=50)
         assert plain.count_items(value) <= 50
         assert plain.encode(plain.decode(plain.encode(value))) == plain.encode(value)
+
+
+@target(*codec.seeds())
+def rich_data(data):
+    codec.check(data)
 
 
 @target(

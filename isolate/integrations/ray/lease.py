@@ -12,7 +12,19 @@ from ray.exceptions import RayError
 from ... import SandboxClosedError, UnsupportedError
 from . import node
 
-_METHODS = ("run", "exec", "shell", "reset", "changes", "sync", "describe", "verify", "install", "restrict")
+_METHODS = (
+    "run",
+    "get",
+    "exec",
+    "shell",
+    "reset",
+    "changes",
+    "sync",
+    "describe",
+    "verify",
+    "install",
+    "restrict",
+)
 _FILE_METHODS = (
     "read_bytes",
     "read_text",
