@@ -40,6 +40,7 @@ nav:
       - scaling.md
       - serving.md
       - debugging.md
+      - gpus.md
       - cli.md
       - notebooks.md
       - Agent frameworks:

@@ -48,6 +48,8 @@ def test_a_field_without_a_rule_is_the_servers_alone(named, monkeypatch):
 WIDER = [
     ("mounts", {"mounts": [Mount(os.path.dirname(__file__))]}),
     ("devices", {"devices": ["/dev/null"]}),
+    ("gpus", {"gpus": "all"}),
+    ("gpus", {"gpus": [0]}),
     ("secrets", {"secrets": [Secret("MINE", "x", ["api.example.com"])]}),
     ("apparmor", {"apparmor": "other"}),
     ("workdir", {"workdir": "/data/inner"}),
