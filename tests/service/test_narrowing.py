@@ -51,6 +51,7 @@ WIDER = [
     ("gpus", {"gpus": "all"}),
     ("gpus", {"gpus": [0]}),
     ("secrets", {"secrets": [Secret("MINE", "x", ["api.example.com"])]}),
+    ("gpus", {"gpus": [0]}),
     ("apparmor", {"apparmor": "other"}),
     ("workdir", {"workdir": "/data/inner"}),
     ("allow_root", {"allow_root": True}),
