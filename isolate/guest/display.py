@@ -234,6 +234,7 @@ ADAPTATIONS: dict[str, Callable[[Any], None]] = {
     "matplotlib.pyplot": lambda module: setattr(module, "show", _show_figures),
     "matplotlib.figure": lambda module: setattr(module.Figure, "show", _show_self),
     "PIL.Image": lambda module: setattr(module.Image, "show", _show_self),
+    "plotly.basedatatypes": lambda module: setattr(module.BaseFigure, "show", _show_self),
     "plotly.io._renderers": lambda module: setattr(module, "show", _show_plotly),
     **{f"altair.vegalite.v{version}.api": _adapt_altair for version in "456"},
     "IPython.display": lambda module: setattr(module, "display", display),

@@ -20,7 +20,12 @@ from PIL import Image
 
 from isolate import Mount, Sandbox
 
-SEED = "import random, numpy; random.seed(0); numpy.random.seed(0); del random, numpy"
+SEED = """
+import random, numpy
+random.seed(0); numpy.random.seed(0)
+numpy.random.default_rng = lambda seed=0, usual=numpy.random.default_rng: usual(seed)
+del random, numpy
+"""
 CELL_SECONDS = 120
 # Reads cells on stdin, and prints each one's outputs in the shape of `Result.events`.
 IN_IPYKERNEL = f"""

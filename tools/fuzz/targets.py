@@ -16,6 +16,7 @@ from typing import NamedTuple
 from isolate import InstallError, Policy, PolicyError, Result, Usage
 from isolate.audit import targets as setups
 from isolate.formats.place import UnreadableError
+from isolate.guest.magics import syntax
 from isolate.host import rendering
 from isolate.images import layers, reference
 from isolate.images.budget import Budget
@@ -34,6 +35,7 @@ from isolate.session.calls.timeline import Timeline
 from isolate.session.files.saving import Recorder
 from isolate.shared import Violation, frames, plain
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
+from isolate.shared.outputs import PLOTLY_TYPE, VEGA_LITE_TYPES
 from isolate.shared.unpacking import Unpacker
 from isolate.snapshots import archive
 from isolate.snapshots.archive import Member
@@ -140,6 +142,25 @@ def markup(data):
     for bundle in rendering.safe_bundles([{"text/html": text_of(data)}]):
         outside_values = re.sub(r'="[^"]*"', "=", bundle.get("text/html", ""))
         assert not re.search(r"<(script|iframe|a|svg)[\s>]|<[^>]*\son\w+=", outside_values)
+
+
+@target(
+    '{"data": [{"type": "bar", "y": [1]}], "layout": {"template": {"data": {}}, "title": {"text": "<a>"}}}',
+    '{"mark": "bar", "data": {"name": "d"}, "datasets": {"d": [{"a": 1}]}, "params": [{"bind": "scales"}]}',
+)
+def chart(data):
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        for kind in (PLOTLY_TYPE, VEGA_LITE_TYPES[0]):
+            [bundle] = rendering.safe_bundles([{kind: json.loads(text_of(data), parse_int=float)}])
+            json.dumps(bundle, allow_nan=False, ensure_ascii=False).encode()
+            assert "url(" not in json.dumps([form for name, form in bundle.items() if name != "text/plain"])
+
+
+@target("```py\n  x = !a {b} \\\n c\n  ''\n%d e\nf?\n```", "# a\n%%b c\nd", ">>> (1\n... %2)")
+def cell(data):
+    source = syntax.unwrapped(text_of(data))
+    translated = syntax.translated(source)
+    assert "run_cell_magic" in translated or translated.count("\n") == source.count("\n")
 
 
 @target(
