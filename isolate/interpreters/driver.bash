@@ -6,8 +6,9 @@
 # A cell gets these by redirection, so bash puts them back after `exec >file`, and `set -x` shows none of ours.
 exec 244>&1 245>&2 246<&0 247</dev/null >&241 2>/dev/null
 
-__isolate_status=0 __isolate_stopped= __isolate_options=
-__isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1; else ! builtin continue 9999; fi'
+__isolate_status=0 __isolate_last=0 __isolate_stopped= __isolate_options=
+__isolate_leave='if [[ ${BASH_SOURCE-} ]]; then builtin return 1
+else builtin trap - DEBUG; ! builtin continue 9999; fi'
 # An interrupt that comes in one of these functions is let pass. The agent repeats it if need be.
 __isolate_interrupted="{ [[ \${FUNCNAME-} == __isolate_* ]] || { __isolate_stop 130; $__isolate_leave; }; } 2>&-"
 
@@ -16,7 +17,7 @@ __isolate_stop() {
     __isolate_stopped=1 __isolate_status=$1 __isolate_options=${2-$-}
     builtin set +e
     builtin shopt -s extdebug
-    builtin trap "{ [[ \$BASH_COMMAND == __isolate_* ]] && builtin trap - DEBUG || $__isolate_leave; } 2>&-" DEBUG
+    builtin trap "{ $__isolate_leave; } 2>&-" DEBUG
 }
 
 # Whether a failure is to end the cell. A subshell ends as it would anywhere.
@@ -63,7 +64,7 @@ __isolate_answer() {
         builtin set "-E${__isolate_options//[^exT]/}"
         __isolate_stopped=
     else
-        __isolate_status=$1
+        __isolate_status=$__isolate_last
     fi
     builtin printf '\0%d 0\n' "$__isolate_status"
 }

@@ -134,7 +134,22 @@
 
   const entriesOf = (literal) => (literal ? Object.entries(vm.runInThisContext(`(${literal})`)) : []);
 
-  function run() {
+  // Only this way does an interrupt stop code that never yields.
+  const interruptibly = (start) =>
+    starter.runInContext(Object.assign(starterContext, { start }), { breakOnSigint: true });
+  const wasInterrupted = (error) => error?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED";
+
+  // Node saves an interrupt that just missed one such call for the next.
+  function forgetInterrupts() {
+    try {
+      interruptibly(() => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 30));
+    } catch (error) {
+      if (wasInterrupted(error)) forgetInterrupts();
+    }
+  }
+
+  function run(flags) {
+    if (flags & 4) forgetInterrupts();
     const [code, variables, env] = fs.readFileSync(CELL, "utf8").split("\0");
     const cell = (current = { name: `<cell-${++count}>`, timers: new Map(), environment: [] });
     for (const [name, text] of entriesOf(env)) {
@@ -152,10 +167,9 @@
     Object.defineProperty(process, "stdin", { get, configurable: true });
     owner.enterWith(cell);
     try {
-      // Only this way does an interrupt stop code that never yields.
-      starter.runInContext(Object.assign(starterContext, { start }), { breakOnSigint: true });
+      interruptibly(start);
     } catch (error) {
-      if (error && error.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED") interrupt(cell);
+      if (wasInterrupted(error)) interrupt(cell);
       else finish(cell, 1, () => ({ error: describe(error) }));
     }
   }
@@ -235,6 +249,7 @@
   });
   session.connect();
   // Not at once: an interrupt that came too late for the last cell may still be waiting.
-  new (require("net").Socket)({ fd: WAKE, writable: false }).on("data", () => setImmediate(run));
+  const wake = new (require("net").Socket)({ fd: WAKE, writable: false });
+  wake.on("data", (digit) => setImmediate(run, Number(digit.toString())));
   answer(0, {});
 };

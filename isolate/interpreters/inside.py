@@ -6,7 +6,8 @@ As a subreaper it keeps the interpreter's orphans apart, so a timeout in one int
 Python takes its cells straight from the agent. For any other language this process takes them, and passes
 each to the language's driver, by these descriptors:
 
-    240  a digit for each cell: 1 if it has input, plus 2 if it has variables or an environment
+    240  a digit for each cell: the sum of 1 if it has input, 2 if it has variables or an environment, and 4
+         if the last was interrupted
     242  a file with the cell's code, variables and environment, with a NUL after each
     0    a file with the cell's input
     241  the driver's answers: a NUL, a line "EXIT_CODE SIZE", and then a record of that size in the `plain`
@@ -131,6 +132,10 @@ class Bridge(interpreter.Interpreter):
         signal.signal(signal.SIGCHLD, lambda number, frame: _reap(child, os.WNOHANG))
         _reap(child, os.WNOHANG)
 
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        self._interrupted = True
+        super()._on_interrupt(number, frame)
+
     def _usage(self) -> tuple[float, int]:
         """Looking is slow under gVisor, so a cell counts from the end of the last."""
         if self._used is None:
@@ -152,7 +157,9 @@ class Bridge(interpreter.Interpreter):
             return 128 + signal.SIGINT, {}
         cell = "\0".join((request["code"], *request["bindings"], ""))
         _refill(self._ends.cell, cell.encode(errors="surrogateescape"))
-        os.write(self._ends.wake, b"%d" % (request.get("stdin", False) + 2 * any(request["bindings"])))
+        flags = request.get("stdin", False) + 2 * any(request["bindings"]) + 4 * self._interrupted
+        self._interrupted = False
+        os.write(self._ends.wake, b"%d" % flags)
         exit_code, answer = self._answer(limit)
         return exit_code, _reply(answer, limit)
 

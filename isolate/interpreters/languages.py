@@ -29,9 +29,9 @@ class Driver(NamedTuple):
 # loop takes a stray `break`.
 _BASH_LOOP = (
     'IFS= read -rd "" -u "${__isolate_from-242}" __isolate_code; eval "$__isolate_code"; exec 243<&-; '
-    'while __isolate_answer "$?"; __isolate_next; do for __isolate_once in 1; do '
+    "while :; do __isolate_answer; __isolate_next; for __isolate_once in 1; do "
     """eval '__isolate_resume && :; '"$__isolate_env"' eval -- "$__isolate_code" """
-    "<&$__isolate_input >&244 2>&245'; done; done"
+    "<&$__isolate_input >&244 2>&245'; done; __isolate_last=$?; done"
 )
 
 DRIVERS = {
