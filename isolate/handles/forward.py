@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from ..session.drivers.methods import awaitable, blocking
-from ..session.ops.forward import Forwarding
+from ..session.drivers.steps import Op
 
-if TYPE_CHECKING:
-    pass
+
+class _Forwarding(Protocol):
+    """The embedded sandbox's, or that of a service's client."""
+
+    @property
+    def address(self) -> tuple[str, int]: ...
+
+    def close(self) -> Op[None]: ...
+
+
+def _close(core: _Forwarding) -> Op[None]:
+    """Free the port, and cut the connections through it. Calling this again does nothing."""
+    return core.close()
 
 
 class _Base:
-    def __init__(self, core: Forwarding) -> None:
+    def __init__(self, core: _Forwarding) -> None:
         self._core = core
 
     @property
@@ -37,7 +48,7 @@ class _Base:
 class Forward(_Base):
     """A guest's port on the host's loopback, until this or its sandbox is closed."""
 
-    close = blocking(Forwarding.close)
+    close = blocking(_close)
 
     def __enter__(self) -> Self:
         return self
@@ -49,7 +60,7 @@ class Forward(_Base):
 class AsyncForward(_Base):
     """`Forward` for asyncio."""
 
-    close = awaitable(Forwarding.close)
+    close = awaitable(_close)
 
     async def __aenter__(self) -> Self:
         return self

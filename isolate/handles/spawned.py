@@ -51,18 +51,25 @@ class Reading:
 
     def _fill(self, enough: Callable[[], object], limit: int, timeout: float | None) -> Op[None]:
         """Whatever this raises, the bytes so far stay to be read."""
-        call, lane, deadline = self._call, self._call.channel.lanes[self._lane], deadline_in(timeout)
+        deadline = deadline_in(timeout)
         while not enough():
             if len(self._buffer) > limit:
                 raise OSError(
                     errno.EFBIG, "More than limits.output is waiting; read it in parts, with read(size)"
                 )
-            if not (yield call.wait(lambda: lane.buffer or lane.ended, deadline)):
+            if (goes_on := (yield from self._more(deadline))) is None:
                 raise TimeoutError(f"not enough output within {timeout} s")
-            ended = lane.ended or call.over
-            self._buffer += call.read(self._lane)
-            if ended:
+            if not goes_on:
                 return
+
+    def _more(self, deadline: float | None) -> Op[bool | None]:
+        """Add to the buffer, and say whether the stream goes on. None if the deadline came first."""
+        call, lane = self._call, self._call.channel.lanes[self._lane]
+        if not (yield call.wait(lambda: lane.buffer or lane.ended, deadline)):
+            return None
+        ended = lane.ended or call.over
+        self._buffer += call.read(self._lane)
+        return not ended
 
     def _take(self, size: int) -> bytes:
         data = bytes(self._buffer if size < 0 else self._buffer[:size])

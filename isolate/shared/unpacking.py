@@ -32,7 +32,7 @@ def replacing_mode(old: int, new: int) -> int:
     return mode & (0o700 | (0o070 if new & 0o070 else 0) | (0o007 if new & 0o007 else 0))
 
 
-def _checked_entry(record: dict[str, Any]) -> TreeEntry:
+def checked_entry(record: dict[str, Any]) -> TreeEntry:
     return {
         "names": plain.field(record, "names", tuple),
         "kind": plain.field(record, "kind", str),
@@ -156,7 +156,7 @@ class Unpacker:
         elif kind == frames.END:
             self._end_file()
         elif kind == frames.MESSAGE:
-            self._add(_checked_entry(plain.decode_record(payload)))
+            self._add(checked_entry(plain.decode_record(payload)))
         elif kind == frames.CLOSE and self._root:
             self.complete = True
         else:

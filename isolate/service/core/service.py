@@ -10,7 +10,7 @@ import os
 import secrets
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,7 @@ class Service:
         self._entries: dict[str, Entry] = {}
         self._named: dict[tuple[str, str], Entry] = {}
         self._naming = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        self._reserved = list[tuple[str, int]]()
         self._endings: dict[tuple[str, str], str] = {}
 
     @contextlib.asynccontextmanager
@@ -184,8 +185,19 @@ class Service:
             len(entries),
             sum(entry.stored.memory or math.inf for entry in entries if entry.takes_memory),
             sum(max(entry.stored.disk, entry.stored.saved) for entry in entries)
-            + self.snapshots.bytes_held(owner),
+            + self.snapshots.bytes_held(owner)
+            + sum(size for whose, size in self._reserved if owner in (None, whose)),
         )
+
+    @contextlib.contextmanager
+    def reserving(self, owner: str, disk: int) -> Iterator[None]:
+        """For a file on its way to or from a client, which counts against the ceilings meanwhile."""
+        self.admit(owner, Holding(disk=disk))
+        self._reserved.append((owner, disk))
+        try:
+            yield
+        finally:
+            self._reserved.remove((owner, disk))
 
     def _check_accepting(self) -> None:
         if not self.accepting:

@@ -13,6 +13,8 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...host.caller import is_remote
+from ..api import openapi
+from ..api.routes import Routes
 from ..core import decisions
 from ..core.callers import Caller
 from ..core.refusal import Refusal
@@ -22,7 +24,7 @@ from .config import Bounds
 from .errors import response_for
 from .metrics import Metrics
 
-ROUTE_SETS: list[Callable[[Service], Sequence[BaseRoute]]] = []
+ROUTE_SETS: list[Callable[[Service], Sequence[BaseRoute]]] = [openapi.routes]
 # Each wraps all the rest, the guard against browsers included. That is for previews of a guest's own server.
 OUTER: list[Callable[[Service, ASGIApp], ASGIApp]] = []
 
@@ -52,7 +54,7 @@ class App:
         is_shared = not isinstance(callers, Caller) and len(callers) > 1
         self._most_open = max(1, bounds.connections // 2) if is_shared else bounds.connections
         # Everything under /v1/. It bypasses the router, whose cost would show in a short call.
-        self.api: ASGIApp | None = None
+        self.api = Routes(service)
         routes: list[BaseRoute] = [
             Route("/healthz", self._health),
             Route("/readyz", self._readiness),
@@ -109,7 +111,7 @@ class App:
             self._open[owner] -= 1
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.api and scope["path"].startswith("/v1/"):
+        if scope["path"].startswith("/v1/"):
             auth.caller_of(scope)
             await self.api(scope, receive, send)
         else:

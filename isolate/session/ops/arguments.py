@@ -100,6 +100,12 @@ def encoded_variables(variables: Mapping[str, object], plan: Plan) -> PythonOpti
 
 
 def _streamed(variables: Mapping[str, object], limit: int) -> PythonOptions:
+    sizes, attached = encoded_data(variables, limit)
+    return {"data": {"codec": bundle.pack_late("data"), "limit": limit, "sizes": sizes}, "attached": attached}
+
+
+def encoded_data(variables: Mapping[str, object], limit: int) -> tuple[dict[str, int], list[memoryview]]:
+    """Each one's size, and all their bytes."""
     from ... import data
 
     sizes, attached = {}, list[memoryview]()
@@ -115,7 +121,7 @@ def _streamed(variables: Mapping[str, object], limit: int) -> PythonOptions:
             raise TypeError(f"variables: cannot send {name!r}, as {problem}.") from None
         sizes[name] = len(encoded)
         attached += encoded.chunks(frames.MAX_DATA)
-    return {"data": {"codec": bundle.pack_late("data"), "limit": limit, "sizes": sizes}, "attached": attached}
+    return sizes, attached
 
 
 def terminal_size(rows: int, columns: int) -> tuple[int, int]:

@@ -36,18 +36,11 @@ def forward(session: Session, port: int, *, host_port: int = 0) -> Op[Forwarding
 
     The server need not be listening yet. Without a `host_port`, a free one is chosen.
     """
-    for name, number, least in (("port", port, 1), ("host_port", host_port, 0)):
-        if type(number) is not int or not least <= number < 65536:
-            raise PolicyError(f"forward: {name} must be a number from {least} to 65535, not {number!r}.")
-    session.plan.check_sockets("forward")
-    running = yield from session.running()
-    running.check_loopback("forward")
+    check_ports(port, host_port)
+    running = yield from reachable(session)
     from ...network.listener import Listener
 
-    try:
-        listening = socket.create_server(("127.0.0.1", host_port), backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise PolicyError(f"forward: {error.strerror}. Choose another host_port, or leave it out.") from None
+    listening = listen(host_port)
     forwarding = Forwarding(
         running, Listener(running.connection, listening, port), listening.getsockname(), session
     )
@@ -56,3 +49,23 @@ def forward(session: Session, port: int, *, host_port: int = 0) -> Op[Forwarding
         yield from forwarding.close()
         raise running.error()
     return forwarding
+
+
+def check_ports(port: int, host_port: int) -> None:
+    for name, number, least in (("port", port, 1), ("host_port", host_port, 0)):
+        if type(number) is not int or not least <= number < 65536:
+            raise PolicyError(f"forward: {name} must be a number from {least} to 65535, not {number!r}.")
+
+
+def reachable(session: Session) -> Op[RunningSandbox]:
+    session.plan.check_sockets("forward")
+    running = yield from session.running()
+    running.check_loopback("forward")
+    return running
+
+
+def listen(host_port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", host_port), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise PolicyError(f"forward: {error.strerror}. Choose another host_port, or leave it out.") from None

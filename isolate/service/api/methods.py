@@ -1,0 +1,226 @@
+"""The operations that are a sandbox's own methods, with callbacks, stdin and tools relayed to the client."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import operator
+import secrets
+import socket
+from typing import Any, cast
+
+import attrs
+
+from ...describe.description import Description
+from ...errors import SandboxClosedError
+from ...handles.interpreter import AsyncInterpreter
+from ...handles.sandbox import AsyncSandbox
+from ...policy import values
+from ...result import Result
+from ...session import ops
+from ...session.drivers.in_loop import run_async
+from ...session.ops.arguments import FROM_POLICY, Timeout
+from ...shared import frames
+from ..core.refusal import Refusal, Widening
+from ..protocol.operations import METHODS, Method
+from .calls import OPERATIONS, Call, describe, operation
+from .tools import relayed_tools
+
+# Each takes memory or disk of the service's own.
+_MOST_INTERPRETERS, _MOST_MARKS, _MOST_CHANGES = 256, 64, 32
+
+
+async def _carry_out(
+    name: str,
+    method: Method,
+    call: Call,
+    *,
+    input_follows: bool = False,
+    tools: bytes | None = None,
+    attached: dict[str, int] | None = None,
+    interpreter: str = "",
+    **arguments: Any,
+) -> object:
+    _check_room(call, arguments)
+    if attached:
+        arguments["variables"] = await _attached_variables(call, attached)
+    for keyword in method.callbacks:
+        wanted = arguments.get(keyword)
+        arguments[keyword] = functools.partial(_tell, call, keyword) if wanted else None
+    rest = values.items(method.rest, arguments.pop(method.rest, ())) if method.rest else ()
+    async with call.entry.use() as sandbox:
+        with contextlib.ExitStack() as cleanup:
+            if name.startswith("interpreter."):
+                function = getattr(interpreter_of(call, interpreter), name.partition(".")[2])
+            else:
+                function = operator.attrgetter(name)(sandbox)
+            cleanup.enter_context(relayed_tools(call, sandbox, tools))
+            if input_follows:
+                arguments["input"] = await _further_input(call, cleanup)
+            result = await function(*rest, **arguments)
+    is_cell = name == "run" and arguments.get("language", "python") == "python" and not arguments.get("fresh")
+    if (is_cell or name == "reset") and call.entry.take_state_lost() and isinstance(result, Result):
+        return attrs.evolve(result, state_lost=True)
+    if isinstance(result, Description) and not call.caller.trusted:
+        return attrs.evolve(result, mounts=[mount | {"host_path": None} for mount in result.mounts])
+    return result
+
+
+def _check_room(call: Call, arguments: dict[str, Any]) -> None:
+    """A call's output is kept in the service's memory."""
+    asked, most = arguments.get("max_output"), call.entry.policy.limits.output
+    if not call.caller.trusted and asked is not None and values.size("max_output", asked) > most:
+        raise Widening(f"max_output: the policy's limits.output is {most} bytes. Use on_stdout, or a file.")
+
+
+async def _attached_variables(call: Call, sizes: dict[str, int]) -> dict[str, object]:
+    """The content is each one's data in turn. Only the guest decodes it."""
+    from ...data import Encoded
+
+    content, variables = memoryview(await call.exchange.read_all(call.most_data)), dict[str, object]()
+    if not all(type(size) is int and size >= 0 for size in sizes.values()) or sum(sizes.values()) != len(
+        content
+    ):
+        raise ValueError("attached: give each variable's size in the content, which they must fill.")
+    for name, size in sizes.items():
+        variables[name], content = Encoded(content[:size]), content[size:]
+    return variables
+
+
+async def _tell(call: Call, keyword: str, value: object) -> None:
+    await call.exchange.tell({keyword: value})
+
+
+async def _further_input(call: Call, cleanup: contextlib.ExitStack) -> object:
+    """A file that has what the client sends with `call.input`. The sandbox reads it as it would a pipe."""
+    ours, theirs = map(cleanup.enter_context, socket.socketpair())
+    file = cleanup.enter_context(theirs.makefile("rb", buffering=0))
+    _, writer = await asyncio.open_connection(sock=ours.dup())
+    cleanup.callback(writer.transport.abort)
+    ours.close()
+
+    async def take(data: bytes) -> bool:
+        with contextlib.suppress(OSError, RuntimeError):  # the call is over, or its input has ended
+            if data:
+                writer.write(data)
+                await writer.drain()
+                return not writer.is_closing()
+            writer.write_eof()
+        return False
+
+    call.take_input = take
+    await call.exchange.tell({"ready": True})
+    return file
+
+
+def _register(name: str, method: Method) -> None:
+    described = describe(name, functools.partial(_carry_out, name, method), method.function)
+    applies = {
+        "input_follows": "input" in method.parameters,
+        "tools": "variables" in method.parameters,
+        "attached": "variables" in method.parameters,
+        "interpreter": name.startswith("interpreter."),
+    }
+    parameters = {key: each for key, each in described.parameters.items() if applies.get(key, True)}
+    OPERATIONS[name] = described._replace(
+        parameters=parameters, summary=inspect.getdoc(method.function) or name
+    )
+
+
+for _name, _method in METHODS.items():
+    _register(_name, _method)
+
+
+@operation("get", flows="out")
+async def get(
+    call: Call,
+    expression: str,
+    timeout: object = FROM_POLICY,
+    interpreter: str | None = None,
+    tools: bytes | None = None,
+) -> None:
+    """The value of a Python expression, as isolate/data encodes it. The guest's bytes are unchecked."""
+    seconds = cast(Timeout, timeout)
+    async with call.entry.use() as sandbox:
+        with relayed_tools(call, sandbox, tools):
+            if interpreter is None:
+                encoded = await run_async(ops.get.get_encoded(sandbox._core, expression, timeout=seconds))
+            else:
+                request = interpreter_of(call, interpreter)._core.request_to_get(expression)
+                encoded = await run_async(ops.get.fetch(sandbox._core, request, seconds))
+    for piece in encoded.chunks(frames.MAX_DATA):
+        await call.exchange.send_content(bytes(piece))
+
+
+def _table(call: Call, kind: str) -> dict[str, Any]:
+    table: dict[str, Any] = call.entry.live.setdefault(f"api.{kind}", {})
+    return table
+
+
+def _keep(call: Call, kind: str, thing: object, most: int) -> str:
+    """The oldest makes way."""
+    table = _table(call, kind)
+    table[id := secrets.token_hex(8)] = thing
+    if len(table) > most:
+        del table[next(iter(table))]
+    return id
+
+
+def interpreter_of(call: Call, id: str) -> AsyncInterpreter:
+    found: AsyncInterpreter | None = _table(call, "interpreters").get(id)
+    if found is None:
+        raise SandboxClosedError(
+            "The interpreter is closed, as a pause closes it. Start another with interpreter()."
+        )
+    return found
+
+
+@operation("interpreter", like=AsyncSandbox.interpreter)
+async def start_interpreter(call: Call, **arguments: Any) -> str:
+    """Start a further interpreter. The result is its id."""
+    async with call.entry.use() as sandbox:
+        if len(_table(call, "interpreters")) >= _MOST_INTERPRETERS:
+            raise Refusal(429, f"The sandbox has {_MOST_INTERPRETERS} interpreters. Close one first.")
+        return _keep(call, "interpreters", await sandbox.interpreter(**arguments), 2 * _MOST_INTERPRETERS)
+
+
+@operation("interpreter.close")
+async def close_interpreter(call: Call, interpreter: str) -> None:
+    """End an interpreter, and stop its cells."""
+    if found := _table(call, "interpreters").pop(interpreter, None):
+        await found.close()
+
+
+def _kept(call: Call, kind: str, id: str, most: int, method: str) -> Any:
+    if id not in (table := _table(call, kind)):
+        raise ValueError(
+            f"The service keeps a sandbox's last {most} {kind} until it is paused, and has not this one. "
+            f"Call {method}() again."
+        )
+    table[id] = table.pop(id)  # one that is in use stays
+    return table[id]
+
+
+@operation("mark")
+async def mark(call: Call) -> str:
+    """The id of this point in time, for `changes`."""
+    async with call.entry.use() as sandbox:
+        return _keep(call, "marks", await sandbox.mark(), _MOST_MARKS)
+
+
+@operation("changes")
+async def changes(call: Call, since: str | None = None, ignore: list[str] | None = None) -> dict[str, Any]:
+    """What was `added`, `changed` and `deleted` since a mark or the start, and an `id` for its diff."""
+    async with call.entry.use() as sandbox:
+        start = None if since is None else _kept(call, "marks", since, _MOST_MARKS, "mark")
+        found = await sandbox.changes(start, ignore=ignore or ())
+        return {**attrs.asdict(found), "id": _keep(call, "changes", found, _MOST_CHANGES)}
+
+
+@operation("changes.diff")
+async def diff(call: Call, changes: str, directory: str | None = None) -> str:
+    """A patch that `git apply` takes."""
+    async with call.entry.use():
+        return str(await _kept(call, "changes", changes, _MOST_CHANGES, "changes").diff(directory))

@@ -1,0 +1,1 @@
+"""What the service and its clients both import: the operations, and how values and errors travel."""

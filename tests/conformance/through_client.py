@@ -1,0 +1,99 @@
+"""A plugin that runs the conformance suite through `Client`: `pytest -p tests.conformance.through_client`.
+
+Each test's `Sandbox` and `AsyncSandbox` then belong to a service. That is the real one, under uvicorn on a
+Unix socket, but in a thread of this process, so that it sees the variables and faults that a test sets up.
+"""
+
+import asyncio
+import contextlib
+import socket
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import uvicorn
+
+import isolate
+from isolate.service import local
+from isolate.service.client import AsyncClient, Client
+from isolate.service.core.callers import LOCAL
+from isolate.service.core.service import Service
+from isolate.service.core.store import Store
+from isolate.service.server.app import App
+from isolate.service.server.config import Config
+from isolate.service.server.connections import protocol_with
+
+# The start of a test's id, and why it makes sense only with the sandbox in the caller's process.
+IN_PROCESS_ONLY = {}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = item.nodeid.removeprefix("tests/conformance/test_")
+        for reason, starts in IN_PROCESS_ONLY.items():
+            if name.startswith(starts):
+                item.add_marker(pytest.mark.skip(f"not through a client: {reason}"))
+
+
+@contextlib.contextmanager
+def _service(folder):
+    bounds, service = Config().bounds, Service(Store(folder))
+    app = App(service, LOCAL, hosts=None, bounds=bounds)
+    options = {"http": protocol_with(bounds), "lifespan": "off", "log_config": None, "timeout_keep_alive": 75}
+    server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=5, **options))
+
+    async def serve():
+        async with service.running():
+            await server.serve([listener])
+
+    with socket.create_server(str(folder / "socket"), family=socket.AF_UNIX) as listener:
+        thread = threading.Thread(target=asyncio.run, args=[serve()], name="service")
+        thread.start()
+        try:
+            with mock.patch.object(local, "ensure_local", return_value=str(folder / "socket")):
+                yield service
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _through_a_client(request):
+    from tests import conftest
+
+    def maker(client):
+        def make(backend=None, **arguments):
+            sandbox = client.sandbox(backend=backend, **arguments)
+            # Tests ask the plan what the backend declares, and where it keeps temporary files.
+            sandbox._core.plan = _Plan(service, sandbox)
+            return sandbox
+
+        return make
+
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(_service(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        client, async_client = stack.enter_context(Client()), AsyncClient()
+        stack.callback(lambda: asyncio.run(async_client.close()))
+        makers = {"Sandbox": maker(client), "AsyncSandbox": maker(async_client)}
+        for module in {conftest, *(item.module for item in request.session.items)}:
+            for name in makers.keys() & vars(module).keys():
+                stack.enter_context(mock.patch.object(module, name, makers[name]))
+        stack.enter_context(mock.patch.object(conftest, "_declared", _declared))
+        yield
+
+
+def _declared(backend):
+    return {
+        difference.name: difference.text for difference in isolate.Sandbox(backend)._core.plan.differences
+    }
+
+
+class _Plan:
+    def __init__(self, service, sandbox):
+        self._service, self._remote = service, weakref.proxy(sandbox._core)
+
+    def __getattr__(self, name):
+        return getattr(self._service.by_id(self._remote.record["id"])._sandbox._core.plan, name)
