@@ -44,6 +44,7 @@ from tests.snapshots.files import PLACES, packed, unpacked
 from tests.support import archives
 
 from . import data as codec
+from . import service
 
 
 class Fuzzed(NamedTuple):
@@ -364,3 +365,7 @@ def set_up(data):
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(UnreadableError):
         Path(folder, "file").write_bytes(data)
         json.dumps(setups.audit([f"{folder}/file"], setups.Options()).to_dict())
+
+
+for _check, _seeds in service.SEEDS.items():
+    target(*_seeds)(_check)
