@@ -31,7 +31,6 @@ _FACTS = (
         for name in ("initstate", "version")
     ),
     "sys/devices/system/memory/block_size_bytes",
-    "sys/devices/system/node/node*/cpumap",
 )
 _FACTS_OF_GPU = (
     *(f"{nvidia.PROC}/gpus/{{}}/{name}" for name in ("information", "numa_status")),

@@ -109,7 +109,7 @@ def _gpus(given: Literal["all"] | Iterable[int] | None) -> GpuChoice:
         return "all"
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable | None):
         raise PolicyError(f"gpus: cannot read {given!r}. Write 'all', or a list of indices such as [0, 1].")
-    indices = () if given is None else tuple(given)
+    indices: tuple[Any, ...] = () if given is None else tuple(given)
     for index in indices:
         if isinstance(index, bool) or not isinstance(index, int) or index < 0:
             raise PolicyError(f"gpus: {index!r} is not an index. Count from 0, as `nvidia-smi -L` does.")

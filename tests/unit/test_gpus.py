@@ -1,3 +1,4 @@
+import os
 import subprocess
 from types import SimpleNamespace
 
@@ -6,11 +7,13 @@ import pytest
 from click.testing import CliRunner
 
 from isolate import Policy, PolicyError, Sandbox, UnsupportedError
+from isolate.backends.container import spec
 from isolate.backends.gvisor import nvproxy
 from isolate.backends.gvisor.runsc import Runsc, locate
 from isolate.plan import Plan
 from isolate.plan.gpus import Gpus
 from isolate.policy.flags import sandbox_arguments, sandbox_options
+from isolate.session.ops import suspend
 from tests.support import nvidia
 
 
@@ -97,6 +100,23 @@ def test_libraries_elsewhere_are_found_through_the_loaders_cache(driver):
 def test_nothing_is_imported_ahead_for_a_sandbox_with_gpus(driver):
     assert Plan.of("id", Policy(), preload=("json",)).shared_preload
     assert not Plan.of("id", Policy(gpus="all"), preload=("json",)).shared_preload
+
+
+def test_a_pause_keeps_only_the_files(driver):
+    assert not suspend.is_possible(Sandbox("gvisor", gpus="all")._core)
+
+
+@pytest.mark.parametrize("rootless", [False, True])
+def test_a_rootful_engines_device_cgroup_is_opened_for_the_named_alone(driver, rootless):
+    plan = Plan.of("id", Policy(gpus=[0]))
+    orders = spec.orders(plan, plan.layout, swapped=plan.user)
+    contents = spec.Contents(
+        plan=plan, image="", python="python3", environment={}, user=(0, 0), orders=orders, setup={}
+    )
+    engine = SimpleNamespace(rootless=rootless, kind="docker", info={})
+    rules = spec.request(engine, contents, plan.policy.limits, "")["HostConfig"].get("DeviceCgroupRules")
+    number = (driver.root / "dev/nvidia2").stat().st_rdev
+    assert rules == (None if rootless else ["c 1:8 rw"] * 2 + [f"c {os.major(number)}:{os.minor(number)} rw"])
 
 
 def test_a_backend_that_does_not_say_that_it_can_is_refused():

@@ -25,7 +25,8 @@ _CHECKPOINT, _STATE, _FINGERPRINT = "checkpoint", "state", "fingerprint"
 
 
 def is_possible(session: Session) -> bool:
-    return isinstance(session.backend, Importing) and session.backend.can_checkpoint()
+    backend = session.backend
+    return not session.policy.gpus and isinstance(backend, Importing) and backend.can_checkpoint()
 
 
 def save(session: Session, directory: Path) -> None:
