@@ -107,6 +107,9 @@ def _objects(reader: Reader, shape: list[Any], tree: Any) -> Any:
 def objects_of(values: list[Any]) -> Any:
     """Unlike `numpy.array`, it leaves lists and arrays among the values whole."""
     array = library("numpy").empty(len(values), object)
+    if set(map(type, values)) <= {str, float, type(None)}:
+        array[:] = values
+        return array
     for place, value in enumerate(values):
         array[place] = value
     return array

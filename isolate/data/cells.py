@@ -26,12 +26,19 @@ def write(writer: Writer, cells: list[Any]) -> Any:
     )  # fmt: skip
     texts = [cell for cell, mark in zip(cells, marks) if mark == _TEXT] if any(marks) else cells
     writer.check(sum(map(len, texts)))  # before the join, since each cell may be the same long text
-    text = writer.buffer(_END.join(texts).encode("utf-8", "surrogatepass"))
+    content = _END.join(texts).encode("utf-8", "surrogatepass")
+    writer.spend(_growth(content))
+    text = writer.buffer(content)
     places = [place for place, mark in enumerate(marks) if mark == _OTHER] if _OTHER in marks else []
     kept, writer.keeps_scalars = writer.keeps_scalars, True
     others = writer.members([cells[place] for place in places], places)
     writer.keeps_scalars = kept
     return "cells", writer.buffer(marks), text, others
+
+
+def _growth(content: bytes) -> int:
+    """One wide character makes Python hold all of a text in four bytes a character."""
+    return 0 if content.isascii() else 2 * len(content)
 
 
 def read(reader: Reader, tree: Any) -> list[Any]:
@@ -44,8 +51,10 @@ def _cells(reader: Reader, marks_at: int, text_at: int, others: list[Any]) -> li
     reader.spend(COLUMN_COST + CELL_COST * len(marks))
     counts = [marks.count(mark) for mark in (_TEXT, _NONE, _NAN, _OTHER)]
     require(sum(counts) == len(marks) and counts[_OTHER] == len(others), "a column's marks are wrong")
+    content = bytes(reader.buffer(text_at))
+    reader.spend(_growth(content))
     try:
-        text = str(reader.buffer(text_at), "utf-8", "surrogatepass")
+        text = content.decode("utf-8", "surrogatepass")
     except UnicodeDecodeError:
         raise Violation("malformed data: a column's text is not UTF-8") from None
     require(text.count(_END) == max(counts[_TEXT] - 1, 0), "a column's length does not match its text")

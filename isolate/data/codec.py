@@ -15,6 +15,8 @@ from .writer import ALIGNMENT, ITEM_COST, NotData, TooLarge, Writer
 _HEADER = struct.Struct("!4sII")
 _MAGIC = b"ISD\x01"
 _LARGEST_TREE = 2**31
+# The tree may take one part in so many of the limit, since its text can grow fourfold when it is decoded.
+_TREE_SHARE = 4
 
 # pandas goes first, since its timestamps are also the standard library's.
 _WRITERS = (pandas_frames.write, standard.write, arrays.write, polars_frames.write)
@@ -57,10 +59,11 @@ def encode(value: object, limit: int, name: str = "value", *, keeps_scalars: boo
 
 def _lay_out(writer: Writer, tree: Any, limit: int) -> Encoded:
     try:
-        head = plain.encode(tree, min(limit, _LARGEST_TREE), limit // ITEM_COST)
-    except plain.NotPlain as problem:
-        kind = TooLarge if isinstance(problem, plain.TooLarge) else NotData
-        raise kind(str(problem).partition(" ")[2]) from None
+        head = plain.encode(tree, min(limit // _TREE_SHARE, _LARGEST_TREE), limit // ITEM_COST)
+    except plain.TooLarge as problem:
+        raise TooLarge(f"{str(problem).partition(' ')[2]} outside its columns") from None
+    except plain.NotPlain:
+        raise NotData(f"is nested more than {plain.MAX_DEPTH} deep") from None
     sizes = plain.encode([len(buffer) for buffer in writer.buffers])
     start = _HEADER.pack(_MAGIC, len(head), len(sizes))
     gap = -(len(start) + len(head) + len(sizes)) % ALIGNMENT
@@ -77,6 +80,7 @@ def decode(data: Encoded | bytes | bytearray | memoryview, limit: int) -> Any:
     view = _writable(data.pieces if isinstance(data, Encoded) else [data])
     require(len(view) >= _HEADER.size and view[:4] == _MAGIC, "it is not data, or is of another version")
     _, head, table = _HEADER.unpack_from(view)
+    require(head <= limit // _TREE_SHARE and table <= limit // _TREE_SHARE, "it passes the limit")
     head += _HEADER.size
     at = head + table
     sizes = plain.decode(bytes(view[head:at]), limit // (16 * ITEM_COST))

@@ -74,8 +74,9 @@ class Reader:
         require(is_known, "a part is of a kind that is not allowed there")
         build, *types = kinds[tree[0]]
         fields = tree[1:]
-        fit = all(wanted is object or type(field) is wanted for field, wanted in zip(fields, types))
-        require(fit and len(fields) == len(types), f"the fields of a {tree[0]} are wrong")
+        if list(map(type, fields)) != types:
+            fit = all(wanted is object or type(field) is wanted for field, wanted in zip(fields, types))
+            require(fit and len(fields) == len(types), f"the fields of a {tree[0]} are wrong")
         return build(self, *fields)
 
     def fill(self, add: Callable[[Any], None], entries: list[Any]) -> None:

@@ -51,6 +51,7 @@ class Writer:
         self._room = limit
         self.keeps_scalars = keeps_scalars
         self._writers = writers
+        self._writer_of: dict[type, Sequence[Callable[[Writer, Any], Any]]] = {}
         self._limit = limit
         self._items = limit // ITEM_COST
         self._depth = 0
@@ -79,9 +80,10 @@ class Writer:
         try:
             if isinstance(value, (list, tuple, dict, set, frozenset)):
                 return self._container(value)
-            for write in self._writers:
+            for write in self._writer_of.get(type(value), self._writers):
                 tree = write(self, value)
                 if tree is not NotImplemented:
+                    self._writer_of[type(value)] = (write,)
                     return tree
         finally:
             self._depth -= 1

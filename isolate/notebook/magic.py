@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 @click.command("%%isolate")
 @click.option("--language", "-l", type=click.Choice(get_args(Language)), default="python")
 @click.option("--input", "-i", "inputs", multiple=True, metavar="NAME", help="Copy a variable of yours in.")
-@click.option("--result", "-o", metavar="NAME", help="Keep the Result in this variable.")
+@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Copy a sandbox's variable out.")
+@click.option("--result", "results", multiple=True, metavar="NAME", help="Keep the Result in this variable.")
+@click.option(
+    "-o", "kept", multiple=True, metavar="NAME", help="--output if the cell sets it, else --result."
+)
 @click.option("--reset", is_flag=True, help="Start over in a new sandbox.")
 @sandbox_options
 @install_option
@@ -68,15 +73,22 @@ class Magic:
         except (click.ClickException, ValueError) as error:
             problem = error.format_message() if isinstance(error, click.ClickException) else error
             raise UsageError(f"{problem} See %%isolate --help.") from None
-        name = flags.pop("result")
+        outputs, results = list(flags.pop("outputs")), list(flags.pop("results"))
+        is_python = flags["language"] == "python"
+        if outputs and not is_python:
+            raise UsageError("--output is for Python cells. Use --result.")
+        for name in flags.pop("kept"):
+            is_variable = is_python and (name in flags["inputs"] or _assigns(cell, name))
+            (outputs if is_variable else results).append(name)
         try:
-            result = self._run(cell, **flags)
+            sandbox, result = self._run(cell, **flags)
+            self._shell.user_ns.update(dict.fromkeys(results, result))
+            if result.ok:
+                self._shell.user_ns.update({name: sandbox.get(name) for name in outputs})
         except KeyboardInterrupt:
             raise CellInterrupted("Interrupted.") from None
         except (SandboxError, TypeError, ValueError) as error:
             raise CellFailed(safe_text(f"{type(error).__name__}: {error}")) from None
-        if name:
-            self._shell.user_ns[name] = result
         ending = safe_text(str(attrs.evolve(result, stdout_bytes=b"", stderr_bytes=b"", outputs=[])))
         if not result.ok:
             raise CellFailed(ending)
@@ -85,14 +97,14 @@ class Magic:
 
     def _run(
         self, cell: str, language: Language, inputs: list[str], reset: bool, timeout: str | None, **flags: Any
-    ) -> Result:
+    ) -> tuple[Sandbox, Result]:
         sandbox = self._sandbox(flags, reset)
         for name in inputs:
             if name not in self._shell.user_ns:
                 raise UsageError(f"--input: the notebook has no variable {name!r}.")
         seconds = FROM_POLICY if timeout is None else Limits(timeout=timeout).timeout
         bundles = SafeBundles()
-        return sandbox.run(
+        return sandbox, sandbox.run(
             cell,
             language=language,
             variables={name: self._shell.user_ns[name] for name in inputs},
@@ -117,6 +129,17 @@ class Magic:
                 print("[The sandbox had been destroyed. This is a new one.]", file=sys.stderr)
         sandbox = self._sandboxes[key] = Sandbox(**sandbox_arguments(flags))
         return sandbox
+
+
+def _assigns(cell: str, name: str) -> bool:
+    """By its looks, since the cell may have notebook syntax. An indented `name=` is taken for a keyword."""
+    for statement in re.split("[\n;]", cell):
+        targets, equals, value = statement.partition("=")
+        is_keyword = targets[:2].isspace() and not targets.endswith(" ")
+        names = map(str.strip, targets.partition(":")[0].split(","))
+        if equals and not value.startswith("=") and not is_keyword and "(" not in targets and name in names:
+            return True
+    return False
 
 
 def _live(stream: TextIO, room: int) -> Callable[[str], None]:

@@ -73,7 +73,8 @@ def test_get_says_what_went_wrong_and_nothing_is_lost(box):
     box.run("import sys, time; kept = {'rows': [1, {2: open}]}").check()
     for expression, kind, words in [
         ("kept", TypeError, r"^kept\['rows'\]\[1\]\[2\] is of type builtin_function_or_method"),
-        ("[bytes(1 << 20)] * 33", ValueError, "larger than 33554432 bytes. Raise limits.output"),
+        ("[bytes(1 << 20)] * 9", ValueError, "larger than 8388608 bytes outside its columns"),
+        ("__import__('numpy').zeros(1 << 22)", ValueError, "larger than 33554432 bytes. Raise limits.output"),
         ("missing", ExecutionError, "NameError"),
         ("kept = 1", ExecutionError, "SyntaxError"),
         ("sys.exit(0)", ValueError, "has no value"),

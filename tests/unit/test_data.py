@@ -169,6 +169,8 @@ FORGED = {
     "more text than cells": (("objects", [1], CELL), b"\0", b"\0" * 10**6),
     "text that is not UTF-8": (("objects", [1], CELL), b"\0", b"\xff"),
     "too many cells": (("objects", [2**21], CELL), b"\1" * 2**21, b""),
+    "too much outside columns": (bytes(LIMIT // 4),),
+    "too much wide text": (("objects", [1], CELL), b"\0", "é".encode() * (LIMIT // 6)),
     "a huge index": (("pandas frame", [], rows(0), rows(2**40), {}),),
     "fewer rows than the index": (series(("numpy", TWO), 3), bytes(16)),
     "a code with no category": (series(("categorical", TWO, rows(1), False)), struct.pack("<2q", 0, 1)),
