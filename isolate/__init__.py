@@ -2,9 +2,11 @@
 
 from typing import Any as _Any
 
+from .builder import build, build_async
 from .describe.description import Description
 from .errors import (
     BackendUnavailableError,
+    BuildError,
     InstallError,
     PolicyError,
     ProtocolError,
@@ -38,6 +40,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSpawned",
     "BackendUnavailableError",
+    "BuildError",
     "Changes",
     "Check",
     "Denial",
@@ -71,6 +74,8 @@ __all__ = [
     "Usage",
     "Verification",
     "WeakerIsolationWarning",
+    "build",
+    "build_async",
 ]
 
 

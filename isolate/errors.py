@@ -53,6 +53,20 @@ class SnapshotError(SandboxError):
     """A snapshot could not be taken, or is refused. The old file and the saved sandbox are as they were."""
 
 
+class BuildError(SandboxError):
+    """A Dockerfile is malformed, or one of its steps failed. The steps before that one stay cached.
+
+    Attributes:
+        output: What a failed RUN printed.
+        exit_code: Its exit code. None for any other failure.
+    """
+
+    def __init__(self, message: str, output: str = "", exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.output = output
+        self.exit_code = exit_code
+
+
 class WeakerIsolationWarning(UserWarning):
     """The host holds a setting by a weaker mechanism than the best one."""
 

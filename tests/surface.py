@@ -27,10 +27,10 @@ def summary(name, text):
     return " ".join(text.partition("\n\n")[0].split())
 
 
-def signature(function):
+def signature(function, is_method=True):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters]
-    bare = bare[1:] if inspect.isfunction(function) else bare
+    bare = bare[1:] if inspect.isfunction(function) and is_method else bare
     return re.sub(r"<function \w+ at \w+>|NOTHING", "...", str(inspect.Signature(bare)))
 
 
@@ -50,6 +50,9 @@ def members(kind):
 
 def rows_of_class(name, kind):
     text = summary(name, kind.__doc__)
+    if inspect.isfunction(kind):
+        yield name + ("" if name.endswith("_async") else signature(kind, is_method=False)), text
+        return
     if name.startswith("Async"):
         twin = getattr(isolate, name.removeprefix("Async"))
         assert dict(members(kind)).keys() == dict(members(twin)).keys(), f"{name} differs from its twin."

@@ -16,6 +16,7 @@ LAYERS = [
     "__init__",
     "service",
     "audit doctor notebook pool",
+    "builder",
     "handles",
     "verify",
     "session",

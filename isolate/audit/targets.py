@@ -14,7 +14,7 @@ from ..formats import reading
 from ..formats.place import UnreadableError
 from .report import Kind, Report
 
-_PARSERS = ("e2b_dockerfile_utils", "yaml", "dotenv")
+_PARSERS = ("yaml", "dotenv")
 _COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 _DOCKERFILE_NAMES = ("Dockerfile", "Containerfile", "dockerfile")
 _YAML_NAME = re.compile(r"\.(ya?ml|json)$", re.IGNORECASE)

@@ -9,6 +9,7 @@ import click
 
 from ..errors import PolicyError, SandboxError
 from .audit import audit_command
+from .build import build_command
 from .images import images
 from .integrations import kernel_commands, mcp_command
 from .mac import mac
@@ -44,6 +45,7 @@ def main() -> None:
 main.add_command(run_command)
 main.add_command(exec_command)
 main.add_command(serve_command)
+main.add_command(build_command)
 main.add_command(audit_command)
 main.add_command(describe_command)
 main.add_command(verify_command)

@@ -94,7 +94,7 @@ def parse_trigger(text: str, place: Place) -> Instruction:
 
 
 def _stage(start: Instruction) -> Stage:
-    words = start.words
+    words = list(start.words)
     if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
         raise UnreadableError(
             start.place, "Write `FROM IMAGE` or `FROM IMAGE AS NAME`, and nothing after it."

@@ -150,6 +150,8 @@ class Command(Worker):
     def _run(self) -> int:
         setup, request = self.context.setup, self.request
         environment = workload.enter(setup, request.get("user"), request.get("cwd"), request.get("env"))
+        if request.get("only_env"):
+            environment = dict(request.get("env") or {})
         if request.get("terminal"):
             fcntl.ioctl(0, _TIOCSCTTY, 0)
             own_terminal.pass_on(0)
@@ -234,6 +236,8 @@ class Command(Worker):
             self.close()  # not every kernel tells a terminal's reader that its writers have gone
 
     def finish(self, outcome: Outcome) -> None:
+        if self.request.get("ends_children") and self.leader:
+            self.kill_members()
         self.report(outcome)
         self._stop_reading_reports()
         if self.request.get("follow"):

@@ -35,9 +35,12 @@ class Refused(Exception):
 
 
 class User:
-    """An account in the sandbox's /etc/passwd, by name or number, or a bare number."""
+    """An account in the sandbox's /etc/passwd, by name or number, or a bare number. `:GID` may follow."""
 
     def __init__(self, name: str) -> None:
+        name, colon, group = name.partition(":")
+        if colon and not group.isdigit():
+            raise Refused(f"give the group's number, not {group!r}")
         accounts = [row for row in _rows("/etc/passwd", 7) if name in (row[0], row[2])]
         if not accounts and name in ("root", "0"):
             accounts = [["root", "", "0", "0", "", "/", ""]]
@@ -48,6 +51,8 @@ class User:
         )
         self.uid, self.gid = int(uid), int(gid)
         self.groups = [int(row[2]) for row in _rows("/etc/group", 4) if self.name in row[3].split(",")]
+        if group:
+            self.gid, self.groups = int(group), []
 
 
 def _rows(path: str, width: int) -> list[list[str]]:

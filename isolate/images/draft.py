@@ -55,7 +55,7 @@ class Draft:
         self._budget = Budget()
         self._tree = cleanup.enter_context(Tree(self.root, self._budget, self._attributes if base else None))
         # What the owned tree was last brought up to, and the paths written since.
-        self._owned_layers = self.layers
+        self._owned_layers: tuple[CachedLayer, ...] = ()
         self._written: set[str] = set()
         self._is_surveyed = True
 

@@ -89,5 +89,10 @@ class Limits:
     lifetime: float | None = attrs.field(default=None, converter=_lifetime)
 
 
+def as_default(limit: int) -> int:
+    """For a feature with defaults of its own."""
+    return _Default(limit)
+
+
 def is_default(limit: object) -> bool:
     return isinstance(limit, _Default)

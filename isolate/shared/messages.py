@@ -200,6 +200,9 @@ class ProcessOptions(JobOptions, total=False):
     cwd: str | None
     env: Mapping[str, str] | None
     terminal: tuple[int, int]
+    # For a step of a build: `env` is all of its variables, and nothing that it started outlives it.
+    only_env: bool
+    ends_children: bool
 
 
 class ToolDescription(TypedDict):

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Protocol
 
 from ...errors import UnsupportedError
 from ...plan import Plan, proxy_settings
@@ -36,20 +36,24 @@ def save(running: RunningSandbox, file: IO[bytes]) -> Op[None]:
             "does not show. Use an engine on this machine, or fetch the results with files.download()."
         )
     areas = list(_areas(plan))
-    recorder = Recorder(plan, Writer(file, _manifest(plan, areas)))
+    writer = Writer(file, _manifest(plan, areas))
+    recorder = Recorder(plan, writer)
+    for area in areas:
+        yield from save_area(running, area, recorder)
+    yield from offload(writer.finish)
+    transfer.warn_left_out(recorder.left_out, "the sandbox", "sockets, which are dead without their process")
 
+
+def save_area(running: RunningSandbox, area: Scratch, recorder: Recorder) -> Op[None]:
     def write(data: bytes) -> Op[None]:
         yield from offload(lambda: recorder.feed(data))
 
-    user = "0" if plan.policy.allow_root else None
-    for area in areas:
-        recorder.begin(area)
-        yield from transfer.request(running, _task(plan, area), user=user, reader=write)
-        with transfer.checking_reply(running):
-            if not recorder.complete:
-                raise Violation("a snapshot was cut short")
-    yield from offload(recorder.writer.finish)
-    transfer.warn_left_out(recorder.left_out, "the sandbox", "sockets, which are dead without their process")
+    user = "0" if running.plan.policy.allow_root else None
+    recorder.begin(area)
+    yield from transfer.request(running, _task(running.plan, area), user=user, reader=write)
+    with transfer.checking_reply(running):
+        if not recorder.complete:
+            raise Violation("a snapshot was cut short")
 
 
 def _areas(plan: Plan) -> Iterator[Scratch]:
@@ -92,10 +96,18 @@ def _task(plan: Plan, area: Scratch) -> SaveTask:
     return {"action": "save", "path": area.path, "skipped": skipped, "given": given, "layered": area.layered}
 
 
+class MemberWriter(Protocol):
+    """After each member, `write` is given its content."""
+
+    def add(self, member: Member) -> None: ...
+
+    def write(self, data: bytes) -> None: ...
+
+
 class Recorder:
     """Turns the frames of one area after another into members. It believes nothing that they say."""
 
-    def __init__(self, plan: Plan, writer: Writer) -> None:
+    def __init__(self, plan: Plan, writer: MemberWriter) -> None:
         self.writer = writer
         self.left_out: list[str] = []
         self._plan = plan
