@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 # Above 200, which scripts take for `flock`.
 _WAKE_FD, _ANSWERS_FD, _CELL_FD = 240, 241, 242
 _LONGEST_HEADER = 32
+# However small the output limit, a record may be this large. Its parts are then cut or dropped one by one.
+_LEAST_RECORD = 32 * 1024 * 1024
 _PR_SET_PDEATHSIG = 1
 
 
@@ -73,7 +75,7 @@ def main(setup: StartRequest, first: CellRequest) -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD, signal.SIGINT})
     if ends:
         return Bridge(child, ends).serve()
-    libc.close_all_but()
+    libc.close_all_but(workload.PRIVATE_FD)  # at its reset the agent would kill us, and lose the exit code
     while True:
         _reap(child, 0)
 
@@ -187,7 +189,7 @@ class Bridge(interpreter.Interpreter):
         if not all(map(bytearray.isdigit, header.split(b" ", 1))) or b" " not in header:
             raise workload.Refused("the interpreter's driver sent something other than an answer")
         exit_code, size = map(int, header.split())
-        keeps = size <= 4 * REPLY_PARTS * limit
+        keeps = size <= max(REPLY_PARTS * limit, _LEAST_RECORD)
         while len(self._unread) < size:
             if not keeps:
                 size -= len(self._unread)

@@ -4,6 +4,7 @@ import base64
 
 import pytest
 
+from isolate import Limits
 from tests.waiting import time_to_get_going
 
 from .test_interpreters import start
@@ -98,6 +99,15 @@ def test_javascript(sb, here):
         assert node.run("console.log('still')").stdout == "still\n"
         with pytest.raises(ValueError, match="not a name"):
             node.run("", variables={"a = 1": 2})
+
+
+def test_what_passes_the_output_limit_is_cut(make):
+    with start(make(limits=Limits(output="8KiB")), "javascript") as node:
+        result = node.run("'x'.repeat(1e6)")
+        assert (result.value, result.truncated, len(result.outputs)) == (None, True, 1)
+        result = node.run("throw new TypeError('x'.repeat(1e6))")
+        assert (result.error.name, result.truncated) == ("TypeError", True)
+        assert len(result.error.message) <= 8192
 
 
 def test_r(sb, here):
