@@ -1,4 +1,4 @@
-# The driver for bash 4.2 or later: see inside.py for the descriptors. The loop that calls these is in languages.py.
+# The driver for bash: see inside.py for the descriptors. The loop that calls these is in languages.py.
 #
 # A script ends at `exit`, at a failure under `set -e`, and at an interrupt. Here those end only the cell: a
 # DEBUG trap skips what is left of it, and leaves each function and loop that it is in.

@@ -1,4 +1,4 @@
-// The driver for JavaScript, for node 14 or later: see inside.py for the descriptors. `load` imports a module.
+// The driver for JavaScript: see inside.py for the descriptors. `load` imports a module.
 //
 // Cells run in the REPL mode of V8's inspector, as in a browser's console. That allows `await` at the top
 // level, and lets a later cell declare a `let` or `const` again.
