@@ -50,7 +50,8 @@ def _pass_out(message: dict[str, Any], limit: int) -> None:
 
 def main(limit: int, startup: str, pip_source: str) -> None:
     folder = tempfile.mkdtemp()
-    installs, address = zmq.Context.instance().socket(zmq.REP), f"ipc://{folder}/install"
+    installs: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
+    address = f"ipc://{folder}/install"
     installs.bind(address)
     startup += f"\nmain(shell, {address!r}, {pip_source!r})"
     first_line = f"exec(compile({startup!r}, '<startup>', 'exec'), dict(shell=get_ipython()))"

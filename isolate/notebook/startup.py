@@ -15,6 +15,7 @@ def main(shell: Any, address: str, pip_source: str) -> None:
     usual = vars(zmqshell)["system"]
 
     def ask(requirements: list[str]) -> Any:
+        bridge: zmq.Socket[bytes]
         with zmq.Context.instance().socket(zmq.REQ) as bridge:
             bridge.connect(address)
             bridge.send_json(requirements)

@@ -132,8 +132,11 @@ def test_autoreload(sb):
     source = "class A:\n    def n(self): return {0}\ndef f(): return {0}"
     sb.files.write_text("reloaded.py", source.format(1))
     sb.run("%autoreload 2\nfrom reloaded import A, f\na = A()").check()
-    sb.files.write_text("reloaded.py", source.format(2))
-    assert sb.run("%autoreload 0\nf(), a.n()").value == (2, 2)
+    sb.run("a.n()")
+    sb.files.write_text("reloaded.py", source.format(20))
+    assert sb.run("f(), a.n()").value == (20, 20)
+    sb.files.write_text("once.py", "print('imported')")
+    assert [sb.run(code).stdout for code in ("import once", "%autoreload 0")] == ["imported\n", ""]
 
 
 def test_plain_python_loads_nothing_and_sees_no_ipython(sb):

@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import sys
+import time
 import types
 
 from .. import display, evaluate
@@ -24,6 +25,7 @@ class Reloader:
 
     def __init__(self) -> None:
         self.is_on = False
+        self._last_look = 0
         self._stamps: dict[str, tuple[int, int]] = {}
 
     def before_cell(self) -> None:
@@ -31,28 +33,29 @@ class Reloader:
             self.reload()
 
     def reload(self) -> None:
-        installed = (os.path.dirname(os.__file__), sys.prefix + "/lib")
+        standard, last_look, self._last_look = os.path.dirname(os.__file__), self._last_look, time.time_ns()
         for name, module in list(sys.modules.items()):
             path = vars(module).get("__file__") if type(module) is types.ModuleType else None
-            if not isinstance(path, str) or not path.endswith(".py") or path.startswith(installed):
+            if not isinstance(path, str) or not path.endswith(".py") or module.__name__ == "__main__":
+                continue
+            if path.startswith(standard) or "packages/" in path:
                 continue
             try:
                 status = os.stat(path)
                 stamp = status.st_mtime_ns, status.st_size
-                # On first sight, its bytecode tells whether the file has changed since it was imported.
-                seen = self._stamps.get(name) or (stamp if _is_compiled_since(module, stamp[0]) else None)
-                self._stamps[name] = stamp
-                if seen != stamp:
+                seen, self._stamps[name] = self._stamps.get(name), stamp
+                # On first sight, its bytecode tells when it was imported. If not, our last look does.
+                if (seen != stamp) if seen else stamp[0] > (_compiled_at(module) or last_look or stamp[0]):
                     _reload(module, path)
             except Exception as error:
                 print(f"[autoreload of {name} failed: {type(error).__name__}: {error}]", file=sys.stderr)
 
 
-def _is_compiled_since(module: types.ModuleType, modified: int) -> bool:
+def _compiled_at(module: types.ModuleType) -> int:
     try:
-        return os.stat(vars(module).get("__cached__") or "").st_mtime_ns > modified
+        return os.stat(vars(module).get("__cached__") or "").st_mtime_ns
     except OSError:
-        return not os.access(os.path.dirname(module.__file__ or ""), os.W_OK)
+        return 0
 
 
 def _reload(module: types.ModuleType, path: str) -> None:
