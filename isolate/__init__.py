@@ -3,6 +3,7 @@
 from typing import Any as _Any
 
 from .builder import build, build_async
+from .compose import AsyncCompose, Compose, ComposeError
 from .describe.description import Description
 from .errors import (
     BackendUnavailableError,
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncChanges",
+    "AsyncCompose",
     "AsyncFiles",
     "AsyncForward",
     "AsyncInterpreter",
@@ -43,6 +45,8 @@ __all__ = [
     "BuildError",
     "Changes",
     "Check",
+    "Compose",
+    "ComposeError",
     "Denial",
     "Description",
     "ErrorInfo",

@@ -15,7 +15,7 @@ LAYERS = [
     "integrations",
     "__init__",
     "service",
-    "audit doctor notebook pool",
+    "audit compose doctor notebook pool",
     "builder",
     "handles",
     "verify",

@@ -1,4 +1,4 @@
-"""Inspect's `sandbox="isolate"`: one sandbox for each sample."""
+"""Inspect's `sandbox="isolate"`: for each sample, one sandbox, or one for each service of its stack."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 
 from typing_extensions import override
 
-from .. import AsyncSandbox, Limits, Policy, PolicyError, SandboxError
+from .. import AsyncCompose, AsyncSandbox, Limits, Policy, PolicyError, SandboxError
 from ..backends import Backend
 from ..errors import needs_extra
 from ._settings import seconds
@@ -18,6 +18,7 @@ from ._settings import seconds
 with needs_extra("inspect-ai"):
     from inspect_ai.tool import ToolError
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
         SandboxEnvironment,
@@ -30,8 +31,11 @@ with needs_extra("inspect-ai"):
     )
     from pydantic import BaseModel, InstanceOf, field_serializer
 
+    from . import _inspect_stacks as stacks
+
 __all__ = ["IsolateConfig", "IsolateSandboxEnvironment"]
 
+_POLICY_FILE = "isolate.toml"
 _LEFT_OUT = "<object>"
 _CANNOT_START = 126
 # Exits with EACCES if $1 names no program that may be executed. It starts no process.
@@ -45,11 +49,15 @@ _DEFAULT_OUTPUT = Limits().output
 
 
 class IsolateConfig(BaseModel, frozen=True, extra="forbid"):
-    """The arguments of `Sandbox`, for `SandboxEnvironmentSpec("isolate", ...)`. `policy` may name a file."""
+    """The arguments of `Sandbox`, for `SandboxEnvironmentSpec("isolate", ...)`. `policy` may name a file.
+
+    `compose` names a Compose file or a Dockerfile, in place of an `image`.
+    """
 
     backend: str | InstanceOf[Backend] | None = None
     policy: str | InstanceOf[Policy] | None = None
     image: str | None = None
+    compose: str | None = None
 
     @field_serializer("backend", "policy")
     def _for_the_log(self, value: object) -> object:
@@ -59,28 +67,37 @@ class IsolateConfig(BaseModel, frozen=True, extra="forbid"):
 
 @sandboxenv(name="isolate")
 class IsolateSandboxEnvironment(SandboxEnvironment):
-    """`sandbox` is the sample's own, for what Inspect's interface does not reach."""
+    """`sandbox` and `stack` are the sample's own, for what Inspect's interface does not reach."""
 
-    def __init__(self, sandbox: AsyncSandbox) -> None:
+    def __init__(self, sandbox: AsyncSandbox, stack: AsyncCompose | None = None) -> None:
         super().__init__()
         self.sandbox = sandbox
+        self.stack = stack
 
     @classmethod
     @override
     def config_files(cls) -> list[str]:
-        return ["isolate.toml"]
+        return [_POLICY_FILE, *stacks.FILE_NAMES]
 
     @classmethod
     @override
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return IsolateConfig(**config)
+        return ComposeConfig(**config) if "services" in config else IsolateConfig(**config)
 
     @classmethod
     @override
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        return {"default": cls(await _sandbox_of(config).__aenter__())}
+        settings, source = _settings_of(config)
+        policy = Policy.from_file(settings.policy) if isinstance(settings.policy, str) else settings.policy
+        if source is None:
+            sandbox = AsyncSandbox(settings.backend, policy=policy, image=settings.image)
+            return {"default": cls(await sandbox.__aenter__())}
+        stack = stacks.stack_of(source, metadata, backend=settings.backend, policy=policy)
+        names = stacks.default_first(stack)
+        await stack.__aenter__()
+        return {name: cls(stack[name], stack) for name in names}
 
     @classmethod
     @override
@@ -92,7 +109,8 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await environment.as_type(cls).sandbox.close()
+            ours = environment.as_type(cls)
+            await (ours.stack or ours.sandbox).close()
 
     @override
     def default_polling_interval(self) -> float:
@@ -195,17 +213,30 @@ class IsolateSandboxEnvironment(SandboxEnvironment):
         return True
 
 
-def _sandbox_of(config: SandboxEnvironmentConfigType | None) -> AsyncSandbox:
-    if isinstance(config, str | None):
-        config = IsolateConfig(policy=config)
+def _settings_of(
+    config: SandboxEnvironmentConfigType | None,
+) -> tuple[IsolateConfig, str | ComposeConfig | None]:
+    """Ours, and the task's stack if it has one."""
+    if (
+        config is None
+        or isinstance(config, ComposeConfig)
+        or (isinstance(config, str) and stacks.is_stack(config))
+    ):
+        return IsolateConfig(policy=os.environ.get(stacks.POLICY_VARIABLE) or None), config
+    if isinstance(config, str):
+        # Inspect passes on only the first of `config_files` that it finds.
+        directory, name = os.path.split(config)
+        return IsolateConfig(policy=config), stacks.stack_in(directory) if name == _POLICY_FILE else None
     if not isinstance(config, IsolateConfig):
         raise PolicyError(
-            f"sandbox: expected a policy file or an IsolateConfig, not {type(config).__name__}."
+            "sandbox: expected a policy file, a Compose file, a Dockerfile, a ComposeConfig or an "
+            f"IsolateConfig, not {type(config).__name__}."
         )
     if _LEFT_OUT in (config.backend, config.policy):
         raise PolicyError(
             "sandbox: the log does not hold the backend or policy object that this task ran with. "
             "Run the task itself again; to retry from a log, use a backend's name and a policy file."
         )
-    policy = Policy.from_file(config.policy) if isinstance(config.policy, str) else config.policy
-    return AsyncSandbox(config.backend, policy=policy, image=config.image)
+    if config.image and config.compose:
+        raise PolicyError("sandbox: `compose` names its own images. Leave `image` out.")
+    return config, config.compose
