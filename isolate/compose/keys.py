@@ -110,7 +110,7 @@ def _devices(node: Node, key: str, policy: Policy) -> None:
 
 
 def check_gpus(node: Node, key: str, policy: Policy) -> None:
-    if not getattr(policy, "gpus", None):
+    if not policy.gpus:
         refuse(node, key, "No GPU is granted. If you trust the service with the driver, pass gpus='all'.")
 
 

@@ -17,7 +17,7 @@ from ..formats.compose.project import env_entries
 from ..plan.service import ServiceSetup
 from ..policy import Mount, Policy
 from ..policy.policy import has_default_workdir
-from . import health, images, networks, resources, values
+from . import health, images, keys, networks, resources, values
 from .command import Command
 from .mounts import Mounts, Volume
 from .networks import Attachment
@@ -69,7 +69,10 @@ class Service:
         mounts.read(node)
         peers = networks.peers_of(name, attachments)
         policy, backend = _policy(node, grant.policy, attachment), backends.resolve(grant.backend)
-        if values.choice(node["runtime"], "runtime", ("runc", "crun", "runsc")) == "runsc":
+        runtime = values.choice(node["runtime"], "runtime", ("runc", "crun", "runsc", "nvidia"))
+        if runtime == "nvidia":
+            keys.check_gpus(node["runtime"], "runtime", policy)
+        elif runtime == "runsc":
             backend = backends.with_own_kernel(backend)
             policy = attrs.evolve(policy, require=policy.require | {"own_kernel"})
         setup = ServiceSetup(

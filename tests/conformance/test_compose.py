@@ -149,7 +149,7 @@ def test_a_program_that_insists_on_the_proxy_reaches_a_peer_too(stack):
 
 
 def test_a_service_reaches_only_those_that_share_a_network(stack):
-    assert fetched(stack["web"], "db", 82) == "secret\n", stack.logs("db")
+    assert fetched(stack["web"], "db", 82) == "secret\n"
     for name in "client", "inside", "seed":
         assert fetched(stack[name], "db", 82) == ""
     result = stack["client"].shell("wget -Y on -qO- http://db:82/")
