@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from .. import images
+from ..builder import build_async
 from ..formats.compose.merging import long_form
 from ..formats.compose.nodes import Node
 from ..images.reference import is_path, parse
@@ -65,8 +66,6 @@ class Build:
     name: str
 
     async def obtain(self, options: Mapping[str, Any]) -> str:
-        from ..builder import build_async
-
         def build(*, cache: bool) -> Any:
             inline = {"dockerfile": io.StringIO(self.inline)} if self.inline else {}
             offline = {"network": None} if self.is_offline else {}

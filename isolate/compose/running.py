@@ -89,14 +89,17 @@ class RunningService:
             except OSError as error:
                 raise self.failure(f"cannot be given {path}: {error.strerror}") from None
 
-    async def start(self) -> None:
-        """Return once it is healthy. A service without a command is just its sandbox."""
+    async def start(self, *, is_job: bool) -> None:
+        """Return once it is healthy, which a job need not be. A service without a command is just its sandbox."""
         if self.argv:
             if _is_missing(self.argv[0], self.session.plan):
                 raise self.failure(f"cannot run {self.argv[0][:200]!r}, since its image has no such program")
             self._process = await self._spawn()
             self.life = asyncio.create_task(self._live(self._process))
         self.started.set()
+        if is_job:  # its image may be a server's, with that server's health check
+            self.healthy.set()
+            return
         checking = asyncio.create_task(self.check.failure(self._sandbox))
         try:
             await asyncio.wait(filter(None, (checking, self.life)), return_when=asyncio.FIRST_COMPLETED)

@@ -157,8 +157,10 @@ class Stack:
     async def _start(self, running: RunningService) -> None:
         for dependency in running.service.dependencies:
             await self._wait_for(dependency, running.service.name)
+        needs = (need for service in self.project.services.values() for need in service.dependencies)
+        conditions = {need.condition for need in needs if need.name == running.service.name}
         try:
-            await running.start()
+            await running.start(is_job=COMPLETED in conditions and HEALTHY not in conditions)
         except SandboxClosedError as error:
             raise running.failure(f"ended before it was up: {error}") from None
 

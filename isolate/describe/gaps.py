@@ -60,6 +60,8 @@ def _in_general(start_check: StartCheck) -> Iterator[tuple[str, str]]:
         yield "unlimited", f"No limit is set on {' or '.join(lifted)}."
     if policy.network.allow:
         yield "allowed_hosts", "An allowed host can receive whatever the code can read."
+    if (service := start_check.plan.service) and service.peers:
+        yield "peers", f"It can connect to {', '.join(service.peers)}, which may pass on whatever it sends."
     if policy.secrets:
         yield "secrets", "The code can use a secret for all that its hosts allow, and they may echo it."
     if policy.as_built and start_check.report["no_new_privs"]:

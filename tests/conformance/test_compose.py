@@ -58,6 +58,7 @@ services:
     image: $IMAGE
     command: sh -c 'sleep 0.2; echo seeded > /srv/app/new; echo out; echo err >&2'
     network_mode: none
+    healthcheck: {{test: "false"}}
     volumes: [shared:/srv/app]
   inside:
     image: $IMAGE
@@ -206,6 +207,11 @@ def test_volumes_start_with_the_images_files_and_are_shared(stack, project):
     assert (project / "out/copy").read_text() == (project / "client.env").read_text()
 
 
+def test_the_description_names_the_peers(stack):
+    assert any("client" in gap for gap in stack["inside"].describe().not_covered)
+    assert stack["inside"].verify().ok
+
+
 def test_a_finished_service_has_its_code_and_its_log(stack):
     assert stack.wait("seed") == 0
     assert sorted(stack.logs("seed").split()) == ["err", "out"]
@@ -314,7 +320,7 @@ def test_a_cancelled_start_leaves_nothing(compose):
 
     async def main():
         starting = asyncio.create_task(stack.__aenter__())
-        assert await asyncio.to_thread(eventually, has_started)
+        assert await asyncio.to_thread(eventually, lambda: starting.done() or has_started())
         starting.cancel()
         with pytest.raises(asyncio.CancelledError):
             await starting

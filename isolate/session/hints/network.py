@@ -36,7 +36,7 @@ def unreachable(scene: Scene, complaint: Complaint) -> str:
     if hint := _without_sockets(scene):
         return hint
     if not scene.policy.network.allow:
-        return _NO_NETWORK
+        return "" if scene.running.plan.has_proxy else _NO_NETWORK  # it may have tried a peer
     if lack := scene.running.start_check.lack_of_plain_tcp():
         return _ONLY_BY_PROXY.format(lack)
     # A name that does not resolve, and was not denied, is unknown to the host too.
