@@ -126,7 +126,7 @@ class Compose(_Base[Sandbox]):
         path: A Compose file, its directory, or a mapping with the same content.
         backend: The depth of the services and their builds, as for `Sandbox`.
         policy: For every service. Other keywords override its fields. Limits that it sets are ceilings on
-            the file's, `network` serves the builds too, and the file may bind what lies in `mounts`.
+            the file's. They and `network` hold for the builds too. The file may bind what lies in `mounts`.
         services: By name, keywords for one service alone: `backend`, `image` and the policy's fields.
         overrides: Further files or mappings, to merge over the first in their order.
         variables: For `${NAME}`, over those of the project's `.env`. Your environment is not read.

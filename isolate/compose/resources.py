@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from ..builder.options import default_limits
 from ..formats.compose.nodes import Node
 from ..policy import Limits, Policy
 from ..policy.limits import is_default
@@ -35,6 +36,13 @@ def limits_of(service: Node, policy: Policy) -> Limits:
                 return attrs.evolve(limits, disk=shared)
         values.note(service["shm_size"], "shm_size", "This is more than limits.disk, which holds instead.")
     return limits
+
+
+def for_builds(granted: Limits) -> Limits:
+    """The limits that the caller set hold for the file's builds too. `timeout` and its like are for calls."""
+    names = "memory", "cpus", "processes", "disk"
+    chosen = {name: limit for name in names if not is_default(limit := getattr(granted, name))}
+    return attrs.evolve(default_limits(), **chosen)
 
 
 def _asked(service: Node) -> Iterator[tuple[str, float, Node, str]]:

@@ -25,6 +25,7 @@ from ..session.drivers.in_loop import run_async
 from ..session.drivers.reactor import stack_loop
 from ..session.drivers.steps import Op, offload, result_of
 from ..session.session import Session
+from . import resources
 from .errors import ComposeError
 from .images import Build, Pull
 from .project import Project
@@ -121,7 +122,14 @@ class Stack:
         }
 
         async def obtain(service: Service) -> None:
-            options = {"backend": service.backend, "network": service.grant.policy.network, **self._progress}
+            granted = service.grant.policy
+            limits = resources.for_builds(granted.limits)
+            options = {
+                "backend": service.backend,
+                "network": granted.network,
+                "limits": limits,
+                **self._progress,
+            }
             reference = await service.source.obtain(options)
             await run_async(offload(lambda: resolve_whole(reference, self._cleanup)))
             references[service.name] = reference

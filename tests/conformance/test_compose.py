@@ -7,7 +7,16 @@ import textwrap
 
 import pytest
 
-from isolate import AsyncCompose, Compose, ComposeError, Limits, Network, SandboxClosedError, Secret
+from isolate import (
+    AsyncCompose,
+    BuildError,
+    Compose,
+    ComposeError,
+    Limits,
+    Network,
+    SandboxClosedError,
+    Secret,
+)
 from isolate.plan.proxy_settings import PROXY_PORT
 from tests.backends import skip_if_unavailable
 from tests.support import built, servers
@@ -208,7 +217,7 @@ def test_volumes_start_with_the_images_files_and_are_shared(stack, project):
 
 
 def test_the_description_names_the_peers(stack):
-    assert any("client" in gap for gap in stack["inside"].describe().not_covered)
+    assert "client" in stack["inside"].describe().not_covered["peers"]
     assert stack["inside"].verify().ok
 
 
@@ -272,6 +281,22 @@ def test_the_images_own_command_and_health_check_count(compose, tmp_path_factory
         assert stack["a"].files.exists("/tmp/up")
     late = compose("\na: {image: $IMAGE, command: [sleep 600]}", image=image, start_timeout=0.5)
     with pytest.raises(ComposeError, match=r"start_timeout of 0\.5 s"), late:
+        pass
+
+
+def test_a_build_gets_the_files_arguments_and_the_callers_limits(compose, tmp_path):
+    (tmp_path / "Dockerfile").write_text(
+        "FROM base\nARG N\nRUN head -c $N /dev/zero > /made\nHEALTHCHECK CMD test -e /made\n"
+    )
+    text = """
+        maker:
+          image: made-here
+          build: {args: [N=SIZE], additional_contexts: {base: "docker-image://$IMAGE"}}
+        user: {image: made-here, depends_on: {maker: {condition: service_healthy}}}
+    """
+    with compose(text.replace("SIZE", "5")) as stack:
+        assert said(stack["user"], "wc -c < /made") == "5"
+    with pytest.raises(BuildError), compose(text.replace("SIZE", "9000000"), limits=Limits(disk="4MiB")):
         pass
 
 
