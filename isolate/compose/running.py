@@ -90,7 +90,7 @@ class RunningService:
                 raise self.failure(f"cannot be given {path}: {error.strerror}") from None
 
     async def start(self, *, is_job: bool) -> None:
-        """Return once it is healthy, which a job need not be. A service without a command is just its sandbox."""
+        """Return once it is healthy, which a job need not be. Without a command, it is just a sandbox."""
         if self.argv:
             if _is_missing(self.argv[0], self.session.plan):
                 raise self.failure(f"cannot run {self.argv[0][:200]!r}, since its image has no such program")

@@ -373,16 +373,17 @@ for _check, _seeds in service.SEEDS.items():
 
 
 @target(
-    "services:\n  a:\n    image: b\n    command: sh -c 'x $$y'\n    environment: [A=${B:-${C-d}}, E]\n"
+    "services:\n  a:\n    image: b\n    command: sh -c 'x $$y'\n    environment: ['A=${B:-${C-d}}', E]\n"
     "    volumes: ['./x:/y', 'v:/v:ro', {type: bind, source: ., target: /z}]\n    mem_limit: 0.5gb\n"
     "    healthcheck: {test: [CMD, x], interval: 1m3s}\n    extra_hosts: ['h:::1']\n    cpus: 0.5\n"
-    "  b: {extends: a, depends_on: [a], networks: {n: {aliases: [c]}}, restart: 'on-failure:2', configs: [c]}\n"
+    "  b: {extends: a, depends_on: [a], networks: {n: {aliases: [c]}}, restart: 'on-failure:2',\n"
+    "    configs: [c]}\n"
     "volumes: {v: }\nnetworks: {n: {internal: true}}\nconfigs: {c: {content: x}}\n"
 )
 def stack(data):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         Path(folder, "compose.yaml").write_bytes(data)
         with contextlib.suppress(ComposeError):
-            for service in Compose(folder, backend="process")._core.project.services.values():
-                sources = (mount.source for mount in service.mounts if hasattr(mount, "source"))
+            for each in Compose(folder, backend="process")._core.project.services.values():
+                sources = (mount.source for mount in each.mounts if hasattr(mount, "source"))
                 assert all(source.is_relative_to(os.path.realpath(folder)) for source in sources)
