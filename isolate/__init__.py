@@ -1,5 +1,6 @@
 """Run untrusted code behind one interface, at the depth of isolation that you choose."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from .builder import build, build_async
@@ -30,10 +31,14 @@ from .result import Denial, ErrorInfo, ExecutionError, Result, Usage
 from .session.changes.marks import Mark
 from .verify.verification import Check, Verification
 
+if _TYPE_CHECKING:
+    from .service.client import AsyncClient, Client
+
 __version__ = "0.1.0"
 
 __all__ = [
     "AsyncChanges",
+    "AsyncClient",
     "AsyncCompose",
     "AsyncFiles",
     "AsyncForward",
@@ -45,6 +50,7 @@ __all__ = [
     "BuildError",
     "Changes",
     "Check",
+    "Client",
     "Compose",
     "ComposeError",
     "Denial",
@@ -81,6 +87,15 @@ __all__ = [
     "build",
     "build_async",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The client is imported on first use."""
+    if name not in ("AsyncClient", "Client"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .service import client
+
+    return getattr(client, name)
 
 
 def load_ipython_extension(shell: _Any) -> None:

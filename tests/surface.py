@@ -17,7 +17,9 @@ from tests.host import CHECKOUT
 
 PAGE = CHECKOUT / "docs/reference.md"
 # The classes that a caller makes. The others are handed out, and their constructors are private.
-MADE = {"Sandbox", "Pool", "Policy", "Limits", "Mount", "Network", "Secret", *backends.__all__} - {"Backend"}
+MADE = {"Sandbox", "Client", "Pool", "Policy", "Limits", "Mount", "Network", "Secret", *backends.__all__} - {
+    "Backend"
+}
 # These have no public name, but their methods are public.
 PARTS = {"Spawned": {"stdin": spawned.Input, "stdout": spawned.Output}}
 

@@ -31,9 +31,10 @@ LAYERS = [
     "errors shared",
 ]
 DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer.split()}
-# RayPool is a third kind of pool.
+# RayPool is a third kind of pool, and its handle follows the description of what works from afar.
 NOT_PUBLIC = {
     ("integrations.ray.pool", "pool.pool"),
+    ("integrations.ray.lease", "service.protocol.operations"),
 }
 
 PACKAGE = CHECKOUT / "isolate"

@@ -16,6 +16,7 @@ from isolate import (
     Sandbox,
     Secret,
     UnsupportedError,
+    backends,
 )
 from isolate.backends.base import Checkpointing
 from isolate.backends.support import checkpoint_files
@@ -30,7 +31,7 @@ SMALL = Limits(memory="128MiB")
 
 
 def has_checkpoints(backend):
-    chosen = Sandbox(backend)._core.backend
+    chosen = backends.resolve(backend)
     return isinstance(chosen, Checkpointing) and chosen.can_checkpoint()
 
 

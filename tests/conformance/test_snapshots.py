@@ -79,7 +79,7 @@ def test_a_fork_has_the_files_and_the_tools_and_goes_its_own_way(backend, tmp_pa
             (await sb.run("import os; os.remove('copy/deleted'); x = 1")).check()
             (tmp_path / "kept").write_text("changed on the host")
             async with await sb.fork(memory=False) as twin:
-                assert type(twin) is AsyncSandbox
+                assert type(twin) is type(sb)
                 assert (twin.backend, twin.policy, twin.id == sb.id) == (sb.backend, sb.policy, False)
                 assert (await twin.shell("cat copy/*; touch theirs")).stdout == "kept"
                 assert (await twin.run("'x' in dir(), double(21)")).value == (False, 42)

@@ -26,8 +26,16 @@ from isolate.service.server.app import App
 from isolate.service.server.config import Config
 from isolate.service.server.connections import protocol_with
 
-# The start of a test's id, and why it makes sense only with the sandbox in the caller's process.
-IN_PROCESS_ONLY = {}
+# Why some tests make sense only with the sandbox in the caller's process, and the starts of their ids.
+IN_PROCESS_ONLY = {
+    "a client's sandbox has started by the time that there is a handle": (
+        "exclusions.py::test_other_names_and_files_made_before_the_start",
+        "lifetime.py::test_a_failed_start_leaves_nothing",
+    ),
+    "it counts the caller's descriptors, and a client keeps its connections": (
+        "lifetime.py::test_close_ends_calls_under_way",
+    ),
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -10,44 +10,12 @@ import ray
 from ray.exceptions import RayError
 
 from ... import SandboxClosedError, UnsupportedError
+from ...service.protocol import operations
 from . import node
 
-_METHODS = (
-    "run",
-    "get",
-    "exec",
-    "shell",
-    "reset",
-    "changes",
-    "sync",
-    "describe",
-    "verify",
-    "install",
-    "restrict",
-)
-_FILE_METHODS = (
-    "read_bytes",
-    "read_text",
-    "write_bytes",
-    "write_text",
-    "list",
-    "stat",
-    "exists",
-    "mkdir",
-    "remove",
-)
-# These stream, name a path or a port of the caller's machine, or start a sandbox that Ray has not placed.
-_LOCAL_ONLY = (
-    "spawn",
-    "forward",
-    "upload",
-    "download",
-    "snapshot",
-    "fork",
-    "on_stdout",
-    "on_stderr",
-    "on_output",
-)
+_METHODS = (*operations.BY_VALUE, *operations.WITH_OWN_ROUTES)
+_FILE_METHODS = (*operations.FILES_BY_VALUE, *operations.FILE_CONTENTS)
+_LOCAL_ONLY = operations.WITH_A_CLIENT
 
 
 def _refuse(name: str) -> UnsupportedError:
@@ -69,7 +37,7 @@ class _Proxy:
 
         def method(*arguments: Any, **keywords: Any) -> Any:
             for used in (name, *(key for key, value in keywords.items() if value is not None)):
-                if used in _LOCAL_ONLY:
+                if used in _LOCAL_ONLY or operations.is_callback(used):
                     raise _refuse(used)
             return answer(self._holder.call.remote(self._prefix + name, arguments, keywords))
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import re
 import secrets
 import socket
 from typing import Any, cast
@@ -30,6 +31,7 @@ from .tools import relayed_tools
 
 # Each takes memory or disk of the service's own.
 _MOST_INTERPRETERS, _MOST_MARKS, _MOST_CHANGES = 256, 64, 32
+_LONGEST_PATTERNS = 16_000
 
 
 async def _carry_out(
@@ -210,9 +212,22 @@ async def mark(call: Call) -> str:
         return _keep(call, "marks", await sandbox.mark(), _MOST_MARKS)
 
 
+def _check_patterns(patterns: list[str]) -> None:
+    """They become regular expressions. Each wildcard multiplies the time for which one can hold us all up."""
+    lines = [line.lstrip("!").removeprefix("**/") for text in patterns for line in text.splitlines()]
+    if sum(map(len, lines)) + len(lines) > _LONGEST_PATTERNS:
+        raise Refusal(413, f"ignore: keep the patterns to {_LONGEST_PATTERNS} characters in all.")
+    for line in lines:
+        wildcards = [] if line.startswith("#") else re.findall(r"\*+", line.removesuffix("/**"))
+        if len(wildcards) > 2 or sum(len(each) > 1 for each in wildcards) > 1:
+            raise Widening(f"ignore: {line[:100]!r} has more than two wildcards, or two `**`. Simplify it.")
+
+
 @operation("changes")
 async def changes(call: Call, since: str | None = None, ignore: list[str] | None = None) -> dict[str, Any]:
     """What was `added`, `changed` and `deleted` since a mark or the start, and an `id` for its diff."""
+    if not call.caller.trusted:
+        _check_patterns(ignore or [])
     async with call.entry.use() as sandbox:
         start = None if since is None else _kept(call, "marks", since, _MOST_MARKS, "mark")
         found = await sandbox.changes(start, ignore=ignore or ())

@@ -13,8 +13,9 @@ from starlette.routing import BaseRoute, Route
 from ..core.service import Service
 from ..protocol import streams
 from ..protocol.operations import CALL_HEADER, ROOT, is_callback
-from . import lifecycle, schemas  # the second fills OPERATIONS
-from .calls import OPERATIONS, Operation
+from . import lifecycle, schemas
+from .calls import Operation
+from .routes import OPERATIONS
 
 _JSON, _STREAM = streams.JSON.decode(), streams.STREAM.decode()
 _ABOUT = f"""What JSON lacks is an object with a tag: `$bytes` (base64), `$float` (nan, inf), `$int`

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,6 +12,8 @@ from ...network.streams import race
 from ...policy import values
 from ..core.processes import Background, Output
 from .calls import Call, operation
+
+_FOR_EVER = 1e9
 
 
 class _Held:
@@ -54,14 +55,18 @@ def _find(call: Call, id: str) -> Background:
     return held.process if held else call.entry.processes.find(id=id)
 
 
+def _seconds(timeout: float | None) -> float | None:
+    """NaN becomes 0, since it would upset the order of every client's timers."""
+    return None if timeout is None or timeout > _FOR_EVER else max(0.0, timeout)
+
+
 @contextlib.asynccontextmanager
 async def _waiting(call: Call, timeout: float | None) -> AsyncIterator[None]:
     """The block is left quietly when the time is up. Waiting puts off `idle`, but resumes nothing."""
-    seconds = None if timeout is None or timeout == math.inf else max(0.0, timeout)
     is_running = call.entry.state == "running"
     async with call.entry.use(stream=True) if is_running else contextlib.nullcontext():
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(_seconds(timeout)):
                 yield
 
 
@@ -130,7 +135,7 @@ async def write(call: Call, process: str, timeout: float | None = None) -> None:
     """Send the content to the command's stdin."""
     data = await call.exchange.read_all()
     call.entry.touch()
-    await _find(call, process).handle.stdin.write(data, timeout=timeout)
+    await _find(call, process).handle.stdin.write(data, timeout=_seconds(timeout))
 
 
 @operation("process.close_input")

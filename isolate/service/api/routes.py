@@ -21,6 +21,8 @@ from . import files, forwards, lifecycle, methods, processes  # noqa: F401  # th
 from .calls import OPERATIONS, Call, Calls, Operation
 from .exchange import Exchange
 
+__all__ = ["OPERATIONS", "Routes"]
+
 _LONGEST_CALL_ID = 64
 
 

@@ -1,5 +1,6 @@
 """`Client`: the sandboxes of a service, from any process and any operating system."""
 
-from .client import AsyncClient, Client
+from .client import AsyncClient, Client, SandboxInfo
+from .sandbox import AsyncRemoteSandbox, RemoteSandbox
 
-__all__ = ["AsyncClient", "Client"]
+__all__ = ["AsyncClient", "AsyncRemoteSandbox", "Client", "RemoteSandbox", "SandboxInfo"]

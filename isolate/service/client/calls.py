@@ -16,7 +16,7 @@ from ...session.calls.tools import Toolbox, ToolRunner
 from ...session.drivers.in_loop import run_async
 from ...session.drivers.reactor import reactor
 from ...session.drivers.steps import Notify, Op, offload
-from ...session.ops.arguments import FROM_POLICY, Timeout, encoded_data
+from ...session.ops.arguments import FROM_POLICY, Timeout, encoded_data, source_text
 from ...shared import Violation, plain
 from ...shared.constants import MAX_IN_FLIGHT
 from ..protocol.operations import Method, new_call_id
@@ -105,6 +105,7 @@ def get(core: Any, expression: str, *, timeout: Timeout = FROM_POLICY) -> Op[Any
     from ... import data
 
     remote, fixed = _target(core)
+    source_text("expression", expression)
     yield from remote.open()
     limit, content = plain.limit_for(remote.record["output"]), bytearray()
 

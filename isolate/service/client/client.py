@@ -44,7 +44,7 @@ class SandboxInfo:
 
 
 def _path_of(name: object) -> str:
-    if not isinstance(name, str) or not name.strip("."):
+    if not isinstance(name, str) or not name.strip(".") or "/" in name:
         raise PolicyError(f"name: {name!r} cannot name a sandbox. Write it like 'chat-42'.")
     return "/" + urllib.parse.quote(name, safe="", errors="replace")
 

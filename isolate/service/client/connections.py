@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar, cast
 
@@ -66,7 +67,7 @@ class AsyncConnection:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._transport = httpx.AsyncHTTPTransport(**options)
-        self._loop = reactor()
+        self._loop, self._pid = reactor(), os.getpid()
         self._pieces: AsyncIterator[bytes] | None = None
         self._ahead = b""
         self._busy = asyncio.Lock()
@@ -90,7 +91,8 @@ class AsyncConnection:
             async with self._busy:  # a cancelled request may still be connecting
                 await self._transport.aclose()
 
-        asyncio.run_coroutine_threadsafe(close(), self._loop)
+        if self._pid == os.getpid():  # in a fork, nothing runs that loop
+            asyncio.run_coroutine_threadsafe(close(), self._loop)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         async with self._busy:

@@ -7,7 +7,6 @@ import contextlib
 import socket
 import struct
 import sys
-from typing import TYPE_CHECKING
 
 from ...errors import SandboxError
 from ...network.streams import cancel
@@ -17,9 +16,7 @@ from ...session.drivers.steps import Notify, Op
 from ...shared.constants import MOST_CONNECTIONS
 from ...shared.frames import MAX_DATA
 from ..protocol.operations import new_call_id
-
-if TYPE_CHECKING:
-    from .remote import Remote
+from .remote import Remote
 
 _PAUSE_AFTER_FAILURE = 0.1
 _RESET = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
@@ -34,12 +31,12 @@ class Forwarding:
         self._loop = reactor()
         self._relays: dict[asyncio.Task[None], socket.socket] = {}
         listening.setblocking(False)
-        remote.forwards.add(self)
+        remote.forwards.add(self.close)
         self._loop.call_soon_threadsafe(self._watch)
 
     def close(self) -> Op[None]:
         """Free the port, and cut the connections through it. Calling this again does nothing."""
-        self._remote.forwards.discard(self)
+        self._remote.forwards.discard(self.close)
         yield from on_reactor(self._close)
 
     async def _close(self) -> None:

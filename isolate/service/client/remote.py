@@ -21,7 +21,6 @@ from ..protocol.operations import new_call_id
 from ..protocol.streams import Body
 
 if TYPE_CHECKING:
-    from .forwards import Forwarding
     from .transport import Reply, Transport
 
 # For each kind of part before a reply's last, what takes it. Raw bytes are "content".
@@ -35,7 +34,7 @@ class Remote:
 
     def __init__(self, transport: Transport, opening: Callable[[], Op[Reply]], *, is_async: bool) -> None:
         self.transport, self.is_async = transport, is_async
-        self.forwards: set[Forwarding] = set()
+        self.forwards: set[Callable[[], Op[None]]] = set()  # what closes each
         self.holds: weakref.WeakSet[Reply] = weakref.WeakSet()
         self.alive = True
         self._opening = opening
@@ -188,8 +187,8 @@ class Remote:
             self._finalizer.detach()
         for hold in tuple(self.holds):
             hold.close()
-        for forwarding in tuple(self.forwards) if self._pid == os.getpid() else ():
-            yield from forwarding.close()
+        for close in tuple(self.forwards) if self._pid == os.getpid() else ():
+            yield from close()
 
     def ask(self, name: str, arguments: dict[str, Any], content: Body | None = None) -> Any:
         """For a thread of our own, whichever driver the handle has."""
@@ -205,7 +204,6 @@ def first_part(reply: Reply) -> Op[tuple[Any, bool]]:
         reply.close()
         raise
     if "held" in part:
-        reply.keep_open()
         return part["held"], True
     reply.close()
     return part["result"], False

@@ -35,6 +35,7 @@ Handle = TypeVar("Handle")
 class RemoteMark:
     """A point in time, for `changes(since=...)`. The service keeps the latest ones, until a pause."""
 
+    sandbox: str
     id: str
 
 
@@ -80,14 +81,19 @@ def _forward(remote: Remote, arguments: dict[str, Any]) -> Op[Any]:
     return Forwarding(remote, ops.forward.listen(host_port), port)
 
 
-def _mark(remote: Remote, arguments: dict[str, Any]) -> Op[str]:
-    return remote.call("mark", {})
+def _mark(remote: Remote) -> Op[RemoteMark]:
+    """This point in time, for `changes(since=...)`."""
+    id = yield from remote.call("mark", {})
+    return RemoteMark(remote.record["id"], id)
 
 
 def _changes(remote: Remote, arguments: dict[str, Any]) -> Op[ops.changes.Comparison]:
     since, ignore = arguments.get("since"), arguments.get("ignore", ())
     if not isinstance(since, RemoteMark | None):
         raise TypeError(f"since must come from mark(), not be a {type(since).__name__}")
+    yield from remote.open()
+    if since and since.sandbox != remote.record["id"]:
+        raise ValueError("since: that mark is another sandbox's. Call mark() on this one.")
     asked = {"since": since and since.id, "ignore": [ignore] if isinstance(ignore, str) else list(ignore)}
     found = yield from remote.call("changes", asked)
 
@@ -163,7 +169,7 @@ class RemoteSandbox(_Base):
     spawn = blocking(_like(ops.spawn.spawn, _spawn, RemoteSpawned))
     forward = blocking(_like(ops.forward.forward, _forward, Forward))
     interpreter = blocking(_like(ops.interpreter.interpreter, RemoteCells.start, RemoteInterpreter))
-    mark = blocking(_like(ops.changes.mark, _mark, RemoteMark))
+    mark = blocking(_mark)
     changes = blocking(_like(ops.changes.changes, _changes, Changes._of))
     snapshot = blocking(_snapshot)
     pause = blocking(Remote.pause)
@@ -189,6 +195,7 @@ class RemoteSandbox(_Base):
         return RemoteFiles(RemoteFileOperations(self._core))
 
     def __enter__(self) -> Self:
+        run_blocking(self._core.open())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -211,7 +218,7 @@ class AsyncRemoteSandbox(_Base):
     spawn = awaitable(_like(ops.spawn.spawn, _spawn, AsyncRemoteSpawned))
     forward = awaitable(_like(ops.forward.forward, _forward, AsyncForward))
     interpreter = awaitable(_like(ops.interpreter.interpreter, RemoteCells.start, AsyncRemoteInterpreter))
-    mark = awaitable(_like(ops.changes.mark, _mark, RemoteMark))
+    mark = awaitable(_mark)
     changes = awaitable(_like(ops.changes.changes, _changes, AsyncChanges._of))
     snapshot = awaitable(_snapshot)
     pause = awaitable(Remote.pause)

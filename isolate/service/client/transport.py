@@ -32,7 +32,7 @@ _LOCAL_STARTS = 3
 _NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout)
 
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
-_lasting: weakref.WeakSet[Reply] = weakref.WeakSet()
+_streams: weakref.WeakKeyDictionary[Connection, Any] = weakref.WeakKeyDictionary()
 # Never collected in a fork, where closing them would disturb the parent.
 _inherited: list[object] = []
 
@@ -79,10 +79,11 @@ class Transport:
             headers.append((CALL_HEADER, call.encode()))
         body = _body(b"" if arguments is None else values.encode(arguments), content)
         target = {"timeout": _TIMEOUTS, "target": self._prefix + path.encode()}
+        is_gone = False  # the local service leaves when it has nothing to hold
         for starts_left in reversed(range(_LOCAL_STARTS if self.is_local else 1)):
-            if self.is_local and "uds" not in self._options:
+            if self.is_local and (is_gone or not os.path.exists(self._options.get("uds", ""))):
                 self._options["uds"] = yield from offload(_start_local)
-            connection, options = self._take(is_async), self._options
+            connection = self._take(is_async)
             sent = connection.content(body)
             request = httpx.Request(method, self.url, headers=headers, content=sent, extensions=target)
             try:
@@ -91,8 +92,7 @@ class Transport:
                 connection.close()
                 if not starts_left:
                     raise self._unreachable(error) from None
-                # It leaves when it has nothing to hold. Nothing has been sent.
-                self._options = {**options, "uds": (yield from offload(_start_local))}
+                is_gone = True  # nothing has been sent
             except BaseException as error:
                 connection.close()
                 if isinstance(error, httpx.TransportError):
@@ -132,6 +132,7 @@ class Reply:
     ) -> None:
         self._transport, self._response, self._is_async = transport, response, is_async
         self._connection: Connection | None = connection
+        _streams[connection] = response.extensions["network_stream"]
         self._decoder = streams.Decoder()
         self._parts: collections.deque[streams.Part] = collections.deque()
         self._kind = response.headers.get("content-type", "").partition(";")[0].encode()
@@ -186,11 +187,6 @@ class Reply:
                 f"{self._response.status_code}{more}. Check the address, and any proxy on the way."
             )
         )
-
-    def keep_open(self) -> None:
-        """The service holds something for as long as this is open, so a fork of this process must not."""
-        self._socket = self._response.extensions["network_stream"].get_extra_info("socket")
-        _lasting.add(self)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -267,16 +263,15 @@ def _close_all(idle: dict[bool, list[Connection]]) -> None:
 
 
 def _leave_to_parent() -> None:
+    """A call or an unnamed sandbox lasts while its connection is open, so a fork must keep none open."""
+    _inherited.extend(_streams)
     for transport in _transports:
         for connections in transport._idle.values():
-            _inherited.extend(connections)
             connections.clear()
-    with open(os.devnull, "rb") as nothing:
-        for reply in _lasting:
-            if reply._connection and reply._socket.fileno() >= 0:
-                os.dup2(nothing.fileno(), reply._socket.fileno(), inheritable=False)
-            _inherited.append(reply._connection)
-            reply._connection = None
+    for stream in _streams.values():
+        with contextlib.suppress(OSError, AttributeError), open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), stream.get_extra_info("socket").fileno(), inheritable=False)
+    _streams.clear()
 
 
 if hasattr(os, "register_at_fork"):
