@@ -51,6 +51,9 @@ nav:
           - deepagents.md
           - openai-agents.md
           - smolagents.md
+          - swe-rex.md
+          - google-adk.md
+          - autogen.md
           - mcp.md
       - checking.md
       - audit.md

@@ -21,6 +21,24 @@ def test_every_page_that_is_left_to_this_file_is_here():
     assert all(f"test_{page[:-3].replace('-', '_')}" in globals() for page in docs.FRAMEWORKS)
 
 
+def test_autogen(run):
+    from autogen_ext.models.replay import ReplayChatCompletionClient
+
+    model = ReplayChatCompletionClient(["```sh\nid -un\n```", "Done."])
+    with pytest.warns(UserWarning, match="approval"):
+        run("autogen.md", model=model)
+    assert model.create_calls[-1]["messages"][-1].content == "sandbox"
+
+
+def test_google_adk(run):
+    model = runpy.run_path(str(EXAMPLES / "adk_agent.py"))["Scripted"]()
+    assert run("google-adk.md", model=model)["agent"].code_executor.timeout_seconds == 60
+
+
+def test_swe_rex(run):
+    assert run("swe-rex.md")["observation"].output == "sandbox\n"
+
+
 def test_deepagents(run):
     example = runpy.run_path(str(EXAMPLES / "deep_agent.py"))
     call = {"id": "call", "name": "execute", "args": {"command": "id -un"}}

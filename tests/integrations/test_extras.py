@@ -6,10 +6,13 @@ import pytest
 
 # Each adapter's extra, and the package that it imports.
 EXTRAS = {
+    "autogen": "autogen_core",
     "deepagents": "deepagents",
+    "google-adk": "google",
     "inspect-ai": "inspect_ai",
     "openai-agents": "agents",
     "pydantic-ai": "pydantic_ai",
+    "swe-rex": "swerex",
 }
 
 

@@ -9,7 +9,16 @@ from tests.host import CHECKOUT
 
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 # Their examples need a framework, and run with the integrations.
-FRAMEWORKS = ("deepagents.md", "inspect.md", "openai-agents.md", "pydantic-ai.md", "smolagents.md")
+FRAMEWORKS = (
+    "autogen.md",
+    "google-adk.md",
+    "swe-rex.md",
+    "deepagents.md",
+    "inspect.md",
+    "openai-agents.md",
+    "pydantic-ai.md",
+    "smolagents.md",
+)
 BLOCK = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 
 
