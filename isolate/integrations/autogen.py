@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Unpack
+from collections.abc import Callable
+from typing import Literal, Unpack
 
 from typing_extensions import override
 
@@ -17,10 +18,15 @@ with needs_extra("autogen"):
 
 __all__ = ["IsolateExecutor"]
 
-_LANGUAGES = {
-    **dict.fromkeys(("python", "python3", "py"), "python"),
-    **dict.fromkeys(("bash", "sh", "shell"), "bash"),
-    **dict.fromkeys(("javascript", "js"), "javascript"),
+_LANGUAGES: dict[str, Literal["python", "bash", "javascript", "r"]] = {
+    "python": "python",
+    "python3": "python",
+    "py": "python",
+    "bash": "bash",
+    "sh": "bash",
+    "shell": "bash",
+    "javascript": "javascript",
+    "js": "javascript",
     "r": "r",
 }
 _TIMED_OUT, _CANNOT_START = 124, 126
@@ -34,7 +40,7 @@ class IsolateExecutor(CodeExecutor):
     """
 
     def __init__(self, backend: str | Backend | None = None, **arguments: Unpack[SandboxArguments]) -> None:
-        self._create = lambda: AsyncSandbox(backend, **arguments)
+        self._create: Callable[[], AsyncSandbox] = lambda: AsyncSandbox(backend, **arguments)
         self.sandbox = self._create()
         self._interpreters: dict[str, AsyncInterpreter] = {}
 

@@ -28,7 +28,7 @@ _MOST_FILES, _MOST_BYTES = 20, 32 << 20
 _NOT_ARTIFACTS = (".*", "__pycache__", "node_modules")
 
 
-class IsolateExecutor(BaseCodeExecutor):
+class IsolateExecutor(BaseCodeExecutor):  # type: ignore[misc]
     """Pass it as `Agent(code_executor=...)`. Each of ADK's sessions gets a sandbox of its own.
 
     The keywords are those of `Sandbox` and of `BaseCodeExecutor`. Past `max_sessions`, the sandbox that was

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import shlex
+from collections.abc import Callable
 from typing import Unpack
 
 from typing_extensions import override
@@ -30,7 +31,7 @@ class IsolateDeployment(AbstractDeployment):
 
     def __init__(self, backend: str | Backend | None = None, **arguments: Unpack[SandboxArguments]) -> None:
         self.logger = logging.getLogger(__name__)
-        self._create = lambda: AsyncSandbox(backend, **arguments)
+        self._create: Callable[[], AsyncSandbox] = lambda: AsyncSandbox(backend, **arguments)
         self._hooks = CombinedDeploymentHook()
         self._runtime: _Runtime | None = None
 
