@@ -21,7 +21,7 @@ from . import values
 from .values import refuse
 
 # A drive letter's colon separates nothing.
-_SHORT_FORM = re.compile(r"(?:((?:[A-Za-z]:(?=[\\/].*:))?[^:]+):)?([^:]+)(?::([^:]*))?")
+_SHORT_FORM = re.compile(r"(?:((?:[A-Za-z]:(?=[\\/][^:]*:/))?[^:]+):)?([^:]+)(?::([^:]*))?")
 _IS_PATH = re.compile(r"[./\\~]|[A-Za-z]:")
 # The last five are hints for Docker Desktop and SELinux.
 _OPTIONS = ("ro", "rw", "nocopy", "rprivate", "private", "z", "Z", "cached", "delegated", "consistent")
