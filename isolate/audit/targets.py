@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from ..formats import reading
+from ..formats.compose.keys import FILE_NAMES as _COMPOSE_NAMES
 from ..formats.place import UnreadableError
 from .report import Kind, Report
 
 _PARSERS = ("yaml", "dotenv")
-_COMPOSE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 _DOCKERFILE_NAMES = ("Dockerfile", "Containerfile", "dockerfile")
 _YAML_NAME = re.compile(r"\.(ya?ml|json)$", re.IGNORECASE)
 _DOCKERFILE_NAME = re.compile(r"(^|\.)(docker|container)file(\.|$)", re.IGNORECASE)

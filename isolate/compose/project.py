@@ -14,8 +14,9 @@ import yaml
 from ..errors import suggest
 from ..formats import reading
 from ..formats.compose.folders import Folders
+from ..formats.compose.keys import FILE_NAMES
 from ..formats.compose.nodes import Node
-from ..formats.compose.project import FILE_NAMES, Loader
+from ..formats.compose.project import Loader
 from ..formats.place import Place, UnreadableError, one_line
 from ..host import caller
 from ..policy.mount import StrPath

@@ -36,6 +36,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0
 # A command that has run this long is restarted at once again.
 _STEADY = 10.0
 _TIME_TO_DRAIN = 2.0
+_TIME_TO_LISTEN = 10.0
 
 
 class RunningService:
@@ -82,6 +83,8 @@ class RunningService:
         self.argv = self.service.command.argv(self._config)
         self.check = health.HealthCheck(**{**health.in_image(self._config), **self.service.health})
         self._stop_signal = self.service.command.signal(self._config)
+        if self.argv:  # a peer's command may be quicker to start than this one
+            self.incoming.starting_until = time.monotonic() + _TIME_TO_LISTEN
         for path, text in self.service.files.items():
             try:
                 await self._sandbox.files.mkdir(posixpath.dirname(path), user="root")
@@ -109,10 +112,13 @@ class RunningService:
                 raise self.failure(f"never got healthy: {problem}")
         finally:
             await cancel(checking)
+        if self.check.test[0] != "NONE":
+            self.incoming.starting_until = 0.0
         self.healthy.set()
 
     async def _spawn(self) -> AsyncSpawned:
         command = self.service.command
+        self.incoming.starting_until = time.monotonic() + _TIME_TO_LISTEN
         process = await self._sandbox.spawn(self.argv, pty=command.has_terminal)
         if not (command.keeps_stdin or command.has_terminal):
             await process.stdin.close()

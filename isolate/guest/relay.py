@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import time
 
 from ..shared import frames
 from ..shared.c_modules import socket
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # To close on a client that is still sending would reset it, before it has read why it was refused.
 _LINGER = 2.0
+_PAUSE_BETWEEN_TRIES = 0.1
 
 _heap_is_kept = False
 
@@ -141,11 +143,24 @@ def forward(loop: Loop, channel: Channel, redirect: Redirect | None) -> None:
     """A connection from a peer, or through a forward. A server on `localhost` may be at either address."""
     request: DialRequest = channel.request
     port, is_peer = request["port"], "source" in request
-    Dial(
-        loop,
-        [SERVICE_ADDRESS] if is_peer else ["127.0.0.1", "::1"],
-        port,
-        lambda server: Relay(loop, server, channel) if server else channel.close(),
-        unredirected=bool(redirect and redirect.diverts(port)),
-        source=f"{PEER_PREFIX}{request['source']}" if is_peer else "",
-    )
+    deadline = time.monotonic() + request.get("wait", 0)
+
+    def dial() -> None:
+        Dial(
+            loop,
+            [SERVICE_ADDRESS] if is_peer else ["127.0.0.1", "::1"],
+            port,
+            carry_on,
+            unredirected=bool(redirect and redirect.diverts(port)),
+            source=f"{PEER_PREFIX}{request['source']}" if is_peer else "",
+        )
+
+    def carry_on(server: socket.socket | None) -> None:
+        if server:
+            Relay(loop, server, channel)
+        elif time.monotonic() < deadline and not channel.messages:
+            loop.call_later(_PAUSE_BETWEEN_TRIES, dial)
+        else:
+            channel.close()
+
+    dial()

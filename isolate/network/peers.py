@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
 
 import attrs
@@ -18,9 +19,14 @@ _MOST_INCOMING = 4 * MOST_CONNECTIONS
 
 @attrs.define
 class Incoming:
-    """The way into one service. `connection` gives its stream, while it runs. Use it on the reactor."""
+    """The way into one service. `connection` gives its stream, while it runs. Use it on the reactor.
+
+    A client's `connect` has succeeded before the host hears of it, so it cannot wait for a port to open by
+    trying again. Instead, until `starting_until`, a connection to a closed port waits for its server.
+    """
 
     connection: Callable[[], Channels | None]
+    starting_until: float = 0.0
     _channels: list[Channel] = attrs.Factory(list)
 
     def dial(self, port: int, source: int) -> PeerStream:
@@ -30,7 +36,8 @@ class Incoming:
         # Through the proxy's port, a service would have the other's way out.
         if not connection or connection.ending or port == PROXY_PORT or len(self._channels) >= _MOST_INCOMING:
             raise ConnectionRefusedError
-        channel = connection.open({"op": "dial", "port": port, "source": source}, lambda: None)
+        wait = max(0.0, self.starting_until - time.monotonic())
+        channel = connection.open({"op": "dial", "port": port, "source": source, "wait": wait}, lambda: None)
         self._channels.append(channel)
         return PeerStream(connection, channel, ours=True)
 

@@ -385,8 +385,13 @@ class ToolAnswer(TypedDict, total=False):
 # Sockets.
 
 
-class DialRequest(TypedDict):
-    """From the host, for a connection through a forward."""
+class _FromPeer(TypedDict, total=False):
+    source: int
+    wait: float  # seconds for which to go on trying
+
+
+class DialRequest(_FromPeer):
+    """From the host, for a connection through a forward, or from the service of a stack with that number."""
 
     op: Literal["dial"]
     port: int

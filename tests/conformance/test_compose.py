@@ -300,6 +300,41 @@ def test_a_build_gets_the_files_arguments_and_the_callers_limits(compose, tmp_pa
         pass
 
 
+def test_a_volume_inside_a_bind_and_one_with_another_users_files(compose, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / "code").mkdir()
+    (tmp_path / "token").write_text("canary")
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    text = """
+        a:
+          image: $IMAGE
+          command: sh
+          tty: true
+          stop_signal: SIGHUP
+          volumes: [./code:/srv/app, /srv/app/src]
+          secrets: [token]
+          links: [b:other]
+        b: {image: $IMAGE, command: httpd -f -h /srv/app, healthcheck: {test: wget -qO- localhost/a}}
+    """
+    with compose(text, overrides=[{"secrets": {"token": {"file": "token"}}}]) as stack:
+        a = stack["a"]
+        assert said(a, "cat /run/secrets/token /srv/app/src/inner/c; wget -qO- other/a") == "canarytexttext"
+        said(a, f"cd /srv/app/src; mkdir -m 700 own; touch own/file; chown -R {built.DB} own")
+        with pytest.raises(subprocess.TimeoutExpired):
+            stack.wait("a", timeout=0.2)
+    assert [path.name for path in (tmp_path / "code").rglob("*")] == ["src"]
+    assert not list(scratch.glob("isolate-volumes-*"))
+
+
+def test_a_connection_waits_for_a_server_that_is_still_starting(compose):
+    text = """
+        server: {image: $IMAGE, command: "sh -c 'sleep 0.5; exec httpd -f -h /srv/app'"}
+        client: {image: $IMAGE, command: wget -qO- server/a, depends_on: [server]}
+    """
+    with compose(text) as stack:
+        assert (stack.wait("client"), stack.logs("client")) == (0, "text")
+
+
 def test_restarts_and_stops(compose, tmp_path):
     text = """
         flaky:

@@ -12,3 +12,6 @@ _NAMES = """
     storage_opt sysctls tmpfs tty ulimits use_api_socket user userns_mode uts volumes volumes_from working_dir
 """
 SERVICE_KEYS = frozenset(_NAMES.split())
+
+# What a project's file is called, in the order of preference.
+FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")

@@ -18,7 +18,6 @@ from .interpolation import interpolate
 from .merging import merge, settled
 from .nodes import Node, Scope, parse
 
-FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 _OVERRIDES = [
     f"{stem}.override.{suffix}" for stem in ("compose", "docker-compose") for suffix in ("yml", "yaml")
 ]
