@@ -12,6 +12,7 @@ from .audit import audit_command
 from .build import build_command
 from .images import images
 from .integrations import kernel_commands, mcp_command
+from .lasting import attach_command, cp_command, create_command, ps_command, rm_command
 from .mac import mac
 from .run import exec_command, run_command
 from .serve import serve_command
@@ -44,6 +45,11 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(exec_command)
+main.add_command(create_command)
+main.add_command(ps_command)
+main.add_command(attach_command)
+main.add_command(cp_command)
+main.add_command(rm_command)
 main.add_command(serve_command)
 main.add_command(build_command)
 main.add_command(audit_command)

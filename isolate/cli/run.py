@@ -8,13 +8,13 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NoReturn, get_args
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, NoReturn, get_args
 
 import click
 
-from ..errors import PolicyError
+from ..errors import PolicyError, printable
 from ..handles.sandbox import Sandbox
 from ..host.rendering import SafeStream
 from ..policy.addresses import parse_port
@@ -28,6 +28,10 @@ from ..session.ops import arguments
 from ..session.ops.arguments import FROM_POLICY
 from ..session.ops.execute import finish, interpret, script_request
 from ..session.ops.run import Language
+from . import inside, lasting
+
+if TYPE_CHECKING:
+    from ..service.client.sandbox import RemoteSandbox
 
 _LANGUAGE_OF_SUFFIX = {".sh": "bash", ".bash": "bash", ".js": "javascript", ".cjs": "javascript"}
 _TIMED_OUT = 124
@@ -50,15 +54,15 @@ class _Passthrough(Capture):
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        super().__init__(16384, self._write)
+        super().__init__(16384, self.write)
         self._file = file
         self._for_terminal = SafeStream() if file.isatty() else None
 
     def take(self, data: bytes) -> Op[None]:
         self.keep(data)
-        yield Notify(self._write, data)
+        yield Notify(self.write, data)
 
-    def _write(self, data: Any) -> None:
+    def write(self, data: Any) -> None:
         self._file.write(self._for_terminal.take(data) if self._for_terminal else data)
         self._file.flush()
 
@@ -70,6 +74,7 @@ class _Passthrough(Capture):
 @click.option(
     "--language", "-l", type=click.Choice(get_args(Language)), help="[default: by suffix, else python]"
 )
+@inside.option
 @sandbox_options
 @_install
 @_forward
@@ -80,6 +85,7 @@ def run_command(
     args: tuple[str, ...],
     code: str | None,
     language: str | None,
+    name: str | None,
     cpu_time: Any,
     as_json: bool,
     **flags: Any,
@@ -93,8 +99,16 @@ def run_command(
     else:
         argv = [file or "-", *args]
         language = language or _LANGUAGE_OF_SUFFIX.get(Path(argv[0]).suffix)
-    sandbox = Sandbox(**sandbox_arguments(flags))
     has_stdin = code is not None or argv[0] != "-"
+    if name is not None:
+        inside.check_flags(flags)
+        source = _read_code(argv[0], language or "python") if code is None else code
+        with lasting.found(name) as held:
+            options = _options(held, flags, cpu_time, has_stdin, as_json)
+            _conclude(
+                held, flags, lambda: inside.run(held, source, language or "python", argv, **options), as_json
+            )
+    sandbox = Sandbox(**sandbox_arguments(flags))
     code = _read_code(argv[0], language or "python") if code is None else code
     streams, session = _streams(sandbox, has_stdin, as_json), sandbox._core
     if language in (None, "python"):
@@ -106,11 +120,12 @@ def run_command(
         words = [language, *argv] if language == "bash" else [language, "--", *argv]
         command = arguments.command(sandbox.policy, words, None, None, None)
         operation = interpret(session, language, code, command, streams, FROM_POLICY, cpu_time)
-    _conclude(sandbox, flags, operation, as_json)
+    _conclude(sandbox, flags, lambda: run_blocking(operation), as_json)
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", nargs=-1, required=True)
+@inside.option
 @sandbox_options
 @click.option("--user", "-u", metavar="NAME", help="Another user than `sandbox`. Needs --allow-root.")
 @_install
@@ -118,12 +133,16 @@ def run_command(
 @_cpu_time
 @_json
 def exec_command(
-    argv: tuple[str, ...], user: str | None, cpu_time: Any, as_json: bool, **flags: Any
+    argv: tuple[str, ...], name: str | None, user: str | None, cpu_time: Any, as_json: bool, **flags: Any
 ) -> NoReturn:
     """Run one command, and exit with its exit code.
 
     On a terminal it is interactive, with a terminal of its own and no timeout but --timeout.
     """
+    if name is not None:
+        inside.check_flags(flags)
+        with lasting.found(name) as held:
+            _exec_in(held, argv, user, cpu_time, as_json, flags)
     sandbox = Sandbox(**sandbox_arguments(flags))
     request = arguments.command(sandbox.policy, argv, None, None, user)
     if not as_json and cpu_time is None and os.isatty(0) and os.isatty(1):
@@ -134,7 +153,47 @@ def exec_command(
                 interact(sandbox, argv, user, sandbox.policy.limits.timeout if flags["timeout"] else None)
             )
     streams = _streams(sandbox, has_stdin=True, as_json=as_json)
-    _conclude(sandbox, flags, finish(sandbox._core, request, streams, FROM_POLICY, cpu_time), as_json)
+    operation = finish(sandbox._core, request, streams, FROM_POLICY, cpu_time)
+    _conclude(sandbox, flags, lambda: run_blocking(operation), as_json)
+
+
+def _exec_in(
+    held: RemoteSandbox,
+    argv: tuple[str, ...],
+    user: str | None,
+    cpu_time: Any,
+    as_json: bool,
+    flags: dict[str, Any],
+) -> NoReturn:
+    if as_json or cpu_time is not None:
+        options = _options(held, flags, cpu_time, True, as_json)
+        _conclude(held, flags, lambda: held.exec(argv, user=user, **options), as_json)
+    timeout = inside.timeout_of(held, flags)
+    with _prepared(held, flags):
+        if lasting.has_terminal():
+            from .terminal import interact
+
+            sys.exit(interact(held, argv, user, timeout if flags["timeout"] else None))
+        writes = _Passthrough(sys.stdout.buffer).write, _Passthrough(sys.stderr.buffer).write
+        code = inside.pass_through(held, argv, user, timeout, (_stdin(), *writes))
+    if code is None:
+        click.echo(
+            f"isolate: The command was ended after {timeout:g} s. --timeout gives it longer.", err=True
+        )
+    sys.exit(_TIMED_OUT if code is None else code)
+
+
+def _options(
+    held: RemoteSandbox, flags: dict[str, Any], cpu_time: Any, has_stdin: bool, as_json: bool
+) -> dict[str, Any]:
+    """The keywords of a call to a sandbox that a service holds."""
+    options = {
+        "input": _stdin() if has_stdin else None,
+        "timeout": inside.timeout_of(held, flags),
+        "cpu_time": cpu_time,
+    }
+    writes = _Passthrough(sys.stdout.buffer).write, _Passthrough(sys.stderr.buffer).write
+    return options if as_json else options | inside.callbacks(*writes)
 
 
 def _read_code(name: str, language: str) -> str:
@@ -157,26 +216,32 @@ def _read_code(name: str, language: str) -> str:
         raise click.UsageError(f"Cannot decode {name}: {error}. Save it as UTF-8.") from None
 
 
-def _streams(sandbox: Sandbox, has_stdin: bool, as_json: bool) -> Streams:
+def _stdin() -> IO[bytes] | None:
     # Unbuffered, since Python cannot exit while another thread waits in a buffered read.
-    stdin: IO[bytes] | None = None
-    if has_stdin and sys.stdin:
-        stdin = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
+    return open(0, "rb", buffering=0, closefd=False) if sys.stdin else None
+
+
+def _streams(sandbox: Sandbox, has_stdin: bool, as_json: bool) -> Streams:
+    stdin = _stdin() if has_stdin else None
     if as_json:
         return Streams(stdin, Capture(sandbox.policy.limits.output), Capture(sandbox.policy.limits.output))
     return Streams(stdin, _Passthrough(sys.stdout.buffer), _Passthrough(sys.stderr.buffer))
 
 
 @contextlib.contextmanager
-def _prepared(sandbox: Sandbox, flags: dict[str, Any]) -> Iterator[None]:
+def _prepared(sandbox: Sandbox | RemoteSandbox, flags: dict[str, Any]) -> Iterator[None]:
     forwards = list(map(_ports, flags["forward"]))
-    with sandbox:
-        sandbox.install(*flags["install"])
-        for host_port, port in forwards:
-            click.echo(
-                f"isolate: port {port} is at {sandbox.forward(port, host_port=host_port).url}", err=True
-            )
-        yield
+    try:
+        with sandbox:
+            if flags["install"]:
+                sandbox.install(*flags["install"])
+            for host_port, port in forwards:
+                url = sandbox.forward(port, host_port=host_port).url
+                click.echo(f"isolate: port {port} is at {url}", err=True)
+            yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
+        sys.exit(_BROKEN_PIPE)
 
 
 def _ports(text: str) -> tuple[int, int]:
@@ -187,16 +252,20 @@ def _ports(text: str) -> tuple[int, int]:
         raise PolicyError(f"--forward: {text!r} is not [HOST_PORT:]PORT: {error}.") from None
 
 
-def _conclude(sandbox: Sandbox, flags: dict[str, Any], operation: Op[Result], as_json: bool) -> NoReturn:
-    try:
-        with _prepared(sandbox, flags):
-            result = run_blocking(operation)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
-        sys.exit(_BROKEN_PIPE)
+def _conclude(
+    sandbox: Sandbox | RemoteSandbox, flags: dict[str, Any], call: Callable[[], Result], as_json: bool
+) -> NoReturn:
+    with _prepared(sandbox, flags):
+        result = call()
     if as_json:
         click.echo(json.dumps(result.to_dict(), allow_nan=False))
     else:
+        # A cell, unlike a script, does not print these itself.
+        if not isinstance(sandbox, Sandbox):
+            if result.error and result.error.traceback not in result.stderr:
+                click.echo(printable(result.error.traceback.rstrip()), err=True)
+            if result.state_lost:
+                click.echo("isolate: The interpreter was replaced, and its variables are gone.", err=True)
         for line in result._advice():
             click.echo(f"isolate: {line}", err=True)
     sys.exit(_TIMED_OUT if result.reason == "timeout" else result.exit_code)

@@ -10,13 +10,20 @@ import termios
 import threading
 import tty
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..errors import SandboxError
 from ..handles.sandbox import Sandbox
 from ..handles.spawned import Spawned
 
+if TYPE_CHECKING:
+    from ..service.client.processes import RemoteSpawned
+    from ..service.client.sandbox import RemoteSandbox
 
-def interact(sandbox: Sandbox, argv: Sequence[str], user: str | None, timeout: float | None) -> int:
+
+def interact(
+    sandbox: Sandbox | RemoteSandbox, argv: Sequence[str], user: str | None, timeout: float | None
+) -> int:
     rows, columns = _size()
     term = {"TERM": sandbox.policy.env.get("TERM") or os.environ.get("TERM") or "xterm"}
     command = sandbox.spawn(argv, pty=True, rows=rows, columns=columns, env=term, user=user, timeout=timeout)
@@ -34,6 +41,7 @@ def interact(sandbox: Sandbox, argv: Sequence[str], user: str | None, timeout: f
     finally:
         # Flushing drops the terminal's answers to the guest's queries, which the user's shell would read.
         termios.tcsetattr(0, termios.TCSAFLUSH, settings)
+        command.close()
 
 
 def _size() -> tuple[int, int]:
@@ -41,14 +49,14 @@ def _size() -> tuple[int, int]:
     return size.lines or 24, size.columns or 80
 
 
-def _forward_keys(command: Spawned) -> None:
-    with contextlib.suppress(OSError):
+def _forward_keys(command: Spawned | RemoteSpawned) -> None:
+    with contextlib.suppress(OSError, SandboxError):
         while data := os.read(0, 4096):
             command.stdin.write(data)
 
 
-def _end_leftovers(command: Spawned) -> None:
+def _end_leftovers(command: Spawned | RemoteSpawned) -> None:
     """A background job would hold the terminal open after its shell has exited."""
-    with contextlib.suppress(SandboxError):
+    with contextlib.suppress(OSError, SandboxError):
         command.wait()
         command.kill()
