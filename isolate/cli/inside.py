@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import subprocess
 import threading
 from collections.abc import Callable, Sequence
@@ -61,7 +60,7 @@ def pass_through(
     streams: tuple[IO[bytes] | None, Write, Write],
 ) -> int | None:
     """Byte for byte, which a call's callbacks are not. The exit code, or None after a timeout."""
-    stdin, *outputs = streams
+    stdin, stdout, stderr = streams
 
     def feed() -> None:
         with contextlib.suppress(OSError, SandboxError):
@@ -79,8 +78,10 @@ def pass_through(
 
     with ThreadPoolExecutor(2) as threads, sandbox.spawn(argv, user=user) as command:
         threading.Thread(target=feed, daemon=True).start()
-        reads = (functools.partial(output.read1, timeout=None) for output in (command.stdout, command.stderr))
-        copies = list(map(functools.partial(threads.submit, copy), reads, outputs))
+        copies = [
+            threads.submit(copy, command.stdout.read1, stdout),
+            threads.submit(copy, command.stderr.read1, stderr),
+        ]
         code = None
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = command.wait(timeout)

@@ -206,8 +206,10 @@ async def test_a_pause_widens_no_network_and_a_withdrawn_policy_loses_nothing(st
         async with entry.use() as sandbox:
             await sandbox.restrict(network=Network(["a.test"]))
     async with start() as service:
-        with pytest.raises(PolicyError, match="none named 'web'"):
-            await (await service.find(ADA, "a")).resume()
+        entry = await service.find(ADA, "a")
+        assert entry.shown_policy()["network"]["allow"] == []
+        with pytest.raises(PolicyError, match=r"'a' cannot resume .* none named 'web'"):
+            await entry.resume()
     async with start(policies=wide) as service, (await service.find(ADA, "a")).use() as sandbox:
         with pytest.raises(PolicyError, match="would widen"):
             await sandbox.restrict(network=Network(["b.test"]))
@@ -230,6 +232,13 @@ async def test_a_pause_waits_for_a_call_and_one_that_fails_loses_nothing(start, 
         await asyncio.sleep(0)
         assert [await entry.pause(), await entry.pause(), await call] == [True, False, 6]
         assert await run(entry, "open('f').read()") == "late"
+        call = asyncio.create_task(run(entry, "import time; time.sleep(300)"))
+        pause = asyncio.create_task(entry.pause())
+        await asyncio.sleep(0.05)
+        await entry.destroy()
+        for outcome in await asyncio.gather(call, pause, return_exceptions=True):
+            assert isinstance(outcome, SandboxClosedError), "a destroy does not wait for a pause"
+        assert not blocker.parent.exists()
 
 
 @in_a_loop

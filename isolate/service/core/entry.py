@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from ...errors import SandboxClosedError, SandboxError
+from ...errors import PolicyError, SandboxClosedError, SandboxError
 from ...handles.sandbox import AsyncSandbox
 from ...policy import Policy
 from ..arguments import encode_policy
@@ -43,7 +43,7 @@ class Keeper(Protocol):
 class Entry:
     """
     Attributes:
-        held: Whether it dies with the client that made it, and so is stored only while paused.
+        held: Whether it dies with the client that made it, and so has no record on disk.
         live: For a route set's things that belong to the present `AsyncSandbox`. A pause empties it.
     """
 
@@ -84,12 +84,22 @@ class Entry:
     @property
     def settings(self) -> Settings:
         """For one that an earlier service paused, this raises if its named policy no longer allows it."""
-        self._settings = self._settings or self._keeper.settings_of(self.stored)
+        try:
+            self._settings = self._settings or self._keeper.settings_of(self.stored)
+        except PolicyError as error:
+            raise PolicyError(
+                f"The paused sandbox {self.name or self.id!r} cannot resume as things are now: {error} Its "
+                "files are kept until it is destroyed."
+            ) from None
         return self._settings
 
     @property
     def policy(self) -> Policy:
-        return self.settings.policy
+        """One that cannot resume has been granted nothing, and can still be found and destroyed."""
+        try:
+            return self.settings.policy
+        except SandboxError:
+            return Policy()
 
     def shown_policy(self) -> dict[str, Any]:
         """For `decode_policy`: no secret's value, and nothing of the host's unless the client is trusted."""
@@ -275,6 +285,8 @@ class Entry:
             self._log("resumed", memory=has_memory)
 
     async def _destroy(self, cause: str) -> None:
+        if self._is_pausing and self._sandbox:
+            await self._sandbox.close()  # the guest decides how long a pause takes
         async with self._changing:
             if self.state == "destroyed":
                 return

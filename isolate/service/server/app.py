@@ -101,7 +101,7 @@ class App:
         auth.refuse_browsers(headers, self._hosts)
         caller = callers if isinstance(callers, Caller) else auth.identify(headers, callers)
         scope[auth.CALLER] = caller
-        owner = caller and caller.name
+        owner = caller.name if caller else None
         if owner and self._open[owner] >= self._most_open:
             raise Refusal(429, f"Your token has {self._most_open} requests open. Let some of them end first.")
         self._open[owner] += 1
