@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -28,11 +27,10 @@ if TYPE_CHECKING:
 @click.command("%%isolate")
 @click.option("--language", "-l", type=click.Choice(get_args(Language)), default="python")
 @click.option("--input", "-i", "inputs", multiple=True, metavar="NAME", help="Copy a variable of yours in.")
-@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Copy a sandbox's variable out.")
-@click.option("--result", "results", multiple=True, metavar="NAME", help="Keep the Result in this variable.")
 @click.option(
-    "-o", "kept", multiple=True, metavar="NAME", help="--output if the cell sets it, else --result."
+    "--output", "-O", "outputs", multiple=True, metavar="NAME", help="Copy a sandbox's variable out."
 )
+@click.option("--result", "-o", metavar="NAME", help="Keep the Result in this variable.")
 @click.option("--reset", is_flag=True, help="Start over in a new sandbox.")
 @sandbox_options
 @install_option
@@ -73,16 +71,13 @@ class Magic:
         except (click.ClickException, ValueError) as error:
             problem = error.format_message() if isinstance(error, click.ClickException) else error
             raise UsageError(f"{problem} See %%isolate --help.") from None
-        outputs, results = list(flags.pop("outputs")), list(flags.pop("results"))
-        is_python = flags["language"] == "python"
-        if outputs and not is_python:
+        outputs, kept = flags.pop("outputs"), flags.pop("result")
+        if outputs and flags["language"] != "python":
             raise UsageError("--output is for Python cells. Use --result.")
-        for name in flags.pop("kept"):
-            is_variable = is_python and (name in flags["inputs"] or _assigns(cell, name))
-            (outputs if is_variable else results).append(name)
         try:
             sandbox, result = self._run(cell, **flags)
-            self._shell.user_ns.update(dict.fromkeys(results, result))
+            if kept:
+                self._shell.user_ns[kept] = result
             if result.ok:
                 self._shell.user_ns.update({name: sandbox.get(name) for name in outputs})
         except KeyboardInterrupt:
@@ -129,17 +124,6 @@ class Magic:
                 print("[The sandbox had been destroyed. This is a new one.]", file=sys.stderr)
         sandbox = self._sandboxes[key] = Sandbox(**sandbox_arguments(flags))
         return sandbox
-
-
-def _assigns(cell: str, name: str) -> bool:
-    """By its looks, since the cell may have notebook syntax. An indented `name=` is taken for a keyword."""
-    for statement in re.split("[\n;]", cell):
-        targets, equals, value = statement.partition("=")
-        is_keyword = targets[:2].isspace() and not targets.endswith(" ")
-        names = map(str.strip, targets.partition(":")[0].split(","))
-        if equals and not value.startswith("=") and not is_keyword and "(" not in targets and name in names:
-            return True
-    return False
 
 
 def _live(stream: TextIO, room: int) -> Callable[[str], None]:

@@ -43,14 +43,11 @@ def test_state_live_output_and_interrupt(kernel, backend):
 def test_data_goes_in_and_comes_out(kernel):
     kernel.text("import pandas as pd; df = pd.DataFrame({'n': [1, 2]}, pd.date_range('2024', periods=2))")
     cell = "df['n'] *= 2\nday, total = df.index[0].date(), dict(\n    told=1,\n)\nearlier = {1}"
-    kernel.text(f"%%isolate -e A=1 -i df -o df -o day -o told --result total\n{cell}")
+    kernel.text(f"%%isolate -e A=1 -i df -O df -O day -o total\n{cell}")
     kernel.text("%%isolate --output earlier\npass")
-    assert (
-        kernel.text("print(list(df.n), day, told.ok, total.ok, earlier)")
-        == "[2, 4] 2024-01-01 True True {1}\n"
-    )
-    assert "df[0] is of type module" in kernel.text("%%isolate -o df\nimport os; df = [os]", "error")
-    assert "ZeroDivisionError" in kernel.text("%%isolate -o df\ndf = 0; 1 / df", "error")
+    assert kernel.text("print(list(df.n), day, total.ok, earlier)") == "[2, 4] 2024-01-01 True {1}\n"
+    assert "df[0] is of type module" in kernel.text("%%isolate -O df\nimport os; df = [os]", "error")
+    assert "ZeroDivisionError" in kernel.text("%%isolate -O df\ndf = 0; 1 / df", "error")
     assert kernel.text("len(df)") == "2"
 
 
