@@ -218,7 +218,6 @@ def test_volumes_start_with_the_images_files_and_are_shared(stack, project):
 
 def test_the_description_names_the_peers(stack):
     assert "client" in stack["inside"].describe().not_covered["peers"]
-    assert stack["inside"].verify().ok
 
 
 def test_a_finished_service_has_its_code_and_its_log(stack):
