@@ -26,7 +26,7 @@ OTHER = "e2b_" + "07" * 24
 SECRET = "the-value-of-the-secret"
 CONFIG = f"""
 hosts = ["sandboxes.test"]
-requests = {{ body = "64KiB", stall = {seconds(1)}, connections = 40 }}
+requests = {{ body = "64KiB", stall = {seconds(3)}, connections = 40 }}
 
 [policies.loopback]
 network.allow = ["127.0.0.1:*", "localhost:*", "inner.test:*"]
