@@ -13,6 +13,7 @@ from ..errors import PolicyError, needs_extra, suggest
 from ..handles.sandbox import AsyncSandbox, Sandbox, _image_reference
 from ..policy import Policy, PolicyFields, values
 from ..policy.mount import StrPath
+from ..policy.rules import Rule
 from ..session.drivers.in_loop import run_async
 from ..session.drivers.in_thread import run_blocking
 
@@ -37,6 +38,7 @@ class _Base(Generic[Handle]):
         profiles: Iterable[str] = (),
         directory: StrPath | None = None,
         readable: Iterable[StrPath] = (),
+        reachable: Iterable[str] | None = None,
         write_project: bool = True,
         start_timeout: float | str | None = 900,
         on_progress: Callable[[str], object] | EllipsisType | None = ...,
@@ -54,12 +56,16 @@ class _Base(Generic[Handle]):
         if not isinstance(each, Mapping) or not all(isinstance(own, Mapping) for own in each.values()):
             raise PolicyError("services: write it like {'db': {'backend': 'gvisor'}}.")
         values.flag("write_project", write_project)
+        rules = None
+        if reachable is not None:
+            rules = tuple(Rule.parse("reachable", entry) for entry in values.items("reachable", reachable))
 
         def grant_for(name: str) -> Grant:
             own = dict(each.get(name, {}))
             depth, image = own.pop("backend", backend), own.pop("image", None)
             granted = _evolved(common, f"services.{name}", own, ("backend", "image"))
-            return Grant(depth, granted, None if image is None else _image_reference(image), write_project)
+            reference = None if image is None else _image_reference(image)
+            return Grant(depth, granted, reference, write_project, rules)
 
         sources = [path, *values.items("overrides", overrides)]
         found = project.read(
@@ -89,7 +95,7 @@ class _Base(Generic[Handle]):
 
     @property
     def lacks_network(self) -> bool:
-        """Whether an engine would give a build or a service the internet, which has no `network` here."""
+        """Whether an engine would give a build or a service the internet, which `network` does not."""
         return any(service.lacks_network for service in self._core.project.services.values())
 
     def logs(self, name: str) -> str:
@@ -133,6 +139,8 @@ class Compose(_Base[Sandbox]):
         profiles: The profiles to switch on.
         directory: The project's folder, which paths start from. The default is the first file's.
         readable: Further folders that the files may read.
+        reachable: Entries of an allow-list. The services get only what both this and `network` allow, and
+            their builds all of `network`. It grants nothing, so it may come from an untrusted file.
         write_project: Whether a service may bind the project's folder in order to write to it.
         start_timeout: Seconds for all services to get healthy, once their images are ready.
         on_progress: As for `build`.

@@ -18,7 +18,7 @@ _READ = """
     build command configs container_name cpu_period cpu_quota cpus depends_on deploy entrypoint env_file
     environment extends extra_hosts healthcheck hostname image links mem_limit network_mode networks
     pids_limit platform profiles pull_policy restart runtime secrets shm_size stdin_open stop_grace_period
-    stop_signal tmpfs tty user volumes working_dir
+    stop_signal storage_opt tmpfs tty user volumes working_dir
 """
 # The guest agent is always the init, any port can be reached, and there is no swap, scheduler or log driver.
 _WITHOUT_EFFECT = """
@@ -39,7 +39,6 @@ _REFUSALS = {
     "ulimits": f"{_REMOVE}, and run `ulimit` in the command.",
     "volumes_from": "Give both services the same named volume instead.",
     "scale": "Each service runs once. Give each copy a name of its own.",
-    "storage_opt": f"{_REMOVE}, and set limits=Limits(disk=...).",
     "blkio_config": f"{_REMOVE}, and set Limits(disk_bandwidth=...) or Limits(disk_iops=...).",
 }
 # These say no more than would hold without them.

@@ -17,6 +17,7 @@ _CPU_PERIOD = 100_000
 
 def limits_of(service: Node, policy: Policy) -> Limits:
     _check_deploy(service["deploy"], policy)
+    values.check_keys(service["storage_opt"], "storage_opt", ("size",))
     limits = policy.limits
     for name, amount, node, key in _asked(service):
         if amount <= 0:  # which asks for no limit, and a file cannot lift one
@@ -31,7 +32,7 @@ def limits_of(service: Node, policy: Policy) -> Limits:
             values.note(node, key, f"This is more than limits.{name}, which holds instead.")
     # /dev/shm is among the sandbox's own files.
     if (shared := values.size(service["shm_size"], "shm_size")) > limits.disk:
-        if is_default(limits.disk):
+        if is_default(policy.limits.disk):
             with values.blaming(service["shm_size"], "shm_size"):
                 return attrs.evolve(limits, disk=shared)
         values.note(service["shm_size"], "shm_size", "This is more than limits.disk, which holds instead.")
@@ -54,6 +55,8 @@ def _asked(service: Node) -> Iterator[tuple[str, float, Node, str]]:
         yield "memory", values.size(parent[memory], prefix + memory), parent[memory], prefix + memory
         yield "cpus", values.number(parent[cpus], prefix + cpus), parent[cpus], prefix + cpus
         yield "processes", int(values.number(parent[pids], prefix + pids)), parent[pids], prefix + pids
+    size = service["storage_opt"]["size"]
+    yield "disk", values.size(size, "storage_opt.size"), size, "storage_opt.size"
     period = values.number(service["cpu_period"], "cpu_period") or _CPU_PERIOD
     yield "cpus", values.number(service["cpu_quota"], "cpu_quota") / period, service["cpu_quota"], "cpu_quota"
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -15,8 +16,9 @@ from ..formats.compose.merging import long_form
 from ..formats.compose.nodes import Node
 from ..formats.compose.project import env_entries
 from ..plan.service import ServiceSetup
-from ..policy import Mount, Policy
+from ..policy import Mount, Policy, Secret
 from ..policy.policy import has_default_workdir
+from ..policy.rules import Rule
 from . import health, images, keys, networks, resources, values
 from .command import Command
 from .mounts import Mounts, Volume
@@ -33,6 +35,31 @@ class Grant:
     policy: Policy
     image: str | None
     write_project: bool
+    reachable: tuple[Rule, ...] | None
+
+    @property
+    def running_policy(self) -> Policy:
+        """`policy` is for the builds."""
+        if self.reachable is None:
+            return self.policy
+        network = self.policy.network
+        secrets = [
+            Secret(secret.name, secret.value, hosts)
+            for secret in self.policy.secrets
+            if (hosts := _shared(secret.hosts, self.reachable))
+        ]
+        narrower = attrs.evolve(network, allow=_shared(network.allow, self.reachable))
+        return attrs.evolve(self.policy, network=narrower, secrets=secrets)
+
+    @property
+    def lacks_hosts(self) -> bool:
+        allow = self.policy.network.allow
+        return not (allow if self.reachable is None else all(_shared(allow, [r]) for r in self.reachable))
+
+
+def _shared(entries: Iterable[str], rules: Iterable[Rule]) -> list[str]:
+    pairs = itertools.product((Rule.parse("network.allow", entry) for entry in entries), rules)
+    return [str(both) for own, other in pairs if (both := own.shared_with(other))]
 
 
 @attrs.frozen
@@ -68,7 +95,7 @@ class Service:
         mounts = Mounts(project, grant.policy.mounts, grant.write_project)
         mounts.read(node)
         peers = networks.peers_of(name, attachments)
-        policy, backend = _policy(node, grant.policy, attachment), backends.resolve(grant.backend)
+        policy, backend = _policy(node, grant.running_policy, attachment), backends.resolve(grant.backend)
         runtime = values.choice(node["runtime"], "runtime", ("runc", "crun", "runsc", "nvidia"))
         if runtime == "nvidia":
             keys.check_gpus(node["runtime"], "runtime", policy)
@@ -103,7 +130,9 @@ class Service:
     @property
     def lacks_network(self) -> bool:
         builds = isinstance(self.source, images.Build) and not self.source.is_offline
-        return (builds or self.has_way_out) and not self.grant.policy.network.allow
+        return (builds and not self.grant.policy.network.allow) or (
+            self.has_way_out and self.grant.lacks_hosts
+        )
 
 
 def dependencies(service: Node) -> Iterator[Dependency]:

@@ -104,6 +104,15 @@ class Rule:
             return False
         return self.has_host(other.pattern[0]) and self.has_host(other.pattern[-1])
 
+    def shared_with(self, other: Rule) -> Rule | None:
+        """What both allow, if all the hosts of one are the other's too."""
+        ports = tuple(port for port in self.ports or other.ports if other.has_port(port))
+        if self.ports and not ports:
+            return None
+        if self.has_hosts_of(other):
+            return Rule(other.pattern, ports)
+        return Rule(self.pattern, ports) if other.has_hosts_of(self) else None
+
 
 @attrs.frozen
 class Rules:

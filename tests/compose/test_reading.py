@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from isolate import Compose, ComposeError, Limits, Mount, Network, PolicyError
+from isolate import Compose, ComposeError, Limits, Mount, Network, PolicyError, Secret
 from isolate.compose import keys
 from isolate.formats.compose.keys import SERVICE_KEYS
 
@@ -331,3 +331,34 @@ def test_what_has_less_effect_than_with_an_engine_is_told(read):
     assert [str(each.message).split(": ")[1] for each in told] == ["ports", "cap_add"]
     assert {each.filename for each in told} == {__file__}
     assert service.policy.syscalls == "debug"
+
+
+@pytest.mark.parametrize(
+    ("granted", "reachable", "allowed"),
+    [
+        (["*:*"], ["a.test:*", "*.b.test"], ("a.test:*", "*.b.test")),
+        (["a.test", "c.b.test:22", "d.test"], ["a.test:*", "*.b.test:*"], ("a.test", "c.b.test:22")),
+        (["*.b.test"], ["b.test:*", "c.b.test:443", "d.b.test:22"], ("c.b.test:443",)),
+        (["*:*"], ["127.0.0.1:*", "10.0.0.0/8:*"], ()),
+        (["10.0.0.0/24:80"], ["10.0.0.0/8:*"], ("10.0.0.0/24:80",)),
+        (["*:*"], [], ()),
+        ([], ["a.test:*"], ()),
+    ],
+)
+def test_reachable_narrows_a_services_network_but_not_its_builds(read, granted, reachable, allowed):
+    service = read(network=Network(granted), reachable=reachable)
+    assert service.policy.network.allow == allowed
+    assert service.grant.policy.network.allow == tuple(granted)
+    assert service.lacks_network == bool(reachable and (not allowed or "b.test:*" in reachable))
+
+
+def test_a_secret_keeps_only_the_hosts_that_are_reachable(read):
+    secrets = [Secret("A", "value", ["a.test", "b.test"]), Secret("B", "value", ["b.test"])]
+    service = read(network=Network(["*"]), secrets=secrets, reachable=["a.test:*"])
+    assert service.policy.secrets == (Secret("A", "value", ["a.test"]),)
+
+
+def test_a_services_storage_is_held_to_the_callers(read):
+    assert read("storage_opt: {size: 5G}").policy.limits.disk == 5 << 30
+    with pytest.warns(UserWarning, match="more than limits.disk"):
+        assert read("storage_opt: {size: 5G}", limits=Limits(disk="2GiB")).policy.limits.disk == 2 << 30
