@@ -39,6 +39,7 @@ nav:
       - compose.md
       - snapshots.md
       - scaling.md
+      - service.md
       - serving.md
       - debugging.md
       - gpus.md

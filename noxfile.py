@@ -131,7 +131,7 @@ def pythons(session: nox.Session, version: str) -> None:
 
 @nox.session(name="windows", venv_backend="none")
 def under_wine(session: nox.Session) -> None:
-    """Check under Wine that the package imports on Windows, and says what it cannot do there."""
+    """Check under Wine that the package imports on Windows, and that its client works against Linux."""
     try:
         windows.prepare()
     except MissingError as error:
@@ -195,6 +195,13 @@ def engines(session: nox.Session) -> None:
     """Run the whole conformance suite on rootless Podman and rootless Docker."""
     env = {**pytest_env(), "ISOLATE_TEST_BACKENDS": "podman,docker"}
     as_ordinary_user(session, "test", [*PYTEST, "tests/conformance", *session.posargs], env)
+
+
+@nox.session(venv_backend="none")
+def client(session: nox.Session) -> None:
+    """Run the conformance suite, or the files of it that are named, through `Client` and the service."""
+    args = [*PYTEST, "-p", "tests.conformance.through_client", *(session.posargs or ["tests/conformance"])]
+    as_ordinary_user(session, "test", args, {**pytest_env(), **backends("process")})
 
 
 @nox.session(venv_backend="none")

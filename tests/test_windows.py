@@ -1,4 +1,4 @@
-"""On Windows the package imports, reads policies and audits, and says that no backend runs. Under Wine."""
+"""On Windows the package imports, reads policies, audits, and is a client of a Linux server. Under Wine."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from isolate import Policy, backends
+from tests.host import CHECKOUT
+from tests.service.serving import serving
 from tools.runner import MissingError, windows
 
 pytestmark = [pytest.mark.windows, pytest.mark.timeout(900)]  # The first run on a machine installs Wine.
@@ -28,9 +30,11 @@ def wine():
 def python(wine, tmp_path):
     command, env = wine
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, **variables):
         argv = [*command, "-W", "error", *arguments]
-        done = subprocess.run(argv, env=env, cwd=tmp_path, input="", capture_output=True, text=True)
+        done = subprocess.run(
+            argv, env=env | variables, cwd=tmp_path, input="", capture_output=True, text=True
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
@@ -97,3 +101,11 @@ def test_audit(python, tmp_path, name, text, rule):
     (tmp_path / name).write_bytes(text.encode())
     report = json.loads(python("-m", "isolate", "audit", "--json", name, status=1).stdout)
     assert rule in report["findings"][0]["rule"]
+
+
+def test_the_client_works_against_a_linux_server(python, tmp_path):
+    (tmp_path / "server").mkdir()
+    with serving(tmp_path / "server", '[policies.default]\nbackend = "process"') as server:
+        script = f"Z:{CHECKOUT}/tests/service/windows_client.py"
+        done = python(script, ISOLATE_URL=server.url, ISOLATE_TOKEN=server.token)
+    assert (done.stdout.split(), done.stderr) == (["calls", "files", "processes", "asyncio"], "")

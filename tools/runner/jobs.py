@@ -19,6 +19,7 @@ def _session(name: str, *arguments: str) -> Job:
     return [["-s", name, "--", *arguments]]
 
 
+_SHORT_FOR_CLIENT = ("files", "spawn", "tools")
 _SMALL = {
     "python-3.14": _session("pythons(3.14)", "--mode=short"),
     "lint": _session("lint"),
@@ -39,6 +40,7 @@ MODES = {
         "gvisor": _tests("ci", "gvisor"),
         "process": _tests("ci", "process"),
         "firecracker": _session("lab", "--mode=ci"),
+        "client": _session("client", *(f"tests/conformance/test_{name}.py" for name in _SHORT_FOR_CLIENT)),
         "short": _tests("ci", "landlock,podman,docker", as_root=False),
         **_SMALL,
     },
@@ -53,6 +55,7 @@ MODES = {
         "process": _tests("all", "process"),
         "suites": _session("suites"),
         "landlock": _tests("all", "landlock"),
+        "client": _session("client"),
         "bubblewrap": _session("bubblewrap"),
         **_SMALL,
     },

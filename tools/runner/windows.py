@@ -1,4 +1,4 @@
-"""A Python for Windows, under Wine. It shows what imports there, and says nothing about any wall."""
+"""A Python for Windows, under Wine. It shows what works there, and says nothing about any wall."""
 
 import contextlib
 import shutil
@@ -52,7 +52,8 @@ def prepare() -> tuple[list[str], dict[str, str]]:
     python = conda.environment("python-windows", "--platform=win-64", f"python={VERSION}")
     _install_wine()
     project = tomllib.loads(_PYPROJECT.read_text())["project"]
-    requirements = [*project["dependencies"], *project["optional-dependencies"]["audit"]]
+    extras = project["optional-dependencies"]
+    requirements = [*project["dependencies"], *extras["audit"], *extras["client"]]
 
     def install(site: Path) -> None:
         # Unlike pip, uv judges a requirement's markers for the platform that it installs for.
