@@ -29,7 +29,7 @@ class _Interpolation:
 
     def text(self, depth: int, *, is_used: bool) -> str:
         """To the end, or within a variable to its closing brace. A default that is not used cannot fail."""
-        pieces, length, braces = [], 0, 0
+        pieces, length, braces = list[str](), 0, 0
         for token in self.tokens:
             braces += (token[0] == "{") - (token[0] == "}")
             if depth and braces < 0:
