@@ -1,9 +1,10 @@
-"""Rootless buildah, as the peer of `isolate.build`. `python -m tools.compat.buildah` installs it.
+"""Rootless buildah, as the peer of `isolate.build`.
 
 It comes from conda-forge, since Debian 12's has no heredocs.
 """
 
 import contextlib
+import json
 import subprocess
 
 from tests.support import engines, images
@@ -11,7 +12,7 @@ from tools.runner import conda
 
 
 def program():
-    return conda.environment("buildah", "buildah=1.43") / "bin/buildah"
+    return conda.environment("buildah", "buildah=1.43", "netavark") / "bin/buildah"
 
 
 @contextlib.contextmanager
@@ -19,6 +20,10 @@ def with_images(**bases):
     """Yield a function that runs buildah in a new home, where each name stands for a test image."""
     path = program()
     with engines.home() as home:
+        # It looks for netavark even when it has no network to set up.
+        helpers = [str(found.parent) for found in path.parent.parent.rglob("netavark")]
+        with open(home.env["CONTAINERS_CONF"], "a") as settings:
+            settings.write(f"helper_binaries_dir = {json.dumps(helpers)}\n")
         env = {**home.env, "TMPDIR": str(home.path)}
 
         def buildah(*arguments):
@@ -45,7 +50,3 @@ def build(buildah, context, *flags):
         "--network=none",
     )
     return buildah("build", *common, *flags, context).splitlines()[-1]
-
-
-if __name__ == "__main__":
-    program()

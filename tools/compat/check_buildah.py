@@ -13,6 +13,9 @@ from tests.support import built, images
 
 from . import buildah as peer
 
+# buildah's runtime makes these for a RUN, and they stay in its layer.
+MOUNT_POINTS = ("/proc", "/sys")
+
 
 @pytest.fixture(scope="module")
 def buildah():
@@ -70,5 +73,6 @@ def test_the_image_is_buildahs(backend, buildah, theirs, tmp_path, name):
     oci_archive.export(image, tmp_path / "ours.tar")
     files, config = trees.read_archive(tmp_path / "ours.tar")
     their_files, their_config = theirs(name)
-    assert sorted(files.items() - their_files.items()) == sorted(their_files.items() - files.items())
+    only_theirs = {path: found for path, found in their_files.items() - files.items() if path not in MOUNT_POINTS}
+    assert dict(files.items() - their_files.items()) == only_theirs
     assert settings(config) == settings(their_config)

@@ -1,0 +1,1 @@
+from tests.builder.project import cache, project  # noqa: F401

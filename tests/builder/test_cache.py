@@ -1,0 +1,86 @@
+"""The cache of steps, and the commands around it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from isolate import BuildError
+from isolate.cli import main
+from isolate.images import config_of, inventory
+from isolate.images.build_cache import BuildCache
+from tests.support import engines, images
+from tests.support.programs import require
+
+from .project import file
+
+TEXT = "FROM base\nCOPY a.txt /\nCOPY src /src\nCOPY b.txt /\n"
+
+
+def isolate(*arguments, code=0, **options):
+    done = CliRunner().invoke(main, list(map(str, arguments)), **options)
+    assert done.exit_code == code, (done.output, done.exception)
+    return done
+
+
+def test_a_step_is_done_again_only_after_a_change_to_what_it_reads(project):
+    first = project.build(TEXT)
+    os.utime(project.context / "a.txt", (1, 1))
+    (project.context / "src/lib/util.o").write_text("ignored")
+    assert (project.build(TEXT), project.cached) == (first, [2, 3, 4])
+    for change in (lambda path: path.write_text("new"), lambda path: path.chmod(0o600), Path.unlink):
+        change(project.context / "src/lib/util.c")
+        assert (project.build(TEXT) != first, project.cached) == (True, [2])
+    project.build(TEXT, cache=False)
+    assert project.cached == []
+
+
+def test_a_file_that_changes_during_the_build_is_not_cached_as_the_old_one(project, monkeypatch):
+    (project.context / "a.txt").write_text("before")
+    begin = BuildCache.begin
+    with monkeypatch.context() as patch, pytest.raises(BuildError, match="changed during the build"):
+        patch.setattr(BuildCache, "begin", lambda *given: (project.context / "a.txt").write_text("after!") and begin(*given))
+        project.build(TEXT)
+    (project.context / "a.txt").write_text("before")
+    assert project.changes(TEXT)["/a.txt"] == file("before")
+
+
+def test_a_damaged_layer_is_noticed_and_made_again(project):
+    (project.context / "a.txt").write_text("to be damaged")
+    project.build(TEXT)
+    for layer in Path(BuildCache().path).glob("sha256/*/layer.tar"):
+        layer.write_bytes(layer.read_bytes().replace(b"to be damaged", b"is now broken"))
+    with pytest.raises(BuildError, match="damaged"):
+        project.build(f"{TEXT}LABEL new=1")
+    assert project.changes(f"{TEXT}LABEL new=1")["/a.txt"] == file("to be damaged")
+
+
+def test_the_commands_build_tag_list_and_prune(project, monkeypatch):
+    monkeypatch.setenv("OURS", "passed")
+    project.write(f"{TEXT}ARG OURS\nLABEL ours=$OURS\n")
+    done = isolate("build", project.context, "-t", "app", "--build-arg", "OURS", "--label", "a=b")
+    assert "[2/6] COPY a.txt /" in done.stderr
+    assert isolate("images", "tag", "app", "second:1").stdout == done.stdout
+    assert config_of("second:1")["Labels"] == {"ours": "passed", "a": "b"}
+    steps = json.loads(isolate("images", "list", "--steps", "--json").stdout)
+    assert ["COPY src /src"] in [step["references"] for step in steps]
+    isolate("images", "prune", "--steps")
+    assert not BuildCache().listings()
+    assert done.stdout.strip() in [image.digest for image in inventory.list_images()]
+    failed = isolate("build", project.context, "-f", "-", input="FROM base\nCOPY missing /", code=1)
+    assert "<Dockerfile>:2: COPY failed" in failed.stderr
+
+
+def test_podman_loads_an_export_and_so_does_isolate(project):
+    text = 'FROM base\nCOPY --chown=5:6 --chmod=4750 a.txt /\nCMD ["stat", "-c", "%u:%g %a", "/a.txt"]\n'
+    project.build(text, tag="localhost/app:1")
+    with engines.home() as home:
+        isolate("images", "export", "localhost/app:1", home.path / "app.tar")
+        assert config_of(home.path / "app.tar")["Env"] == [images.PATH]
+        (home.path / "app.tar").chmod(0o644)
+        for words in "load -q -i app.tar", "run --rm --pull=never --network=none localhost/app:1":
+            said = subprocess.check_output(home.command(require("podman"), *words.split()), env=home.env, text=True)
+    assert said == "5:6 4750\n"
