@@ -97,7 +97,8 @@ class Mounts:
                 items = content
             self.prepared.append(self._mount(options, items, target, key, held))
         self.prepared.sort(key=lambda mount: mount.target)
-        folder = held.enter_context(tempfile.TemporaryDirectory(prefix="isolate-build-")) if keys else ""
+        # In the cache's work, where what a killed build leaves is cleared away.
+        folder = (yield from self._scope.steps.take_turn(os.urandom(16).hex(), held)) if keys else ""
         return (yield from offload(lambda: list(self._on_host(folder))))
 
     def _declare_secret(self, options: dict[str, str]) -> bool:

@@ -61,6 +61,17 @@ def tag(reference: str | os.PathLike[str], name: str) -> str:
     return image.digest
 
 
+def is_only_here(reference: Name | Id) -> bool:
+    """Whether it is a tag of this cache's, or an id that the cache has and that may be a build's."""
+    if os.name != "posix":
+        return False
+    store = Store()
+    if isinstance(reference, Id):
+        return any(digits.startswith(reference.digits) for digits in store.contents("sha256"))
+    record = store.recall(key_of(str(reference)))
+    return bool(record and record.source == "tag" and os.path.exists(store.directory(record.digest)))
+
+
 def checked_tag(name: object) -> Name:
     parsed = name_or_id(name) if isinstance(name, str) else None
     if not isinstance(parsed, Name) or parsed.version.startswith("@"):

@@ -32,7 +32,9 @@ class Project:
     def build(self, text, **arguments):
         """`lines` then has its progress."""
         self.lines = []
-        return isolate.build(self.write(text), backend=self.backend, on_progress=self.lines.append, **arguments)
+        return isolate.build(
+            self.write(text), backend=self.backend, on_progress=self.lines.append, **arguments
+        )
 
     def read(self, image):
         oci_archive.export(image, self.archive)
@@ -47,7 +49,9 @@ class Project:
     def cached(self):
         """The numbers of the steps that the last build found in the cache."""
         pairs = zip(self.lines, self.lines[1:], strict=False)
-        return [int(title.partition("/")[0].split()[-1].strip("[")) for title, line in pairs if line == "  cached"]
+        return [
+            int(title.partition("/")[0].split()[-1].strip("[")) for title, line in pairs if line == "  cached"
+        ]
 
 
 @pytest.fixture

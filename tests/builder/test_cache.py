@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -38,11 +39,18 @@ def test_a_step_is_done_again_only_after_a_change_to_what_it_reads(project):
     assert project.cached == []
 
 
-def test_a_file_that_changes_during_the_build_is_not_cached_as_the_old_one(project, monkeypatch):
+def test_a_file_that_changes_during_the_build_is_not_cached_as_the_old_one(project):
     (project.context / "a.txt").write_text("before")
     begin = BuildCache.begin
-    with monkeypatch.context() as patch, pytest.raises(BuildError, match="changed during the build"):
-        patch.setattr(BuildCache, "begin", lambda *given: (project.context / "a.txt").write_text("after!") and begin(*given))
+
+    def begin_late(*given):
+        (project.context / "a.txt").write_text("after!")
+        return begin(*given)
+
+    with (
+        mock.patch.object(BuildCache, "begin", begin_late),
+        pytest.raises(BuildError, match="changed during"),
+    ):
         project.build(TEXT)
     (project.context / "a.txt").write_text("before")
     assert project.changes(TEXT)["/a.txt"] == file("before")
@@ -82,5 +90,7 @@ def test_podman_loads_an_export_and_so_does_isolate(project):
         assert config_of(home.path / "app.tar")["Env"] == [images.PATH]
         (home.path / "app.tar").chmod(0o644)
         for words in "load -q -i app.tar", "run --rm --pull=never --network=none localhost/app:1":
-            said = subprocess.check_output(home.command(require("podman"), *words.split()), env=home.env, text=True)
+            said = subprocess.check_output(
+                home.command(require("podman"), *words.split()), env=home.env, text=True
+            )
     assert said == "5:6 4750\n"

@@ -63,7 +63,10 @@ WORKDIR /w
     assert changes["/s/lib"] == directory(0o700, 1234, 50)
     assert changes["/s/lib/util.c"] == file("util\n", 0o600, 1234, 50)
     assert "/s/main.c" not in changes
-    assert (changes["/p/src/lib/util.c"], changes["/p/main.c"]) == (file("util\n", uid=7, gid=7), file("main\n", uid=7, gid=7))
+    assert (changes["/p/src/lib/util.c"], changes["/p/main.c"]) == (
+        file("util\n", uid=7, gid=7),
+        file("main\n", uid=7, gid=7),
+    )
     assert changes["/w"] == directory(uid=1234, gid=50)
 
 

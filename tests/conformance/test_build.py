@@ -51,7 +51,11 @@ RUN ls /again /two > listed; stat -c '%u:%g %a %h' s > seen; env | sort | grep -
     assert changes.pop("/etc/group")
     assert changes == {
         **{"/bin/yes": None, "/one": file(""), "/two": directory(), "/again": directory()},
-        **{"/o": directory(0o777), "/o/s": file("1\n", 0o6755, 70, 50), "/o/hard": file("1\n", 0o6755, 70, 50)},
+        **{
+            "/o": directory(0o777),
+            "/o/s": file("1\n", 0o6755, 70, 50),
+            "/o/hard": file("1\n", 0o6755, 70, 50),
+        },
         "/o/listed": file("/again:\n\n/two:\n", uid=1234, gid=70),
         "/o/seen": file("70:50 6755 2\n", uid=1234, gid=70),
         "/o/env": file(variables, uid=1234, gid=70),
@@ -81,19 +85,23 @@ RUN --mount=type=cache,target=/var/c,uid=7,ro cp /var/c/kept /kept && ! touch /v
     assert project.changes(text) == {"/kept": file("main\nb\n7\n5\nutil.c\n")}
 
 
-def test_a_secret_reaches_its_step_and_neither_a_layer_nor_the_cache(project, cache):  # noqa: F811
+def test_a_secret_reaches_its_step_and_neither_a_layer_nor_the_cache(backend, project, cache):  # noqa: F811
     secrets, start = {"key": token() * 2}, fresh()
-    mounts = "--mount=type=secret,id=key,uid=5 --mount=type=secret,id=key,env=KEY --mount=type=secret,id=absent"
+    mounts = (
+        "--mount=type=secret,id=key,uid=5 --mount=type=secret,id=key,env=KEY --mount=type=secret,id=absent"
+    )
     script = 'cd /run/secrets; test "$KEY" = "$(cat key)" && stat -c "%n %u %a" * > /seen'
     assert project.changes(f"{start}RUN {mounts} {script}", secrets=secrets) == {"/seen": file("key 5 400\n")}
     for place in "/left", "/c/left":
         with pytest.raises(BuildError, match=f"left the secret 'key' in '{place}'"):
-            project.build(f"{start}RUN {mounts} --mount=type=cache,target=/c echo $KEY > {place}", secrets=secrets)
+            project.build(
+                f"{start}RUN {mounts} --mount=type=cache,target=/c echo $KEY > {place}", secrets=secrets
+            )
     found = subprocess.run(["grep", "-rlsF", secrets["key"], cache / "images"], capture_output=True)
     assert not found.stdout
 
 
-def test_a_step_reaches_only_the_callers_network_and_none_of_the_hosts_files(project, serve):
+def test_a_step_reaches_only_the_callers_network_and_none_of_the_hosts_files(backend, project, serve):
     allowed, other = serve("files.test"), serve("other.test")
     canary = project.context / "a.txt"
     digest = hashlib.sha256(b"files.test").hexdigest()
@@ -104,7 +112,10 @@ RUN --network=none ! wget -q {allowed.url}/offline
     network = isolate.Network([allowed.entry], reaching(allowed, other).hosts)
     changes = project.changes(text, network=network)
     assert (changes["/added/name 1"], changes["/got"]) == (file("files.test", 0o600), file("files.test"))
-    for step, said in {other.url: "download failed", f"--checksum=sha256:{'0' * 64} {allowed.url}": digest}.items():
+    for step, said in {
+        other.url: "download failed",
+        f"--checksum=sha256:{'0' * 64} {allowed.url}": digest,
+    }.items():
         with pytest.raises(BuildError, match=said):
             project.build(f"FROM base\nADD {step}/bad /", network=network)
     assert ([seen.path for seen in allowed.seen], other.connections) == (["/name%201", "/", "/bad"], 0)
@@ -112,7 +123,9 @@ RUN --network=none ! wget -q {allowed.url}/offline
 
 def test_a_failed_step_gives_its_output_and_keeps_the_steps_before_it(project):
     start = f"{fresh()}RUN touch /first\n"
-    with pytest.raises(BuildError, match=r"Dockerfile:4: `RUN .*` failed, with exit code 3.\nout\n") as caught:
+    with pytest.raises(
+        BuildError, match=r"Dockerfile:4: `RUN .*` failed, with exit code 3.\nout\n"
+    ) as caught:
         project.build(f"{start}RUN echo out; printf '\\033[2Jerr' >&2; exit 3")
     assert (caught.value.exit_code, sorted(caught.value.output.split())) == (3, ["\033[2Jerr", "out"])
     assert {"  | out", "  | \\x1b[2Jerr"} < set(project.lines)
@@ -124,7 +137,9 @@ def test_a_failed_step_gives_its_output_and_keeps_the_steps_before_it(project):
 def test_builds_at_once_share_their_steps(project, backend):
     context, lines = project.write(f"{fresh()}RUN echo ran; head -c 9 /dev/urandom > /random"), []
     with ThreadPoolExecutor() as threads:
-        builds = [threads.submit(isolate.build, context, backend=backend, on_progress=lines.append) for _ in "abc"]
+        builds = [
+            threads.submit(isolate.build, context, backend=backend, on_progress=lines.append) for _ in "abc"
+        ]
     assert len({build.result() for build in builds}) == 1
     assert lines.count("  | ran") == 1
 

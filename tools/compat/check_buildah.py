@@ -73,6 +73,8 @@ def test_the_image_is_buildahs(backend, buildah, theirs, tmp_path, name):
     oci_archive.export(image, tmp_path / "ours.tar")
     files, config = trees.read_archive(tmp_path / "ours.tar")
     their_files, their_config = theirs(name)
-    only_theirs = {path: found for path, found in their_files.items() - files.items() if path not in MOUNT_POINTS}
+    only_theirs = {
+        path: found for path, found in their_files.items() - files.items() if path not in MOUNT_POINTS
+    }
     assert dict(files.items() - their_files.items()) == only_theirs
     assert settings(config) == settings(their_config)

@@ -17,9 +17,13 @@ from isolate.images.image import Defect
 from tests.builder.cases import CASES
 from tests.support import archives
 
-DOCKERFILES = [CASES[name] for name in ("metadata", "expansions", "healthcheck", "bind mounts", "heredoc input")]
+DOCKERFILES = [
+    CASES[name] for name in ("metadata", "expansions", "healthcheck", "bind mounts", "heredoc input")
+]
 PATTERNS = ["# comment\n**/*.o\n/logs\n!logs/keep.log\n[^a-c]?\\*\n"]
-ARCHIVES = [archives.tar(archives.file("a/b", b"c"), archives.hardlink("d", "a/b"), archives.symlink("e", "/"))]
+ARCHIVES = [
+    archives.tar(archives.file("a/b", b"c"), archives.hardlink("d", "a/b"), archives.symlink("e", "/"))
+]
 
 
 def dockerfile(data):
@@ -47,3 +51,6 @@ def added_archive(data):
         for item in added.unpacked(io.BytesIO(data)) or ():
             assert ".." not in item.path.split("/")
             assert sum(map(len, item.content())) == item.size
+
+
+SEEDS = {dockerfile: DOCKERFILES, dockerignore: PATTERNS, added_archive: ARCHIVES}

@@ -22,6 +22,7 @@ from ...host.engine import Engine
 from ...images import export, resolve
 from ...images.image import Defect
 from ...images.reference import Archive, Name, RootDirectory, parse
+from ...images.resolution import is_only_here
 from ...plan.layout import Entry
 
 # The digit is the version of what these images hold.
@@ -52,10 +53,12 @@ def architecture(engine: Engine) -> str:
 def obtain(engine: Engine, reference: str, cleanup: ExitStack) -> EngineImage:
     """Have the engine pull a name that it lacks. An archive or a directory is sent to it."""
     parsed = parse(reference)
-    if isinstance(parsed, Archive | RootDirectory):
+    if isinstance(parsed, Archive | RootDirectory) or (isinstance(parsed, Name) and is_only_here(parsed)):
         return _send(engine, reference, cleanup)
     try:
         found = export.image_id(engine, str(parsed))
+        if found is None and is_only_here(parsed):
+            return _send(engine, reference, cleanup)
         if found is None and isinstance(parsed, Name):
             export.pull(engine, parsed)
             found = export.image_id(engine, str(parsed))
