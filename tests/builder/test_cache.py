@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -9,7 +10,8 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
-from isolate import BuildError
+from isolate import BuildError, Sandbox
+from isolate.backends import Container
 from isolate.cli import main
 from isolate.images import config_of, inventory
 from isolate.images.build_cache import BuildCache
@@ -94,3 +96,14 @@ def test_podman_loads_an_export_and_so_does_isolate(project):
                 home.command(require("podman"), *words.split()), env=home.env, text=True
             )
     assert said == "5:6 4750\n"
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="a rootless engine takes only its owner's programs")
+def test_a_remote_engine_is_sent_a_built_image_and_asks_no_registry(project):
+    # Were the name pulled, it would be from a port of this machine that the test holds shut.
+    with socket.socket() as shut, engines.running("podman") as engine:
+        shut.bind(("127.0.0.1", 0))
+        name = f"127.0.0.1:{shut.getsockname()[1]}/app"
+        for image in project.build(TEXT, tag=name), name:
+            with Sandbox(Container(engine=engine.url, remote=True), image=image) as sandbox:
+                assert sandbox.files.read_text("/b.txt") == "b\n"
