@@ -19,6 +19,7 @@ from typing import IO
 import attrs
 
 from ..formats.place import Place
+from ..host import leftovers
 from ..images.budget import Budget
 from ..images.draft import Draft
 from ..images.image import Defect
@@ -97,8 +98,7 @@ class Mounts:
                 items = content
             self.prepared.append(self._mount(options, items, target, key, held))
         self.prepared.sort(key=lambda mount: mount.target)
-        # In the cache's work, where what a killed build leaves is cleared away.
-        folder = (yield from self._scope.steps.take_turn(os.urandom(16).hex(), held)) if keys else ""
+        folder = held.enter_context(leftovers.temporary_directory(tempfile.gettempdir())) if keys else ""
         return (yield from offload(lambda: list(self._on_host(folder))))
 
     def _declare_secret(self, options: dict[str, str]) -> bool:
