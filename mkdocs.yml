@@ -36,6 +36,7 @@ nav:
       - limits.md
       - network.md
       - images.md
+      - building.md
       - compose.md
       - snapshots.md
       - scaling.md

@@ -259,6 +259,14 @@ def compat(session: nox.Session) -> None:
         as_ordinary_user(session, "compat", ["-m", "tools.compat.cpython", *options], env)
 
 
+@nox.session(venv_backend="none")
+def buildah(session: nox.Session) -> None:
+    """Compare what each of our Dockerfiles builds with what rootless buildah builds."""
+    as_ordinary_user(
+        session, "test", [*PYTEST, "tools/compat/check_buildah.py", *session.posargs], pytest_env()
+    )
+
+
 def as_both_users(session: nox.Session, args: list[str], env: dict[str, str]) -> None:
     """Only root has cgroups on every host, and only an ordinary user has rootless engines."""
     if ROOT:

@@ -54,6 +54,8 @@ class Config:
         pairs = (setting.partition("=") for setting in self.settings.pop("Env", ()))
         self.env: dict[str, str] = {name: value for name, equals, value in pairs if equals}
         self.env.setdefault("PATH", _PATH)
+        if "config" not in base:  # as engines begin from scratch
+            self.settings["WorkingDir"] = "/"
         self._has_own_command = False
 
     def document(self, layers: list[str]) -> dict[str, Any]:

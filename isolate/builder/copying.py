@@ -132,8 +132,16 @@ class _Copy:
         for path in source.matches(pattern, self._place, deep=keeps_parents):
             items = source.items(path, self._excluded)
             name = "/".join(path.split("/")[1 + dropped :]) if keeps_parents else posixpath.basename(path)
-            if items[0].kind == "directory" or posixpath.basename(path) not in self._excluded:
-                selected.append(Selected(name, items, unpacks, keeps_parents))
+            if items[0].kind != "directory" and posixpath.basename(path) in self._excluded:
+                continue
+            if keeps_parents:
+                names = path.split("/")
+                for depth in range(dropped + 2, len(names)):
+                    parent = source.directory("/".join(names[:depth]))
+                    selected.append(
+                        Selected("/".join(names[1 + dropped : depth]), [parent], keeps_parents=True)
+                    )
+            selected.append(Selected(name, items, unpacks, keeps_parents))
         return selected
 
     def _make(self, draft: Draft, writer: LayerWriter) -> Op[None]:

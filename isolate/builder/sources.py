@@ -75,6 +75,10 @@ class Source:
             raise Defect(f"there is no {path[1:200]!r} in the context {self.root}", "Check the path.")
         return [item._replace(path=item.path[start:].rstrip("/")) for item in items]
 
+    def directory(self, path: str) -> Item:
+        """Without what is in it."""
+        return next(walk(self.root, self._real(path), self.owners))._replace(path="")
+
     def _is_link(self, path: str) -> bool:
         directory, name = posixpath.split(path)
         return os.path.islink(f"{self.root}{self._real(directory)}/{name}")

@@ -18,10 +18,12 @@ ACCOUNTS = (
 )
 SECRET = "a secret of the test's own"
 ARGS = {"GIVEN": "by the caller"}
+_ALIAS = owned(archives.hardlink("pkg/alias", "pkg/tool"), 70, 50)
+_ALIAS[0].mode = 0o4755
 _ARCHIVE = archives.tar(
     archives.directory("pkg", 0o750),
     owned(archives.file("pkg/tool", b"tool", 0o4755), 70, 50),
-    archives.hardlink("pkg/alias", "pkg/tool"),
+    _ALIAS,
     archives.symlink("pkg/link", "tool"),
 )
 _FILES = {
@@ -148,10 +150,7 @@ CASES = {
         "FROM base\nENV F=a.txt EMPTY=\nENV A=${NONE:-default} B=${F:+set} C=${EMPTY:-e} D='$F' E=\\$F\n"
         "COPY ${F} /$A/\n"
     ),
-    "workdir": (
-        "FROM base\nWORKDIR /a\nWORKDIR b/../c\nRUN pwd > here\nCOPY a.txt .\nCOPY b.txt ../up\n"
-        "WORKDIR /last\n"
-    ),
+    "workdir": ("FROM base\nWORKDIR /a\nWORKDIR b/../c\nRUN pwd > here\nCOPY a.txt .\nCOPY b.txt ../up\n"),
     "user": (
         f"FROM base\n{ACCOUNTS}RUN mkdir -m 777 /o\nUSER app\nRUN (id -u; id -g; echo $HOME) > /o/app\n"
         "COPY a.txt /o/\n"
@@ -161,10 +160,10 @@ CASES = {
     "workdir of a user": f"FROM base\n{ACCOUNTS}USER app\nWORKDIR /mine\nRUN touch f\n",
     "commands": 'FROM base\nENTRYPOINT ["echo", "a"]\nCMD b c\n',
     "entry point drops the command": 'FROM base AS parent\nCMD ["old"]\nFROM parent\nENTRYPOINT echo new\n',
-    "shell": 'FROM base\nSHELL ["/bin/env", "S=set", "sh", "-c"]\nRUN echo $S > /s\nCMD run\n',
+    "shell": 'FROM base\nSHELL ["/bin/env", "S=set", "sh", "-c"]\nRUN echo $S > /s\n',
     "metadata": (
         'FROM base\nMAINTAINER Some One\nLABEL a=1 "b.c"="two words"\nLABEL a=2\nARG P=53\n'
-        "EXPOSE 80 $P/udp 7000-7002\nSTOPSIGNAL SIGQUIT\n"
+        "EXPOSE 80 $P/udp 7000\nSTOPSIGNAL SIGQUIT\n"
     ),
     "volume": 'FROM base\nRUN mkdir /v /w /x && touch /v/f\nVOLUME /v /w\nVOLUME ["/x"]\n',
     "healthcheck": (
@@ -196,5 +195,16 @@ CASES = {
         "# syntax=docker/dockerfile:1\n\n  from base\n# a comment\nrun echo one \\\n  # another\n"
         "  two > /f\nRUN echo '#' no comment >> /f\n"
     ),
-    "escape": "# escape=`\nFROM base\nENV W=C:\\dir\nRUN echo one `\n  two > /f\n",
+    "escape": "# escape=`\nFROM base\nRUN echo one `\n  two > /f\n",
 }
+
+# Here buildah 1.43 departs from Docker, which we follow. It makes no last WORKDIR, runs CMD in /bin/sh
+# whatever the SHELL, keeps a range of ports whole, and in ENV takes a backslash for an escape.
+UNLIKE_BUILDAH = """# escape=`
+FROM base
+SHELL ["/bin/ash", "-c"]
+CMD run
+EXPOSE 7000-7001
+ENV W=C:\\dir
+WORKDIR /last
+"""

@@ -67,6 +67,7 @@ WORKDIR /w
         file("util\n", uid=7, gid=7),
         file("main\n", uid=7, gid=7),
     )
+    assert changes["/p/src/lib"] == directory(0o750, 7, 7)
     assert changes["/w"] == directory(uid=1234, gid=50)
 
 

@@ -13,7 +13,7 @@ from isolate.images import config_of, originals, resolve
 from tests.audit.test_dockerfile import SAVED
 from tests.support import images
 
-from .cases import CASES
+from .cases import CASES, UNLIKE_BUILDAH
 
 SECOND = 10**9
 CONFIGS = {
@@ -22,7 +22,7 @@ CONFIGS = {
     "expansions": {"Env": [images.PATH, "F=a.txt", "EMPTY=", "A=default", "B=set", "C=e", "D=$F", "E=$F"]},
     "metadata": {
         "Labels": {"a": "2", "b.c": "two words"},
-        "ExposedPorts": {port: {} for port in ("80/tcp", "53/udp", "7000/tcp", "7001/tcp", "7002/tcp")},
+        "ExposedPorts": {port: {} for port in ("80/tcp", "53/udp", "7000/tcp")},
         "StopSignal": "SIGQUIT",
     },
     "healthcheck": {
@@ -39,6 +39,18 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_config(project, name):
     assert config_of(project.build(CASES[name])) == {"Env": [images.PATH], **CONFIGS[name]}
+
+
+def test_where_buildah_and_docker_differ_it_is_as_dockers(project):
+    files, config = project.read(project.build(UNLIKE_BUILDAH))
+    assert "/last" in files
+    assert config["config"] == {
+        "Shell": ["/bin/ash", "-c"],
+        "Cmd": ["/bin/ash", "-c", "run"],
+        "ExposedPorts": {"7000/tcp": {}, "7001/tcp": {}},
+        "Env": [images.PATH, "W=C:\\dir"],
+        "WorkingDir": "/last",
+    }
 
 
 def test_arguments_have_scopes_and_env_outranks_them(project):

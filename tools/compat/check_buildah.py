@@ -14,7 +14,7 @@ from tests.support import built, images
 from . import buildah as peer
 
 # buildah's runtime makes these for a RUN, and they stay in its layer.
-MOUNT_POINTS = ("/proc", "/sys")
+MOUNT_POINTS = ("/dev", "/proc", "/sys")
 
 
 @pytest.fixture(scope="module")

@@ -44,8 +44,8 @@ from tests.hostile.agent import CLOSE, CONTENT, END, OUTCOME, entry, message, sa
 from tests.snapshots.files import PLACES, packed, unpacked
 from tests.support import archives
 
+from . import builds, routes, service
 from . import data as codec
-from . import routes, service
 
 
 class Fuzzed(NamedTuple):
@@ -368,7 +368,7 @@ def set_up(data):
         json.dumps(setups.audit([f"{folder}/file"], setups.Options()).to_dict())
 
 
-for _check, _seeds in (service.SEEDS | routes.SEEDS).items():
+for _check, _seeds in (service.SEEDS | builds.SEEDS | routes.SEEDS).items():
     target(*_seeds)(_check)
 
 
