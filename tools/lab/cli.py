@@ -9,8 +9,8 @@ import signal
 import sys
 from pathlib import Path
 
-from . import environment, firecracker, machine
-from .plan import LabError, Plan
+from . import environment, firecracker, kernel, machine
+from .plan import HOST_ADDRESS, LabError, Plan
 
 
 def main() -> int:
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tools/lab/run",
         usage="%(prog)s [options] -- COMMAND...",
-        description="Run a command on Debian's kernel under QEMU, with no network device.",
+        description="Run a command on Debian's kernel under QEMU, with no way to the network.",
     )
     add = parser.add_argument
     add("command", nargs="+", metavar="COMMAND")
@@ -48,8 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--disk", default=8192, type=_positive, metavar="MIB", help="default: %(default)s")
     add("--cpus", default=1, type=_positive, metavar="N", help="default: %(default)s")
     add("--timeout", default=1800, type=_positive, metavar="SECONDS", help="default: %(default)s")
+    add("--kernel", default=kernel.STOCK, metavar="PACKAGE", help="default: %(default)s")
     add("--kernel-arg", action="append", default=[], metavar="ARG", help="add to the kernel's command line")
     add("--module", action="append", default=[], metavar="NAME", help="load this kernel module too")
+    ports = {"action": "append", "default": [], "type": _positive, "metavar": "PORT"}
+    add("--publish", **ports, help="show this TCP port of the lab's on the host's loopback")
+    add("--reach", **ports, help=f"show this TCP port of the host's loopback at {HOST_ADDRESS}")
     add("--console", action="store_true", help="copy the kernel's console to stderr")
     return parser
 
@@ -84,8 +88,11 @@ def _plan(options: argparse.Namespace) -> Plan:
         uid=uid,
         delegate=delegate,
         systemd=options.systemd,
+        kernel=options.kernel,
         modules=options.module,
         kernel_args=options.kernel_arg,
+        published=options.publish,
+        reached=options.reach,
         memory_mib=options.memory,
         disk_mib=options.disk,
         cpus=options.cpus,

@@ -40,13 +40,20 @@ def prepare(python: Interpreter) -> tuple[list[Path], list[str]]:
     cache.mkdir(mode=0o700, exist_ok=True)
     programs = cache / "programs"
     _link_busybox(programs / "busybox")
-    if not all(_is_genuine(programs / "firecracker" / name) for name in _SHA256):
-        _fetch(python, programs / "firecracker")
+    release(python)
     env = os.environ | {"ISOLATE_CACHE": str(cache), "PYTHONPATH": str(CHECKOUT)}
     if subprocess.run([python.executable, "-c", _PREPARE], env=env, stdin=subprocess.DEVNULL).returncode:
         raise LabError("The guest's files could not be built.", "Install isolate's `firecracker` extra.")
     shares = [max(cache.glob("firecracker-*")), programs]
     return shares, ["sh", "-c", _LINK_CACHE, "sh", *map(str, shares)]
+
+
+def release(python: Interpreter) -> Path:
+    """The directory of `firecracker` and `jailer`."""
+    home = debian.cache_directory() / "isolate/programs/firecracker"
+    if not all(_is_genuine(home / name) for name in _SHA256):
+        _fetch(python, home)
+    return home
 
 
 def _link_busybox(home: Path) -> None:

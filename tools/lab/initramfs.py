@@ -82,6 +82,7 @@ def _settings(plan: Plan, end_marker: str) -> str:
         "user_uid": plan.uid,
         "delegate": int(plan.delegate),
         "systemd": int(plan.systemd),
+        "network": int(plan.has_network),
         "cwd": plan.cwd,
         "end_marker": end_marker,
     }

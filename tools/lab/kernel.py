@@ -10,12 +10,13 @@ from pathlib import Path
 from . import debian
 from .plan import LabError
 
+STOCK = "linux-image-amd64"
 _XZ_MAGIC = b"\xfd7zXZ\0"
 
 
 class Kernel:
-    def __init__(self) -> None:
-        self._tree = debian.unpacked("linux-image-amd64", _prepare_image)
+    def __init__(self, package: str = STOCK) -> None:
+        self._tree = debian.unpacked(package, _prepare_image)
         self.image = self._tree / "image"
 
     def modules(self, names: Iterable[str]) -> dict[str, bytes]:

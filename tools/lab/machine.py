@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from . import debian, initramfs
 from .kernel import Kernel
-from .plan import LabError, Plan
+from .plan import HOST_ADDRESS, LabError, Plan
 from .relay import relay
 
 # ext4 asks for its checksum by name, so that module is not among its dependencies.
@@ -27,12 +28,13 @@ _PR_SET_PDEATHSIG = 1
 
 def run(plan: Plan) -> int:
     debian.install_missing(systemd=plan.systemd)
-    kernel = Kernel()
+    kernel = Kernel(plan.kernel)
     busybox = next(debian.unpacked("busybox-static").rglob("bin/busybox"))
+    modules = [*_MODULES, *(["virtio_net"] if plan.has_network else []), *plan.modules]
     marker = f"\x1e{os.urandom(16).hex()}"
     with ExitStack() as stack:
         initrd = stack.enter_context(tempfile.TemporaryFile())
-        initrd.write(initramfs.build(plan, busybox, kernel.modules([*_MODULES, *plan.modules]), marker))
+        initrd.write(initramfs.build(plan, busybox, kernel.modules(modules), marker))
         initrd.flush()
         disk = stack.enter_context(tempfile.TemporaryFile(dir=debian.cache_directory()))
         disk.truncate(plan.disk_mib << 20)
@@ -41,7 +43,7 @@ def run(plan: Plan) -> int:
         ours, theirs = zip(*pairs, strict=True)
         fds = [initrd.fileno(), disk.fileno(), *(end.fileno() for end in theirs)]
         qemu = subprocess.Popen(
-            _arguments(plan, kernel.image, *fds),
+            [*_arguments(plan, kernel.image, *fds), "-nic", _network(plan, busybox)],
             pass_fds=fds,
             stdin=subprocess.DEVNULL,
             stdout=theirs[2],  # QEMU's own complaints join the console.
@@ -64,7 +66,7 @@ def _arguments(
     argv = [debian.program("qemu-system-x86_64"), "-nodefaults", "-no-user-config", "-no-reboot"]
     # The "max" processor emulates AMD-V, which gives the guest a working KVM on any host.
     argv += ["-accel", "tcg", "-cpu", "max", "-smp", str(plan.cpus), "-m", str(plan.memory_mib)]
-    argv += ["-nic", "none", "-display", "none"]
+    argv += ["-display", "none"]
     argv += ["-kernel", str(image), "-initrd", f"/proc/self/fd/{initrd}", "-append", " ".join(kernel_args)]
     argv += ["-drive", f"file=/proc/self/fd/{disk},format=raw,if=virtio,cache=unsafe"]
     argv += ["-chardev", f"socket,id=console,fd={console}", "-serial", "chardev:console"]
@@ -78,6 +80,17 @@ def _arguments(
         argv += ["-fsdev", f"local,id=share{number},path={path},{options}"]
         argv += ["-device", f"virtio-9p-pci,fsdev=share{number},mount_tag=share{number}"]
     return argv
+
+
+def _network(plan: Plan, busybox: Path) -> str:
+    """With `restrict`, only the named ports pass."""
+    if not plan.has_network:
+        return "none"
+    connect = f"{shlex.quote(str(busybox))} nc 127.0.0.1".replace(",", ",,")
+    options = ["user", "model=virtio-net-pci", "restrict=on", "ipv6=off"]
+    options += (f"hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in plan.published)
+    options += (f"guestfwd=tcp:{HOST_ADDRESS}:{port}-cmd:{connect} {port}" for port in plan.reached)
+    return ",".join(options)
 
 
 def _format(disk: int) -> None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+# Where the lab finds the ports of `--reach`.
+HOST_ADDRESS = "10.0.2.100"
+
 
 class LabError(Exception):
     """The lab itself failed, as opposed to the command in it."""
@@ -30,10 +33,17 @@ class Plan:
     uid: int  # The ordinary user's, who exists in every run.
     delegate: bool
     systemd: bool
+    kernel: str  # Debian's package.
     modules: list[str]
     kernel_args: list[str]
+    published: list[int]
+    reached: list[int]
     memory_mib: int
     disk_mib: int
     cpus: int
     timeout: float
     show_console: bool
+
+    @property
+    def has_network(self) -> bool:
+        return bool(self.published or self.reached)
