@@ -29,6 +29,7 @@ PYTEST = ["-m", "pytest", "-p", "tools.runner.tally", "--durations=10"]
 MAIN_TESTS = [*PYTEST, "-m", "not lab and not lab_full and not windows"]
 # Two plugins that come with langchain-tests stay out: anyio's runs the async tests, and nothing traces.
 INTEGRATION_TESTS = [*PYTEST, "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
+PODS = Path("tests/kubernetes/check_pods.py")
 SUITES = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py"]
 
 
@@ -157,6 +158,21 @@ def in_the_lab(session: nox.Session, markers: str) -> None:
     install(session, "-e", ".[firecracker]", *group("test"))
     session.run_install("python", "-m", "tools.lab.prepare")
     session.run("python", *PYTEST, "-m", markers, *session.posargs, env=pytest_env())
+
+
+@nox.session
+def kubernetes(session: nox.Session) -> None:
+    """Check the chart and the replicas on a real API server, from conda-forge."""
+    install(session, "-e", ".", *group("test"))
+    checks = sorted(set(Path("tests/kubernetes").glob("check_*.py")) - {PODS})
+    session.run("python", *PYTEST, *checks, *session.posargs, env=pytest_env())
+
+
+@nox.session(name="kubernetes-pods")
+def kubernetes_pods(session: nox.Session) -> None:
+    """Build the server's image, and run each preset's pod under a kubelet in the lab. It takes root."""
+    install(session, "-e", ".[firecracker]", *group("test"))
+    session.run("python", *PYTEST, PODS, *session.posargs, env=pytest_env())
 
 
 @nox.session

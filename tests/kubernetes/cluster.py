@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver on loopback. There is no node and no controller, so no pod ever runs."""
+"""A real etcd and kube-apiserver on loopback. Pods run only on a node in the lab: see node.py."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ import httpx
 import trustme
 
 from tests.waiting import eventually
+from tools.lab.plan import HOST_ADDRESS
 from tools.runner import conda
 
 PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "kubernetes-helm", "etcd")
@@ -25,7 +26,7 @@ def programs():
     )
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -33,14 +34,16 @@ def _free_port():
 class Cluster:
     def __init__(self, directory):
         self.directory, self.programs = directory, programs()
-        self.port, self._etcd_url = _free_port(), f"http://127.0.0.1:{_free_port()}"
+        self.port, self._etcd_url = free_port(), f"http://127.0.0.1:{free_port()}"
         self.url = f"https://127.0.0.1:{self.port}"
         self._processes = {}
 
         authority = trustme.CA()
         self.ca = directory / "ca.pem"
         authority.cert_pem.write_to_path(self.ca)
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(directory / "tls.pem")
+        # The last two are where a node in the lab, and its pods, find the API.
+        certificate = authority.issue_cert("127.0.0.1", HOST_ADDRESS, "10.96.0.1", common_name="api")
+        certificate.private_key_and_cert_chain_pem.write_to_path(directory / "tls.pem")
         trustme.CA().private_key_pem.write_to_path(directory / "accounts.pem")
         token = secrets.token_hex()
         (directory / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
@@ -83,7 +86,7 @@ class Cluster:
             process.wait()
 
     def start_etcd(self):
-        peer = f"http://127.0.0.1:{_free_port()}"
+        peer = f"http://127.0.0.1:{free_port()}"
         self._start(
             "etcd",
             f"--data-dir={self.directory}/etcd",
@@ -111,8 +114,26 @@ class Cluster:
             f"--service-account-key-file={self.directory}/accounts.pem",
             f"--service-account-signing-key-file={self.directory}/accounts.pem",
             "--service-cluster-ip-range=10.96.0.0/16",
+            "--kubelet-preferred-address-types=Hostname",
+            f"--kubelet-client-certificate={self.directory}/tls.pem",
+            f"--kubelet-client-key={self.directory}/tls.pem",
         )
         assert eventually(self._is_ready, within=180), self._log()
+
+    def start_controllers(self):
+        """What it takes to turn a StatefulSet into pods on a node."""
+        common = (f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false")
+        controllers = "statefulset,garbagecollector,nodelifecycle,root-ca-cert-publisher,serviceaccount"
+        self._start("kube-scheduler", *common)
+        self._start(
+            "kube-controller-manager",
+            *common,
+            f"--controllers={controllers},persistentvolume-binder,pvc-protection",
+            f"--root-ca-file={self.ca}",
+            f"--flex-volume-plugin-dir={self.directory}/plugins",
+            "--node-monitor-grace-period=30m",
+            "--node-startup-grace-period=30m",
+        )
 
     def _log(self):
         return (self.directory / "kube-apiserver.log").read_text()[-4000:]
@@ -127,8 +148,8 @@ class Cluster:
 
     def close(self):
         self.api.close()
-        self.stop_api()
-        self._stop("etcd")
+        for name in reversed(list(self._processes)):
+            self._stop(name)
 
     def run(self, program, *arguments, input=None, kubeconfig=None, check=True):
         """Run kubectl or helm, as the administrator unless `kubeconfig` is another's."""

@@ -56,6 +56,7 @@ MODES = {
         "suites": _session("suites"),
         "landlock": _tests("all", "landlock"),
         "client": _session("client"),
+        "kubernetes": _session("kubernetes"),
         "bubblewrap": _session("bubblewrap"),
         **_SMALL,
     },

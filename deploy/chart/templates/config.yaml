@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "isolate.metadata" . | nindent 2 }}
+data:
+  server.json: {{ include "isolate.config" . | quote }}
