@@ -30,7 +30,7 @@ _NANOSECONDS = {
 }
 _DURATION_PART = r"([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})(ns|us|µs|ms|s|m|h)"
 _PORTS = re.compile(r"(?:.*:)?([0-9]+)(?:-([0-9]+))?(?:/(tcp|udp|sctp)?)?")
-_MOST_ENTRIES, _LARGEST_ENVIRONMENT = 200_000, 2 << 20
+_MOST_PORTS, _LARGEST_ENVIRONMENT = 200_000, 2 << 20
 
 
 class Config:
@@ -57,6 +57,7 @@ class Config:
         if "config" not in base:  # as engines begin from scratch
             self.settings["WorkingDir"] = "/"
         self._has_own_command = False
+        self._ports_named = 0
 
     def document(self, layers: list[str]) -> dict[str, Any]:
         """With the digests of the `layers` that the build has added to its base's."""
@@ -104,9 +105,11 @@ class Config:
                     self.settings.pop("Cmd", None)  # it was meant for the base's entry point
             case "EXPOSE":
                 for word in " ".join(map(expand, words)).split():
-                    self.add("ExposedPorts", {port: {} for port in _ports(word, place)})
-                    if len(self.settings["ExposedPorts"]) > _MOST_ENTRIES:
-                        raise UnreadableError(place, "Too many ports are exposed.")
+                    ports = _ports(word, place)
+                    self.add("ExposedPorts", {port: {} for port in ports})
+                    self._ports_named += len(ports)
+                    if self._ports_named > _MOST_PORTS:
+                        raise UnreadableError(place, f"A stage exposes at most {_MOST_PORTS} ports.")
             case "VOLUME":
                 if not all(paths := [expand(word).strip() for word in words]):
                     raise UnreadableError(place, "A VOLUME's path is empty.")

@@ -83,7 +83,7 @@ class _Copy:
         # What is not yet selected is read only if the step is not cached. Its text is enough for the key.
         sources: list[str | Selected] = []
         for word in self._instruction.words[:-1]:
-            if parse_heredoc(word) and (document := next(documents, None)):
+            if self._instruction.heredocs and parse_heredoc(word) and (document := next(documents, None)):
                 text = chomp_heredoc_content(document.content) if document.chomp else document.content
                 text = self._expand.document(text) if document.expand else text
                 sources.append(Selected(document.name, [file_of(text.encode(), Attributes(0, 0, 0o644))]))

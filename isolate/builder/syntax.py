@@ -65,8 +65,8 @@ def check_instruction(instruction: Instruction) -> None:
         raise UnreadableError(place, f"Write `{name} SOURCE... DESTINATION`.")
     if not words and name not in ("CMD", "ENTRYPOINT"):
         raise UnreadableError(place, f"{name} needs something after it.")
-    if any("\0" in word for word in words):
-        raise UnreadableError(place, f"{name} cannot hold a NUL character.")
+    if any(re.search("[\0\ud800-\udfff]", word) for word in words):
+        raise UnreadableError(place, f"{name} cannot hold a NUL, or half of a surrogate pair.")
     if name == "SHELL" and not instruction.is_json:
         raise UnreadableError(place, 'Write SHELL as a JSON array, as in `SHELL ["/bin/bash", "-c"]`.')
     if name == "HEALTHCHECK" and (words[0].upper(), len(words) > 1) not in (("NONE", False), ("CMD", True)):

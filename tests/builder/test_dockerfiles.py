@@ -122,6 +122,8 @@ def test_dockerignore(patterns, hidden, kept):
         ("RUN --mount=type=secret,id=key,required x", "the secret 'key' is required"),
         ("SHELL bash -c", "JSON array"),
         ("EXPOSE 70000", "up to 65535"),
+        ("EXPOSE" + " 1-65535" * 1000, "at most 200000 ports"),
+        ('COPY ["\\ud800", "/"]', "surrogate"),
         ("STOPSIGNAL SIGNONE", "not a signal"),
         ("HEALTHCHECK --interval=5 CMD x", "a duration"),
         ("HEALTHCHECK x", "Write `HEALTHCHECK"),
