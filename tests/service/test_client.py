@@ -427,3 +427,25 @@ def test_the_local_service_starts_on_demand_and_again_after_it_has_left(tmp_path
         finally:
             sandbox.destroy()
     assert eventually(lambda: not address.exists())
+
+
+def test_handles_outlast_a_restart_of_the_server(tmp_path):
+    with (
+        serving(tmp_path, '[policies.brief]\nbackend = "process"') as server,
+        Client(server.url, token=server.token) as client,
+    ):
+        kept, unnamed = client.sandbox("kept", backend="process"), client.sandbox(backend="process")
+        client.sandbox("orphan", policy="brief")
+        kept.files.write_text("a", "b")
+        server.stop()
+        with pytest.raises(BackendUnavailableError, match="Cannot connect"):
+            kept.run("1")
+        server.config.write_text("version = 1")
+        server.start()
+        assert (kept.files.read_text("a"), unnamed.alive) == ("b", False)
+        orphan = client.get("orphan")
+        with pytest.raises(PolicyError, match="brief"):
+            orphan.run("1")
+        orphan.destroy()
+        kept.destroy()
+        assert client.list() == []

@@ -17,6 +17,8 @@ from .exchange import Exchange
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
 
+# For one request that brings a command's input, which waits in memory while the command is behind.
+MOST_INPUT = 4 << 20
 _MOST_REMEMBERED = 50_000
 
 

@@ -7,10 +7,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ...errors import SnapshotError, printable
+from ...errors import SandboxError, SnapshotError, printable
 from ..core import narrowing
 from ..core.entry import Entry
-from .calls import Call, describe, operation
+from .calls import MOST_INPUT, Call, describe, operation
 
 # A snapshot has headers besides the files that `limits.disk` counts.
 _SNAPSHOT_SLACK = 256 << 20
@@ -26,9 +26,16 @@ def is_alive(entry: Entry) -> bool:
 
 def _record(entry: Entry) -> dict[str, Any]:
     """All that a handle needs."""
-    policy = entry.policy
-    facts = {"disk": policy.limits.disk, "output": policy.limits.output, "has_mounts": bool(policy.mounts)}
-    return {**entry.record(), **facts, "settings": entry.shown_policy()}
+    record = {**entry.record(), "disk": entry.stored.disk, "output": 0, "has_mounts": False, "settings": None}
+    # One that its named policy no longer allows cannot resume, but can still be found and destroyed.
+    with contextlib.suppress(SandboxError):
+        policy = entry.policy
+        record |= {
+            "output": policy.limits.output,
+            "has_mounts": bool(policy.mounts),
+            "settings": entry.shown_policy(),
+        }
+    return record
 
 
 async def _hold(call: Call, entry: Entry) -> None:
@@ -141,7 +148,7 @@ async def fork(call: Call, memory: bool) -> None:
 @operation("call.input", flows="in")
 async def give_input(this: Call, call: str) -> bool:
     """More input for a call that has said `ready`. No content ends it. The result says if more is wanted."""
-    data, other = await this.exchange.read_all(), this.calls.running.get((this.entry.id, call))
+    data, other = await this.exchange.read_all(MOST_INPUT), this.calls.running.get((this.entry.id, call))
     return bool(other and other.take_input and await other.take_input(data))
 
 

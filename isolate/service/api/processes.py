@@ -11,7 +11,7 @@ from ...handles.sandbox import AsyncSandbox
 from ...network.streams import race
 from ...policy import values
 from ..core.processes import Background, Output
-from .calls import Call, operation
+from .calls import MOST_INPUT, Call, operation
 
 _FOR_EVER = 1e9
 
@@ -133,7 +133,7 @@ async def wait(call: Call, process: str, timeout: float | None = None) -> int | 
 @operation("process.write", flows="in")
 async def write(call: Call, process: str, timeout: float | None = None) -> None:
     """Send the content to the command's stdin."""
-    data = await call.exchange.read_all()
+    data = await call.exchange.read_all(MOST_INPUT)
     call.entry.touch()
     await _find(call, process).handle.stdin.write(data, timeout=_seconds(timeout))
 

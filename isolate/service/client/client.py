@@ -105,7 +105,8 @@ class _Base:
             for remote in tuple(self._transport.handles):
                 yield from remote.close()
         finally:
-            self._transport.close()
+            closing = self._transport.close()
+        yield from closing
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._transport}>"

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, cast
 
 import httpx
@@ -18,6 +19,16 @@ from ..protocol.streams import Body
 T = TypeVar("T")
 
 _READ_AHEAD = 1 << 20
+
+_closing: set[Future[None]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_closing.clear)
+
+
+def until_closed() -> Op[None]:
+    """Wait for the reactor to close what it has been told to."""
+    for closing in _closing.copy():
+        yield from result_of(closing)
 
 
 class Connection(Protocol):
@@ -92,7 +103,9 @@ class AsyncConnection:
                 await self._transport.aclose()
 
         if self._pid == os.getpid():  # in a fork, nothing runs that loop
-            asyncio.run_coroutine_threadsafe(close(), self._loop)
+            closing = asyncio.run_coroutine_threadsafe(close(), self._loop)
+            _closing.add(closing)
+            closing.add_done_callback(_closing.discard)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         async with self._busy:

@@ -22,7 +22,7 @@ from ..protocol import failures, streams, values
 from ..protocol.failures import ConnectionLost
 from ..protocol.operations import CALL_HEADER, HEARTBEAT_SECONDS, ROOT
 from ..protocol.streams import Body
-from .connections import AsyncConnection, BlockingConnection, Connection
+from .connections import AsyncConnection, BlockingConnection, Connection, until_closed
 
 # The service keeps a connection for longer, so it does not close one just as we use it.
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=4)
@@ -57,9 +57,11 @@ class Transport:
     def __str__(self) -> str:
         return "the local service" if self.is_local else f"the service at {self.url}"
 
-    def close(self) -> None:
+    def close(self) -> Op[None]:
+        """It is closed at once. The operation waits for the last of its connections."""
         self.closed = True
         self._close_idle()
+        return until_closed()
 
     def send(
         self,
