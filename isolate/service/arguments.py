@@ -72,8 +72,18 @@ def decode_field(name: str, value: Any) -> Any:
         kind, needed = (Mount, {"source"}) if name == "mounts" else (Secret, {"name", "value"})
         if not isinstance(value, list) or not all(isinstance(e, dict) and needed <= e.keys() for e in value):
             raise PolicyError(f"{name}: expected a list of tables, each with {' and '.join(sorted(needed))}.")
-        value = [kind(**entry) for entry in value]
+        value = [_mount(entry) if name == "mounts" else kind(**entry) for entry in value]
     return FIELDS[name].converter(value)
+
+
+def _mount(entry: dict[str, Any]) -> Mount:
+    """The client resolved its source. A link in it now may be a sandbox's, made since or before a pause."""
+    mount = Mount(**entry)
+    if str(mount.source) != os.path.abspath(entry["source"]):
+        raise PolicyError(
+            f"mounts: {entry['source']} leads through a link, which is not followed. Give the real path."
+        )
+    return mount
 
 
 def decode_backend(value: object) -> backends.Backend:

@@ -12,9 +12,9 @@ from isolate import (
     BackendUnavailableError,
     Limits,
     Mount,
-    Sandbox,
     UnsupportedError,
     WeakerIsolationWarning,
+    backends,
 )
 from isolate.host.paths import cache_directory
 from tests.host import caller, plant, token
@@ -28,7 +28,7 @@ MIB = 2**20
 
 @pytest.fixture
 def on_disk(make, backend):
-    if not getattr(Sandbox(backend)._core.backend, "keeps_files_on_disk", False):
+    if not getattr(backends.resolve(backend), "keeps_files_on_disk", False):
         pytest.skip("the backend keeps files in memory alone")
     return lambda **arguments: make(storage="disk", **arguments)
 

@@ -6,6 +6,7 @@ Unix socket, but in a thread of this process, so that it sees the variables and 
 
 import asyncio
 import contextlib
+import os
 import socket
 import tempfile
 import threading
@@ -18,7 +19,7 @@ import uvicorn
 
 import isolate
 from isolate.service import local
-from isolate.service.client import AsyncClient, Client
+from isolate.service.client import AsyncClient, Client, RemoteSandbox
 from isolate.service.core.callers import LOCAL
 from isolate.service.core.service import Service
 from isolate.service.core.store import Store
@@ -28,14 +29,25 @@ from isolate.service.server.connections import protocol_with
 
 # Why some tests make sense only with the sandbox in the caller's process, and the starts of their ids.
 IN_PROCESS_ONLY = {
-    "a client's sandbox has started by the time that there is a handle": (
-        "exclusions.py::test_other_names_and_files_made_before_the_start",
+    "a client has no id or workdir for a sandbox that has not started": (
         "lifetime.py::test_a_failed_start_leaves_nothing",
+        "as_built.py::test_an_image_that_names_nothing",
     ),
     "it counts the caller's descriptors, and a client keeps its connections": (
         "lifetime.py::test_close_ends_calls_under_way",
     ),
+    "it looks into the session": ("limits.py::test_a_limit_that_was_set_and_is_only_watched",),
+    "the caller's line is this plugin's": ("caller.py::test_a_warning_points_at_the_callers_line",),
+    "plain variables past 4 MiB travel as other data does, under its limit": (
+        "limits.py::test_input_past_a_limit_is_refused",
+    ),
 }
+# These act between making a handle and its start, so they get one that is not yet open, as an async one is.
+STARTING_LATER = (
+    "test_other_names_and_files_made_before_the_start",
+    "_swapped_for_a_link_is_refused",
+    "test_a_module_that_fails_is_named",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -74,6 +86,8 @@ def _through_a_client(request):
 
     def maker(client):
         def make(backend=None, **arguments):
+            if any(name in os.environ["PYTEST_CURRENT_TEST"] for name in STARTING_LATER):
+                return RemoteSandbox(client._sandbox(None, None, None, {"backend": backend, **arguments}))
             sandbox = client.sandbox(backend=backend, **arguments)
             # Tests ask the plan what the backend declares, and where it keeps temporary files.
             sandbox._core.plan = _Plan(service, sandbox)

@@ -423,6 +423,12 @@ def test_the_local_service_starts_on_demand_and_again_after_it_has_left(tmp_path
                 sandbox.files.download("kept", tmp_path / "shown/link/escaped")
             sandbox.pause()
             assert eventually(lambda: not address.exists())
+            (tmp_path / "shown").rename(tmp_path / "moved")
+            (tmp_path / "shown").symlink_to("moved")
+            with pytest.raises(PolicyError, match="through a link"):
+                sandbox.run("1")
+            (tmp_path / "shown").unlink()
+            (tmp_path / "moved").rename(tmp_path / "shown")
             assert sandbox.files.read_text("kept") == "kept\n"
         finally:
             sandbox.destroy()

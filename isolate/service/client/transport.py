@@ -206,7 +206,8 @@ def warn(part: dict[str, Any]) -> None:
 
 def _body(line: bytes, content: Body | None) -> Body:
     def joined(pieces: Iterator[bytes]) -> Iterator[bytes]:
-        batch = bytearray(line + b"\n")
+        yield line + b"\n"
+        batch = bytearray()
         for piece in pieces:
             batch += piece
             if len(batch) >= 1 << 16:  # a tree of small files comes in very small pieces

@@ -157,6 +157,8 @@ class Service:
         entry = self._entries.get(name_or_id)
         if entry and entry.owner == caller.name and entry.state in ("running", "paused"):
             return entry
+        if entry and entry.owner == caller.name and entry.state == "destroyed":
+            await entry.ended.wait()  # only then is its cause on record
         async with self._turn(*key) if key in self._naming else contextlib.nullcontext():
             if entry := await self._of_name(*key):
                 return entry
