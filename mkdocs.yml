@@ -50,6 +50,7 @@ nav:
       - Agent frameworks:
           - frameworks.md
           - inspect.md
+          - harbor.md
           - pydantic-ai.md
           - deepagents.md
           - openai-agents.md

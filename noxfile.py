@@ -31,6 +31,7 @@ MAIN_TESTS = [*PYTEST, "-m", "not lab and not lab_full and not windows"]
 INTEGRATION_TESTS = [*PYTEST, "-p", "no:asyncio", "-p", "no:langsmith_plugin", "tests/integrations"]
 PODS = Path("tests/kubernetes/check_pods.py")
 SUITES = [*INTEGRATION_TESTS, "-o", "python_files=test_*_suite.py"]
+HARBOR_ADAPTER = sorted(Path("isolate/integrations").glob("*harbor*.py"))
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -148,10 +149,23 @@ def integrations(session: nox.Session) -> None:
     extras = ",".join(sorted(PYPROJECT["project"]["optional-dependencies"].keys() - {"firecracker"}))
     install(session, "-e", f".[{extras}]", *group("integrations"))
     adapters = [*Path("isolate/integrations").rglob("*.py"), *Path("isolate/notebook").glob("*.py")]
+    adapters = [path for path in adapters if path not in HARBOR_ADAPTER]
     # With a cache of its own, since `lint` sees other packages, and may be running.
     session.run("mypy", f"--cache-dir={session.cache_dir}/mypy", *adapters)
     env = {**pytest_env(), **backends("process,gvisor")}
     session.run("python", *INTEGRATION_TESTS, *session.posargs, env=env)
+
+
+@nox.session(venv_backend="none")
+def harbor(session: nox.Session) -> None:
+    """Check the adapter for Harbor, which needs Python 3.12: strict mypy, then tasks of our own."""
+    env = {**pytest_env(), **backends("process,gvisor"), "HARBOR_TELEMETRY": "0"}
+    mypy = ["-m", "mypy", f"--cache-dir={os.devnull}", *map(str, HARBOR_ADAPTER)]
+    try:
+        for args in mypy, [*PYTEST, "tests/integrations/check_harbor.py", *session.posargs]:
+            as_ordinary_user(session, "harbor", args, env, version="3.12")
+    except MissingError as error:
+        cannot_run(session, error)
 
 
 def in_the_lab(session: nox.Session, markers: str) -> None:

@@ -8,12 +8,14 @@ import pytest
 
 # Some are read on import, so they are set before any test module loads.
 os.environ.update(
+    HARBOR_TELEMETRY="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     INSPECT_DISPLAY="none",
     LANGCHAIN_TRACING_V2="false",
     LANGSMITH_TRACING="false",
     LANGSMITH_TRACING_V2="false",
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
     OPENAI_AGENTS_DISABLE_TRACING="1",
     OTEL_SDK_DISABLED="true",
 )

@@ -9,6 +9,7 @@ EXTRAS = {
     "autogen": "autogen_core",
     "deepagents": "deepagents",
     "google-adk": "google",
+    "harbor": "harbor",
     "inspect-ai": "inspect_ai",
     "openai-agents": "agents",
     "pydantic-ai": "pydantic_ai",

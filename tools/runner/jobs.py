@@ -54,6 +54,7 @@ MODES = {
         "integrations": _session("integrations"),
         "process": _tests("all", "process"),
         "suites": _session("suites"),
+        "harbor": _session("harbor"),
         "landlock": _tests("all", "landlock"),
         "client": _session("client"),
         "kubernetes": _session("kubernetes"),
