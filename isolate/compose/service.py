@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 
 from .. import backends
-from ..formats import reading
 from ..formats.compose.merging import long_form
 from ..formats.compose.nodes import Node
 from ..formats.compose.project import env_entries
@@ -169,7 +168,7 @@ def _from_files(service: Node) -> dict[str, str]:
         path = entry["path"].path()
         if not values.flag(entry["required"], "env_file.required", default=True) and not os.path.exists(path):
             continue
-        text = reading.read(path, entry.place)
+        path, text = entry["path"].file()
         if values.choice(entry["format"], "env_file.format", ("raw",)):
             lines = (line.lstrip().partition("=") for line in text.split("\n"))
             found |= {name: value for name, equals, value in lines if equals and not name.startswith("#")}

@@ -362,3 +362,22 @@ def test_a_services_storage_is_held_to_the_callers(read):
     assert read("storage_opt: {size: 5G}").policy.limits.disk == 5 << 30
     with pytest.warns(UserWarning, match="more than limits.disk"):
         assert read("storage_opt: {size: 5G}", limits=Limits(disk="2GiB")).policy.limits.disk == 2 << 30
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "  b: {image: b, command: [&x 'x$BIG'" + ", *x" * 1000 + "]}",
+        "  b: {image: b, command: [&x " + "x" * 100_000 + ", *x" * 1000 + "]}",
+        "  b: {image: b, env_file: [&x {path: comment.env, format: raw}" + ", *x" * 1000 + "]}",
+        "  b: {image: b, env_file: copies.env}",
+        "".join(f"  s{n}: {{extends: s{n + 1}}}\n" for n in range(1500)) + "  s1500: {image: b}",
+    ],
+    ids=["variables", "aliases", "files", "lines", "extends"],
+)
+def test_a_small_project_cannot_stand_for_a_huge_one(read, project, rest):
+    (project / ".env").write_text(f"BIG={'x' * 100_000}\n")
+    (project / "comment.env").write_text("#" * 100_000)
+    (project / "copies.env").write_text("".join(f"A{n}=x$BIG\n" for n in range(1000)))
+    with pytest.raises(ComposeError, match=r"over 32 MiB|too deeply"):
+        read(rest=rest)

@@ -30,6 +30,9 @@ def merge(base: Node, over: Node, path: tuple[str, ...] = ()) -> Node:
         return over
     if len(path) > 2:
         base, over = long_form(path[-1], base), long_form(path[-1], over)
+    over.scope.allowance.spend(
+        over.place, values=1 + len(base.value or ()) // 8
+    )  # it is copied, but not deeply
     if isinstance(base.value, list):
         return over.holding(base.sequence() + over.sequence())
     if isinstance(base.value, str) or (path[-1:] == ("external",) and isinstance(over.value, str)):
@@ -62,6 +65,7 @@ def long_form(key: str, node: Node) -> Node:
 def settled(node: Node) -> Node:
     """Without the tags, which speak only of the base that they were written over."""
     value = node.value
+    node.scope.allowance.spend(node.place, values=1)
     if isinstance(value, dict):
         value = {key: settled(child) for key, child in value.items() if child.tag != RESET}
     return attrs.evolve(node, value=value, tag=None)

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import yaml
 
-from .. import variables
+from .. import reading, variables
 from ..place import Notes, Place, UnreadableError
 from .folders import Folders
 from .interpolation import interpolate
@@ -18,8 +18,25 @@ RESET, OVERRIDE = "!reset", "!override"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _DEEPEST = 64
 _MOST_VALUES = 200_000
+_LARGEST_PROJECT, _VALUE_COST = 32 << 20, 64
 # Compose's parser is a port of libyaml, which unlike the pure Python one takes a tab as a space.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+@attrs.define
+class Allowance:
+    """What reading a whole project may cost. An alias, a variable or a file can be used many times."""
+
+    left: int = _LARGEST_PROJECT
+
+    def spend(self, place: Place, *, characters: int = 0, values: int = 0) -> None:
+        self.left -= characters + values * _VALUE_COST
+        if self.left < 0:
+            raise UnreadableError(
+                place,
+                f"With its aliases, variables and files written out, the project is over "
+                f"{_LARGEST_PROJECT >> 20} MiB. Repeat less.",
+            )
 
 
 @attrs.frozen
@@ -30,6 +47,12 @@ class Scope:
     variables: Mapping[str, str]
     notes: Notes
     folders: Folders | None = None
+    allowance: Allowance = attrs.Factory(Allowance)
+
+    def filled_in(self, word: str, place: Place) -> str:
+        text = interpolate(word, self.variables, place, self.notes)
+        self.allowance.spend(place, characters=len(text), values=word.count("$"))
+        return text
 
 
 @attrs.frozen(eq=False)
@@ -69,10 +92,11 @@ class Node:
         """With its variables filled in. That happens this late so that only those which matter are needed."""
         if not isinstance(self.value, str | None):
             raise UnreadableError(self.place, "Expected a single value here. Quote it if it has `: ` in it.")
-        if "$" not in (word := self.value or ""):
+        self.scope.allowance.spend(self.place, characters=len(word := self.value or ""))
+        if "$" not in word:
             return word
         if self.scope.folders:
-            return interpolate(word, self.scope.variables, self.place, self.scope.notes)
+            return self.scope.filled_in(word, self.place)
         for name in variables.defaulted(word, self.scope.variables):
             self.scope.notes.note(self.place, f"{name} was taken to be unset. To set it, use --env.")
         return variables.expand(word, self.scope.variables, self.place)
@@ -91,6 +115,12 @@ class Node:
                 self.place, f"{text} is not fetched. Audit `docker compose config` instead."
             )
         return os.path.normpath(os.path.join(self.scope.directory, text))
+
+    def file(self) -> tuple[str, str]:
+        """The path and the text of the file that this names."""
+        text = reading.read(path := self.path(), self.place)
+        self.scope.allowance.spend(self.place, characters=len(text), values=1 + text.count("\n"))
+        return path, text
 
     def host_path(self) -> str:
         """Not yet checked. A file that was written on Windows may separate its folders by backslashes."""
@@ -144,7 +174,9 @@ class _Builder:
             node, size = self.anchors[event.anchor or ""]
             self.values += size
             return node
-        self.values += 1
+        self.scope.allowance.spend(place, values=1)
+        # Long text counts for more, since each of its aliases may be copied.
+        self.values += 1 + len(getattr(event, "value", "")) // _VALUE_COST
         node = Node(self._value(event, depth + 1), place, self.scope, event.tag)
         if event.tag == RESET:
             node = node.holding(None)

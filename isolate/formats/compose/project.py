@@ -14,9 +14,8 @@ from ...errors import suggest
 from .. import reading, variables
 from ..place import Notes, Place, UnreadableError
 from .folders import Folders
-from .interpolation import interpolate
 from .merging import merge, settled
-from .nodes import Node, Scope, parse
+from .nodes import Allowance, Node, Scope, parse
 
 _OVERRIDES = [
     f"{stem}.override.{suffix}" for stem in ("compose", "docker-compose") for suffix in ("yml", "yaml")
@@ -35,6 +34,7 @@ class Loader:
     notes: Notes
     folders: Folders | None = None
     _includes: int = 0
+    _allowance: Allowance = attrs.Factory(Allowance)
     _bases: dict[tuple[str, int], Node] = attrs.Factory(dict)
 
     def load(
@@ -61,7 +61,10 @@ class Loader:
             message = "A plain `docker compose up` merges this file too. To include it, audit the directory."
             self.notes.note(Place(override), message)
         self.notes.target = " + ".join(name for name, _ in files)
-        project = settled(self._combine(files, scope))
+        try:
+            project = settled(self._combine(files, scope))
+        except RecursionError:
+            raise UnreadableError(files[0][0], "Its aliases or `extends` are nested too deeply.") from None
         if not project["services"].mapping():
             purpose = "start" if self.folders else "audit"
             raise UnreadableError(files[0][0], f"There are no `services`, so there is nothing to {purpose}.")
@@ -78,7 +81,7 @@ class Loader:
         # Every shell sets these two, and that outranks a file.
         given = {"HOME": "~", "PWD": os.path.abspath(directory), **given}
         values = dict(given)
-        scope = Scope(directory, values, self.notes, self.folders)
+        scope = Scope(directory, values, self.notes, self.folders, self._allowance)
         for name, text in env_files:
             if not self.folders:
                 self.notes.note(Place(name), "Variables were read from this file.")
@@ -107,8 +110,7 @@ class Loader:
         if isinstance(entry.value, str):
             entry = entry.holding({"path": entry})
         files, env_files = (
-            [(node.path(), reading.read(node.path(), node.place)) for node in entry[key].one_or_more()]
-            for key in ("path", "env_file")
+            [node.file() for node in entry[key].one_or_more()] for key in ("path", "env_file")
         )
         if not files:
             raise UnreadableError(entry.place, "An include needs a `path`.")
@@ -138,7 +140,7 @@ class Loader:
         if key not in self._bases:
             scope = attrs.evolve(file.scope, directory=os.path.dirname(path))
             whole = Node(None, Place(path), scope)
-            for document in parse(path, reading.read(path, file.place), scope):
+            for document in parse(path, file.file()[1], scope):
                 whole = merge(whole, document)
             self._bases[key] = whole["services"]
         return self._bases[key]
@@ -151,6 +153,7 @@ def env_entries(name: str, text: str, scope: Scope) -> Iterator[tuple[str, str |
         place = Place(name, entry.original.line + source[: -len(source.lstrip())].count("\n"))
         if entry.error:
             raise UnreadableError(place, "Expected NAME=VALUE. Check the quotes.")
+        scope.allowance.spend(place, values=1)
         if entry.key:
             yield entry.key, entry.value and _env_value(entry.key, entry.value, source, scope, place)
 
@@ -159,7 +162,7 @@ def _env_value(name: str, value: str, source: str, scope: Scope, place: Place) -
     if "$" not in value or source.partition("=")[2].lstrip().startswith("'"):
         return value
     if scope.folders:
-        return interpolate(value.replace("\\$", "$$"), scope.variables, place, scope.notes)
+        return scope.filled_in(value.replace("\\$", "$$"), place)
     try:
         return variables.expand(value, scope.variables, place)
     except UnreadableError:
