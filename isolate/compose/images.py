@@ -17,7 +17,7 @@ from .. import images
 from ..builder import build_async
 from ..formats.compose.merging import long_form
 from ..formats.compose.nodes import Node
-from ..images.reference import is_path, parse
+from ..images.reference import is_path, name_or_id, parse
 from ..images.store import Store, key_of
 from ..policy import Policy
 from ..session.drivers.in_loop import run_async
@@ -98,6 +98,10 @@ def source_of(service: Node, project: Node, policy: Policy) -> Pull | Build:
 
 def _reference(node: Node, key: str, policy: Policy | None = None) -> str:
     reference = node.text()
+    if name := name_or_id(reference):
+        return str(
+            name
+        )  # with its tag, or a folder of that name in the caller's directory would be in the way
     if is_path(reference):
         real = Path(os.path.realpath(node.host_path()))
         is_granted = policy and any(mount.source == real for mount in policy.mounts)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from .. import images
+from ..builder.options import canonical
 from ..errors import SandboxClosedError, SandboxError, explaining_shortage, suggest
 from ..host import caller
 from ..images.resolution import resolve_whole
@@ -115,10 +116,13 @@ class Stack:
 
     async def _images(self) -> dict[str, str]:
         services, references = self.project.services.values(), {}
-        built = {s.source.name: s for s in services if isinstance(s.source, Build) and s.source.name}
+        built = {
+            canonical(s.source.name): s for s in services if isinstance(s.source, Build) and s.source.name
+        }
         # A name that the file builds means that build, here and nowhere else.
         makers = {
-            s.name: built.get(s.source.reference, s) if isinstance(s.source, Pull) else s for s in services
+            s.name: built.get(canonical(s.source.reference), s) if isinstance(s.source, Pull) else s
+            for s in services
         }
 
         async def obtain(service: Service) -> None:

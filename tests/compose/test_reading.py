@@ -1,5 +1,6 @@
 """What a Compose file comes to, or is refused for. Nothing is started."""
 
+import asyncio
 import io
 import socket
 import textwrap
@@ -8,7 +9,7 @@ import warnings
 import pytest
 
 from isolate import Compose, ComposeError, Limits, Mount, Network, PolicyError, Secret
-from isolate.compose import keys
+from isolate.compose import images, keys
 from isolate.formats.compose.keys import SERVICE_KEYS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -290,7 +291,7 @@ def test_an_included_file_has_its_own_folder_and_profiles_choose_services(projec
     assert stack.extensions("tool") == {"x-note": ["1"]}
     db = services(stack)["db"]
     assert (db.source.reference, db.mounts[0].source, db.peers) == (
-        "included",
+        "included:latest",
         project / "db",
         {"tool": "tool"},
     )
@@ -381,3 +382,17 @@ def test_a_small_project_cannot_stand_for_a_huge_one(read, project, rest):
     (project / "copies.env").write_text("".join(f"A{n}=x$BIG\n" for n in range(1000)))
     with pytest.raises(ComposeError, match=r"over 32 MiB|too deeply"):
         read(rest=rest)
+
+
+def test_an_images_name_means_the_same_however_it_is_spelled(project, monkeypatch):
+    async def obtain(source, options):
+        return type(source).__name__
+
+    monkeypatch.setattr(images.Build, "obtain", obtain)
+    monkeypatch.setattr(images.Pull, "obtain", obtain)
+    monkeypatch.setattr("isolate.compose.stack.resolve_whole", lambda *_: None)
+    monkeypatch.chdir(project)
+    (project / "redis").mkdir()
+    named = {"a": {"image": "app", "build": "."}, "b": {"image": "app:latest"}, "c": {"image": "redis"}}
+    references = asyncio.run(Compose({"services": named})._core._images())
+    assert references == {"a": "Build", "b": "Build", "c": "Pull"}
