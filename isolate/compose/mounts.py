@@ -121,6 +121,10 @@ class Mounts:
         grants = [grant for grant in self.granted if real.is_relative_to(grant.source)]
         if grants:
             nearest = max(grants, key=lambda grant: len(grant.source.parts))
+            for inner in self.granted:
+                if inner.target.startswith(f"{nearest.target}/") and _overlap(real, _under(nearest, inner)):
+                    problem = f"{inner.target} is mounted over a part of {real}, which a bind would uncover."
+                    refuse(source, key, f"{problem} Use it at {nearest.target}, or bind another folder.")
             mount = _part_of(nearest, real, target, source, key, read_only=read_only)
         elif real.name.endswith(".sock") and not folders.hold(real):
             refuse(
@@ -143,6 +147,15 @@ class Mounts:
             with values.blaming(source, key):
                 check_source(mount)
         return mount
+
+
+def _under(outer: Mount, inner: Mount) -> Path:
+    """The path of the host that `inner` is mounted on."""
+    return outer.source / posixpath.relpath(inner.target, outer.target)
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 def _part_of(grant: Mount, real: Path, target: str, source: Node, key: str, *, read_only: bool) -> Mount:

@@ -396,3 +396,15 @@ def test_an_images_name_means_the_same_however_it_is_spelled(project, monkeypatc
     named = {"a": {"image": "app", "build": "."}, "b": {"image": "app:latest"}, "c": {"image": "redis"}}
     references = asyncio.run(Compose({"services": named})._core._images())
     assert references == {"a": "Build", "b": "Build", "c": "Pull"}
+
+
+def test_a_bind_does_not_uncover_what_the_caller_has_mounted_over(read, project):
+    outside = project.parent / "outside"
+    (outside / "tests").mkdir()
+    mounts = [Mount(outside, "/repo", "rw"), Mount(outside / "tests", "/repo/tests")]
+    with pytest.raises(ComposeError, match="/repo/tests is mounted over a part"):
+        read("volumes: [../outside:/again]", mounts=mounts)
+    beside, within = read(
+        "volumes: [../outside/Dockerfile:/f, '../outside/tests:/t:ro']", mounts=mounts
+    ).mounts
+    assert (beside.mode, within.mode) == ("rw", "ro")
