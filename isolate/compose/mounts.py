@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
 import re
@@ -14,6 +15,8 @@ from ..errors import suggest
 from ..formats.compose.folders import described
 from ..formats.compose.nodes import Node
 from ..plan.grants import check_placement
+from ..plan.layout import ancestors
+from ..plan.patterns import is_match
 from ..policy import Mount
 from ..policy.mount import check_source
 from ..policy.values import guest_path
@@ -210,8 +213,16 @@ def _check_volume(definition: Node) -> None:
 
 def missing_directories(mounts: Sequence[Mount]) -> Iterator[Path]:
     """What an engine would make: the source of a writable bind, and a mount point inside one."""
-    for outer in (mount for mount in mounts if mount.mode == "rw"):
-        inner = (m for m in mounts if m.target.startswith(f"{outer.target}/") and not m.source.is_file())
-        for path in outer.source, *(outer.source / m.target[len(outer.target) + 1 :] for m in inner):
-            if os.path.realpath(path) == str(path) and not path.exists():
-                yield path
+    wanted = [mount.source for mount in mounts if mount.mode == "rw"]
+    for inner in (mount for mount in mounts if not mount.source.is_file()):
+        above = (mount for mount in mounts if inner.target.startswith(f"{mount.target}/"))
+        outer = max(above, key=lambda mount: len(mount.target), default=None)
+        if outer and outer.mode == "rw" and not _is_protected(outer, inner):
+            wanted.append(_under(outer, inner))
+    return (path for path in wanted if os.path.realpath(path) == str(path) and not path.exists())
+
+
+def _is_protected(outer: Mount, inner: Mount) -> bool:
+    path = posixpath.relpath(inner.target, outer.target)
+    steps = itertools.product((path, *ancestors(path)), (*outer.readonly, *outer.exclude))
+    return any(itertools.starmap(is_match, steps))

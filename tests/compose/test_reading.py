@@ -4,12 +4,15 @@ import asyncio
 import io
 import socket
 import textwrap
+import types
 import warnings
+from contextlib import ExitStack
 
 import pytest
 
 from isolate import Compose, ComposeError, Limits, Mount, Network, PolicyError, Secret
 from isolate.compose import images, keys
+from isolate.compose.volumes import Volumes
 from isolate.formats.compose.keys import SERVICE_KEYS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -408,3 +411,17 @@ def test_a_bind_does_not_uncover_what_the_caller_has_mounted_over(read, project)
         "volumes: [../outside/Dockerfile:/f, '../outside/tests:/t:ro']", mounts=mounts
     ).mounts
     assert (beside.mode, within.mode) == ("rw", "ro")
+
+
+def prepare(service, image_root):
+    with ExitStack() as cleanup:
+        Volumes([service], cleanup).prepare(service, types.SimpleNamespace(root=image_root))
+
+
+def test_no_mount_point_is_made_where_the_service_may_not_write(read, project, tmp_path):
+    for name in ".git", "docs":
+        (project / name).mkdir()
+    binds = ".:/app, './docs:/app/docs:ro', /app/.git/index.lock, /app/docs/new, /app/node_modules"
+    prepare(read(f"volumes: [{binds}]"), tmp_path / "image")
+    assert (project / "node_modules").is_dir()
+    assert not [*(project / ".git").iterdir(), *(project / "docs").iterdir()]
