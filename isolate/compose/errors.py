@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ..errors import PolicyError, SandboxError
+from pathlib import Path
+
+from ..errors import PolicyError, SandboxError, printable
 
 
 class ComposeError(SandboxError):
@@ -11,3 +13,11 @@ class ComposeError(SandboxError):
 
 class RefusedError(ComposeError, PolicyError):
     """The file is at fault, and nothing was started."""
+
+
+def check_unmoved(checked: Path, now: Path) -> None:
+    """A service of another stack may write to the project, and so replace what was checked with a link."""
+    if now != checked:
+        raise RefusedError(
+            printable(f"{checked} has been replaced by a link since the file was read. Start again.")
+        )

@@ -23,6 +23,7 @@ from ..policy import Policy
 from ..session.drivers.in_loop import run_async
 from ..session.drivers.steps import offload
 from . import values
+from .errors import check_unmoved
 from .values import refuse
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -64,9 +65,13 @@ class Build:
     is_cached: bool
     is_offline: bool
     name: str
+    # Where each path of the host that it reads led, when that was checked.
+    real_paths: Mapping[str | Path, Path]
 
     async def obtain(self, options: Mapping[str, Any]) -> str:
         def build(*, cache: bool) -> Any:
+            for path, real in self.real_paths.items():
+                check_unmoved(real, Path(os.path.realpath(path)))
             inline = {"dockerfile": io.StringIO(self.inline)} if self.inline else {}
             offline = {"network": None} if self.is_offline else {}
             return build_async(
@@ -143,7 +148,14 @@ def _build(build: Node, name: str, project: Node) -> Build:
     arguments["secrets"] = dict(_secret(entry, project["secrets"]) for entry in build["secrets"].sequence())
     network = values.choice(build["network"], "build.network", ("default", "none"))
     is_cached = not values.flag(build["no_cache"], "build.no_cache")
-    return Build(context, inline, arguments, is_cached, network == "none", name)
+    named = (*arguments["contexts"].values(), *arguments["secrets"].values())
+    paths = (
+        context,
+        arguments.get("dockerfile", context),
+        *(each for each in named if isinstance(each, Path)),
+    )
+    real_paths = {path: Path(os.path.realpath(path)) for path in paths}
+    return Build(context, inline, arguments, is_cached, network == "none", name, real_paths)
 
 
 def _named_context(node: Node) -> str | Path:

@@ -21,6 +21,7 @@ from ..images.owned_helper import remove_with_subordinate_ids
 from ..plan.as_built import real_path
 from ..plan.layout import is_within
 from ..policy import Mount
+from .errors import check_unmoved
 from .mounts import Volume, missing_directories
 from .service import Service
 
@@ -44,7 +45,8 @@ class Volumes:
         for use in service.mounts:
             target = real_path(root, use.target)  # /var/run, for one, is a link in most images
             if isinstance(use, Mount):
-                mounts[target] = attrs.evolve(use, target=target)
+                mounts[target] = attrs.evolve(use, target=target)  # which follows links again
+                check_unmoved(use.source, mounts[target].source)
             elif self._is_shared(use, service):
                 source = self._directory(use.name or (service.name, target))
                 if use.copies_image and os.path.isdir(root + target) and not os.listdir(source):

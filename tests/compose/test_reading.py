@@ -425,3 +425,14 @@ def test_no_mount_point_is_made_where_the_service_may_not_write(read, project, t
     prepare(read(f"volumes: [{binds}]"), tmp_path / "image")
     assert (project / "node_modules").is_dir()
     assert not [*(project / ".git").iterdir(), *(project / "docs").iterdir()]
+
+
+def test_a_folder_that_has_become_a_link_out_is_neither_bound_nor_built(read, project, tmp_path):
+    (project / "sub").mkdir()
+    service = read("volumes: [./sub:/sub]\nbuild: {context: sub, dockerfile_inline: FROM scratch}")
+    (project / "sub").rmdir()
+    (project / "sub").symlink_to(tmp_path / "outside")
+    with pytest.raises(ComposeError, match="replaced by a link"):
+        prepare(service, tmp_path / "image")
+    with pytest.raises(ComposeError, match="replaced by a link"):
+        asyncio.run(service.source.obtain({}))
