@@ -111,6 +111,13 @@ def _devices(node: Node, key: str, policy: Policy) -> None:
 def check_gpus(node: Node, key: str, policy: Policy) -> None:
     if not policy.gpus:
         refuse(node, key, "No GPU is granted. If you trust the service with the driver, pass gpus='all'.")
+    for request in node.value if isinstance(node.value, list) else [node]:
+        if isinstance(request.value, dict) and (
+            request["device_ids"] or request["count"].text() not in ("", "all", "-1")
+        ):
+            note(
+                request, key, "The service has all that `gpus` grants. To choose, set that in services={...}."
+            )
 
 
 _BY_GRANT: dict[str, Callable[[Node, str, Policy], None]] = {

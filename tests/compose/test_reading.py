@@ -436,3 +436,11 @@ def test_a_folder_that_has_become_a_link_out_is_neither_bound_nor_built(read, pr
         prepare(service, tmp_path / "image")
     with pytest.raises(ComposeError, match="replaced by a link"):
         asyncio.run(service.source.obtain({}))
+
+
+@pytest.mark.parametrize("choice", ["count: 1", "device_ids: ['1']"])
+def test_a_files_choice_of_gpus_is_not_ignored_in_silence(read, choice):
+    lines = "deploy: {resources: {reservations: {devices: [{capabilities: [gpu], %s}]}}}"
+    assert read(lines % "count: all", gpus="all")
+    with pytest.warns(UserWarning, match="all that `gpus` grants"):
+        read(lines % choice, gpus="all")
