@@ -113,8 +113,15 @@ def _codes(reader: Reader, tree: Any, count: int) -> Any:
     return codes
 
 
+def _distinct(reader: Reader, tree: Any) -> Any:
+    """An index whose values pandas will check to be distinct."""
+    index = reader.node(tree, INDEXES)
+    reader.try_keys(index)
+    return index
+
+
 def _categorical(reader: Reader, codes: Any, categories: Any, ordered: bool) -> Any:
-    index = reader.node(categories, INDEXES)
+    index = _distinct(reader, categories)
     return library("pandas").Categorical.from_codes(_codes(reader, codes, len(index)), index, ordered)
 
 
@@ -189,7 +196,7 @@ def _range_index(reader: Reader, start: int, stop: int, step: int, name: Any) ->
 def _multi_index(reader: Reader, level_trees: list[Any], code_trees: list[Any], names: list[Any]) -> Any:
     reader.spend(COLUMN_COST)
     require(len(level_trees) == len(code_trees) == len(names), "an index's levels do not match")
-    levels = [reader.node(tree, INDEXES) for tree in level_trees]
+    levels = [_distinct(reader, tree) for tree in level_trees]
     codes = [_codes(reader, tree, len(level)) for tree, level in zip(code_trees, levels)]
     require(len(set(map(len, codes))) == 1, "an index's levels differ in length")
     return library("pandas").MultiIndex(levels, codes, names=reader.read(names))

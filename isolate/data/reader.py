@@ -15,6 +15,7 @@ from ..shared import Violation
 # Keys can be chosen to collide, which makes filling a table take quadratic time. In CPU seconds:
 _TIME_FOR_TABLES, _TIME_PER_KEY = 1.0, 20e-6
 _KEYS_AT_ONCE = 128
+_FIRST_SAMPLE = 1024
 
 
 class Unavailable(ValueError):
@@ -82,14 +83,28 @@ class Reader:
     def fill(self, add: Callable[[Any], None], entries: list[Any]) -> None:
         self._time_for_tables += _TIME_PER_KEY * len(entries)
         for batch in _batches(entries):
-            started = time.thread_time()
-            try:
-                add(batch)
-            except TypeError:
-                raise Violation("malformed data: a key cannot be hashed") from None
-            self._time_for_tables -= time.thread_time() - started
-            if self._time_for_tables < 0:
-                raise Unavailable("the keys of a set or dict collide too often. Send a list")
+            self._hash(add, batch)
+
+    def try_keys(self, index: Any) -> None:
+        """pandas hashes a whole index in one step, so ever larger random samples of it are timed first."""
+        size = _FIRST_SAMPLE
+        if len(index) <= size or isinstance(index, library("pandas").RangeIndex):
+            return
+        order = library("numpy.random").default_rng().permutation(len(index))
+        while size < len(index):
+            self._time_for_tables += _TIME_PER_KEY * size
+            self._hash(lambda sample: sample.is_unique, index.take(order[:size]))
+            size *= 2
+
+    def _hash(self, work: Callable[[Any], object], keys: Any) -> None:
+        started = time.thread_time()
+        try:
+            work(keys)
+        except TypeError:
+            raise Violation("malformed data: a key cannot be hashed") from None
+        self._time_for_tables -= time.thread_time() - started
+        if self._time_for_tables < 0:
+            raise Unavailable("the keys of a set, a dict or an index collide too often. Send a list")
 
 
 def _batches(entries: list[Any]) -> Iterator[list[Any]]:

@@ -217,3 +217,16 @@ def test_keys_that_all_collide_do_not_hold_up_the_reader(monkeypatch):
     assert len(data.decode(packed(("set", list(range(20_000)))), LIMIT)) == 20_000
     with pytest.raises(data.Unavailable, match="collide"):
         data.decode(packed(("set", [n * sys.hash_info.modulus for n in range(20_000)])), LIMIT)
+
+
+@pytest.mark.skipif(time.get_clock_info("thread_time").resolution > 1e-3, reason="the CPU clock is coarse")
+def test_levels_that_all_collide_do_not_hold_up_the_reader(monkeypatch):
+    def with_level(step):
+        level = pd.Index([n * step for n in range(20_000)], object)
+        return pd.MultiIndex([level], [[0]], verify_integrity=False)
+
+    monkeypatch.setattr(reader, "_TIME_FOR_TABLES", 0.05)
+    monkeypatch.setattr(reader, "_TIME_PER_KEY", 5e-6)
+    assert len(crossed(with_level(1)).levels[0]) == 20_000
+    with pytest.raises(data.Unavailable, match="collide"):
+        crossed(with_level(sys.hash_info.modulus))
