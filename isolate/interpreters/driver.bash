@@ -46,7 +46,7 @@ __isolate_next() {
     if ((__isolate_input & 2)); then
         builtin read -rd '' -u 242 __isolate_variables
         builtin read -rd '' -u 242 __isolate_env
-        builtin eval "${__isolate_variables:+declare -g $__isolate_variables}" 2>&245 || :
+        builtin eval "$__isolate_variables" 2>&245 || :
     fi
     __isolate_input=$((__isolate_input & 1 ? 246 : 247))
     builtin trap "$__isolate_interrupted" INT

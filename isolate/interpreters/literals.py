@@ -34,15 +34,17 @@ def checked(variables: Mapping[str, object]) -> dict[str, object]:
 
 
 def bash_variables(variables: Mapping[str, object]) -> str:
-    """Arguments for `declare`."""
-    words = []
+    """Commands. In a variable that is an array already, `declare` would expand text that is in brackets."""
+    commands = []
     for name, value in variables.items():
         _check_bash_name("variables", name)
         if isinstance(value, list | tuple):
-            words.append(f"{name}=({' '.join(_bash_word(name, item) for item in value)})")
+            word = f"({' '.join(_bash_word(name, item) for item in value)})"
         else:
-            words.append(f"{name}={_bash_word(name, value)}")
-    return " ".join(words)
+            word = _bash_word(name, value)
+        commands.append(f"builtin compgen -A arrayvar -X '!{name}' >/dev/null && builtin unset -v {name}")
+        commands.append(f"declare -g {name}={word}")
+    return "; ".join(commands)
 
 
 def bash_env(env: Mapping[str, str]) -> str:

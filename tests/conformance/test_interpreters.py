@@ -214,3 +214,10 @@ def test_bad_arguments_are_explained(sb):
             with pytest.raises(error, match=words):
                 bash.run(**{"code": "x=2", **arguments})
         assert bash.run("echo $x").stdout == "1\n"
+
+
+def test_text_replaces_a_list_in_bash_and_stays_text(sb):
+    with start(sb, "bash") as bash:
+        bash.run("set -eu", variables={"v": ["a", "b"]})
+        for text in "($(echo ran))", "plain":
+            assert bash.run('echo "${v[@]}"', variables={"v": text}).stdout == f"{text}\n"
