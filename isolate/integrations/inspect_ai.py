@@ -239,4 +239,6 @@ def _settings_of(
         )
     if config.image and config.compose:
         raise PolicyError("sandbox: `compose` names its own images. Leave `image` out.")
+    if config.policy is None:
+        config = config.model_copy(update={"policy": os.environ.get(stacks.POLICY_VARIABLE) or None})
     return config, config.compose

@@ -12,7 +12,7 @@ from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec, sandbox
 
 from isolate import images
 from isolate.integrations import _inspect_stacks
-from isolate.integrations.inspect_ai import IsolateConfig
+from isolate.integrations.inspect_ai import IsolateConfig, _settings_of
 from tests.support import built
 
 DOCKERFILE = "FROM base.test/base\nWORKDIR /task\nRUN head -c 8 /dev/urandom | od -An -tx8 > built\n"
@@ -116,3 +116,9 @@ def test_what_dockers_provider_refuses_is_refused(task_directory, service, messa
     (task_directory / "other.yaml").write_text(f"services:\n  {service}\n")
     spec = SandboxEnvironmentSpec("isolate", IsolateConfig(compose="other.yaml"))
     assert message in evaluate(spec, status="error").error.message
+
+
+def test_a_config_without_a_policy_takes_it_from_the_variable(monkeypatch):
+    monkeypatch.setenv("ISOLATE_INSPECT_POLICY", "common.toml")
+    assert _settings_of(IsolateConfig(compose="compose.yaml"))[0].policy == "common.toml"
+    assert _settings_of(IsolateConfig(policy="own.toml"))[0].policy == "own.toml"
