@@ -129,7 +129,7 @@ class Command(Worker):
         except OSError:  # gVisor before 2023
             adopts = False
         # A handle is given out only after the exec, when a signal or a typed Ctrl-C reaches the program.
-        until_exec = os.pipe() if self.request.get("follow") else None
+        until_exec = os.pipe() if self.request.get("follow") and self.request["op"] != "script" else None
         pid = os.fork()
         if pid == 0:
             os.close(_REPORTS_FD)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.backends import require
 from tests.host import CHECKOUT
+from tests.integrations.e2b_server import pointed_at
+from tests.service.serving import serving
 from tests.support import docs
 from tests.test_examples import EXAMPLES
 
@@ -28,6 +30,12 @@ def test_autogen(run):
     with pytest.warns(UserWarning, match="approval"):
         run("autogen.md", model=model)
     assert model.create_calls[-1]["messages"][-1].content == "sandbox"
+
+
+def test_e2b(run, tmp_path, capsys):
+    with serving(tmp_path) as server, pointed_at(server):
+        run("e2b.md")
+    assert [capsys.readouterr().out] == docs.blocks(CHECKOUT / "docs/e2b.md", "output")
 
 
 def test_google_adk(run):

@@ -11,6 +11,7 @@ PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 # Their examples need a framework, and run with the integrations.
 FRAMEWORKS = (
     "autogen.md",
+    "e2b.md",
     "google-adk.md",
     "swe-rex.md",
     "deepagents.md",

@@ -37,7 +37,13 @@ _LOST = "it was lost, because the service was killed while it ran"
 
 
 class Service:
-    """Use it within `running()`, on one event loop."""
+    """Use it within `running()`, on one event loop.
+
+    Attributes:
+        at_start: A route set's functions that read the store, once it is open.
+        also_held: What else counts against an owner's ceilings, such as builds, by a key of the holder's.
+        built_images: By such a key, an owner and an image that was built for it under a policy with root.
+    """
 
     def __init__(
         self,
@@ -53,6 +59,9 @@ class Service:
         self.policies = {DEFAULT: NamedPolicy(), **policies}
         self.snapshots = Snapshots(self)
         self.pools: dict[str, WarmPool] = {}
+        self.at_start = list[Callable[[], None]]()
+        self.also_held: dict[str, tuple[str, Holding]] = {}
+        self.built_images: dict[str, tuple[str, str]] = {}
         self.accepting = False
         self.unsaved = 0
         self.saving = asyncio.Semaphore(_PAUSES_AT_ONCE)
@@ -112,7 +121,7 @@ class Service:
     ) -> Entry:
         """The sandbox of that name, or a new one. `restore` is a path that the service chose."""
         requests.check_size(arguments)
-        named = narrowing.pick(caller, self.policies, arguments)
+        named = self._pick(caller, arguments)
         settings = narrowing.settings_of(named, arguments, trusted=caller.trusted)
         record = _new_record(caller, arguments, settings, name, requests.idle_of(idle, named.idle), labels)
         record.restored, record.notes = restore is not None, notes or {}
@@ -183,10 +192,13 @@ class Service:
 
     def holding(self, owner: str | None = None) -> Holding:
         entries = [entry for entry in self._entries.values() if owner in (None, entry.owner)]
+        others = [held for whose, held in self.also_held.values() if owner in (None, whose)]
         return Holding(
-            len(entries),
-            sum(entry.stored.memory or math.inf for entry in entries if entry.takes_memory),
+            len(entries) + sum(held.sandboxes for held in others),
+            sum(entry.stored.memory or math.inf for entry in entries if entry.takes_memory)
+            + sum(held.memory for held in others),
             sum(max(entry.stored.disk, entry.stored.saved) for entry in entries)
+            + sum(held.disk for held in others)
             + self.snapshots.bytes_held(owner)
             + sum(size for whose, size in self._reserved if owner in (None, whose)),
         )
@@ -214,8 +226,15 @@ class Service:
 
     def settings_of(self, record: Record) -> Settings:
         owner = self._callers.get(record.owner) or Caller(record.owner)
-        named = narrowing.pick(owner, self.policies, record.arguments)
+        named = self._pick(owner, record.arguments)
         return narrowing.settings_of(named, record.arguments, trusted=record.trusted)
+
+    def _pick(self, caller: Caller, arguments: dict[str, Any]) -> NamedPolicy:
+        """An image that was built for the caller runs as it was built, where the policy gives root."""
+        named, image = narrowing.pick(caller, self.policies, arguments), arguments.get("image")
+        if image and named.policy.allow_root and (caller.name, image) in self.built_images.values():
+            return attrs.evolve(named, images=(image,), policy=attrs.evolve(named.policy, as_built=True))
+        return named
 
     async def forget(self, entry: Entry, cause: str) -> None:
         del self._entries[entry.id]
@@ -266,6 +285,8 @@ class Service:
 
     async def _load(self) -> None:
         self.snapshots.load()
+        for load in self.at_start:
+            load()
         for record in sorted(self.store.load(SANDBOXES, Record), key=lambda record: record.created):
             if record.state == "paused":
                 self._entries[record.id] = entry = Entry(self, record, None, held=False)

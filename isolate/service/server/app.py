@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -61,8 +62,13 @@ class App:
             Route("/metrics", self._metrics),
             *(route for route_set in ROUTE_SETS for route in route_set(service)),
         ]
-        self._router = Router(routes, redirect_slashes=False)
         self._outermost: ASGIApp = self._dispatch
+        if not isinstance(callers, Caller):  # E2B's SDKs cannot reach a Unix socket
+            from ..e2b import routes as e2b
+
+            routes += e2b.routes(service)
+            self._outermost = e2b.outermost(service, self._dispatch)
+        self._router = Router(routes, redirect_slashes=False)
         for wrap in OUTER:
             self._outermost = wrap(service, self._outermost)
 
@@ -101,12 +107,17 @@ class App:
         auth.refuse_browsers(headers, self._hosts)
         caller = callers if isinstance(callers, Caller) else auth.identify(headers, callers)
         scope[auth.CALLER] = caller
-        owner = caller.name if caller else None
+        with self.share_of(caller.name if caller else None):
+            await self._route(scope, receive, send)
+
+    @contextlib.contextmanager
+    def share_of(self, owner: str | None) -> Iterator[None]:
+        """Around a request. A route that takes a sandbox's own token calls this for the sandbox's owner."""
         if owner and self._open[owner] >= self._most_open:
             raise Refusal(429, f"Your token has {self._most_open} requests open. Let some of them end first.")
         self._open[owner] += 1
         try:
-            await self._route(scope, receive, send)
+            yield
         finally:
             self._open[owner] -= 1
 
