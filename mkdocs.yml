@@ -42,6 +42,7 @@ nav:
       - scaling.md
       - service.md
       - serving.md
+      - e2b.md
       - kubernetes.md
       - debugging.md
       - gpus.md

@@ -44,7 +44,7 @@ from tests.hostile.agent import CLOSE, CONTENT, END, OUTCOME, entry, message, sa
 from tests.snapshots.files import PLACES, packed, unpacked
 from tests.support import archives
 
-from . import builds, routes, service
+from . import builds, e2b, routes, service
 from . import data as codec
 
 
@@ -368,7 +368,7 @@ def set_up(data):
         json.dumps(setups.audit([f"{folder}/file"], setups.Options()).to_dict())
 
 
-for _check, _seeds in (service.SEEDS | builds.SEEDS | routes.SEEDS).items():
+for _check, _seeds in (service.SEEDS | builds.SEEDS | routes.SEEDS | e2b.SEEDS).items():
     target(*_seeds)(_check)
 
 
