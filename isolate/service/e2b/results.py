@@ -26,7 +26,7 @@ _FORMATS = {
     "image/jpeg": "jpeg",
     "application/json": "json",
 }
-_EXTRAS = {"is_main_result": bool, "json": (dict, list), "data": dict, "chart": dict}
+_EXTRAS: dict[str, Any] = {"is_main_result": bool, "json": (dict, list), "data": dict, "chart": dict}
 _ENDINGS = {"timeout": "TimeoutError", "cpu": "TimeoutError", "memory": "MemoryError"}
 _SECONDS_FOR_A_LINE, _LONGEST_HELD = 0.2, 64 * 1024
 

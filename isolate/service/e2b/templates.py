@@ -160,7 +160,7 @@ class Templates:
         async with self._changing:
             for built in [each for each in self._all.values() if not each.tags]:
                 owner = Caller(built.owner)
-                users = (*service.list(owner), *service.snapshots.list(owner))
+                users: list[Any] = [*service.list(owner), *service.snapshots.list(owner)]
                 if built.id in self.unfinished or any(u.arguments.get("image") == built.image for u in users):
                     continue
                 del self._all[built.id], service.built_images[built.id], service.also_held[built.id]
