@@ -28,7 +28,7 @@ _SHORT_FORM = re.compile(r"(?:((?:[A-Za-z]:(?=[\\/][^:]*:/))?[^:]+):)?([^:]+)(?:
 _IS_PATH = re.compile(r"[./\\~]|[A-Za-z]:")
 # The last five are hints for Docker Desktop and SELinux.
 _OPTIONS = ("ro", "rw", "nocopy", "rprivate", "private", "z", "Z", "cached", "delegated", "consistent")
-_SHARED_MEMORY = "/dev/shm"
+SHARED_MEMORY = "/dev/shm"
 
 
 @attrs.frozen
@@ -73,7 +73,7 @@ class Mounts:
         read_only, source = values.flag(entry["read_only"], "volumes.read_only"), entry["source"]
         if kind == "tmpfs":
             self._add_tmpfs(entry, target, bool(values.given(entry["tmpfs"])) or read_only)
-        elif target == _SHARED_MEMORY:
+        elif target == SHARED_MEMORY:
             refuse(entry, "volumes", f"{target} is the sandbox's own. For more room there, set `shm_size`.")
         elif kind == "bind":
             if not source.text():
@@ -197,7 +197,7 @@ def _long_form(entry: Node) -> Node:
 
 def _target(node: Node, key: str) -> str:
     with values.blaming(node, key):
-        if (target := guest_path("target", node.text())) != _SHARED_MEMORY:
+        if (target := guest_path("target", node.text())) != SHARED_MEMORY:
             check_placement("target", target)
     return target
 

@@ -32,7 +32,7 @@ from .images import Build, Pull
 from .project import Project
 from .running import RunningService
 from .service import COMPLETED, HEALTHY, Dependency, Service
-from .volumes import Volumes
+from .volumes import Volumes, target_in
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ class Stack:
             root, policy = str(image.root), attrs.evolve(service.policy, mounts=mounts)
             if not has_default_workdir(policy):
                 policy = attrs.evolve(policy, workdir=real_path(root, policy.workdir))
-            emptied = tuple(real_path(root, path) for path in service.setup.emptied)
+            emptied = tuple(target_in(root, path) for path in service.setup.emptied)
             setup = attrs.evolve(service.setup, directories=tuple(directories), emptied=emptied)
             with explaining_shortage():
                 session = Session(service.backend, policy, references[name], service=setup)

@@ -15,14 +15,16 @@ from contextlib import ExitStack
 
 import attrs
 
+from ..errors import printable
 from ..host import leftovers
 from ..images import Image
 from ..images.owned_helper import remove_with_subordinate_ids
 from ..plan.as_built import real_path
+from ..plan.grants import check_placement
 from ..plan.layout import is_within
 from ..policy import Mount
 from .errors import check_unmoved
-from .mounts import Volume, missing_directories
+from .mounts import SHARED_MEMORY, Volume, missing_directories
 from .service import Service
 
 _PREFIX = "isolate-volumes-"
@@ -43,7 +45,7 @@ class Volumes:
         root, directories = str(image.root), []
         mounts = {mount.target: mount for mount in service.policy.mounts}
         for use in service.mounts:
-            target = real_path(root, use.target)  # /var/run, for one, is a link in most images
+            target = target_in(root, use.target)
             if isinstance(use, Mount):
                 mounts[target] = attrs.evolve(use, target=target)  # which follows links again
                 check_unmoved(use.source, mounts[target].source)
@@ -74,6 +76,13 @@ class Volumes:
             os.mkdir(self._made[key])
             os.chmod(self._made[key], 0o755)
         return self._made[key]
+
+
+def target_in(root: str, target: str) -> str:
+    """Where a mount lands in an image. /var/run, for one, is a link in most."""
+    if (real := real_path(root, target)) != target and real != SHARED_MEMORY:
+        check_placement(printable(f"volumes: {target[:200]} is a link in the image"), real)
+    return real
 
 
 def _remove(folder: str) -> None:

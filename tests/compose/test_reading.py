@@ -444,3 +444,11 @@ def test_a_files_choice_of_gpus_is_not_ignored_in_silence(read, choice):
     assert read(lines % "count: all", gpus="all")
     with pytest.warns(UserWarning, match="all that `gpus` grants"):
         read(lines % choice, gpus="all")
+
+
+@pytest.mark.parametrize("place", ["/", "/proc/sys"])
+def test_a_link_in_the_image_leads_no_volume_to_the_sandboxs_own_paths(read, tmp_path, place):
+    (tmp_path / "image").mkdir()
+    (tmp_path / "image/data").symlink_to(place)
+    with pytest.raises(PolicyError, match="is the sandbox's own"):
+        prepare(read("volumes: [/data]"), tmp_path / "image")
