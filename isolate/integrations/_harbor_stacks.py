@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -73,21 +72,24 @@ def mounts(volumes: Iterable[ServiceVolumeConfig]) -> list[Mount]:
 
 
 def without_secrets(env: Mapping[str, str] | None, policy: Policy) -> dict[str, str]:
-    """Harbor hands an AI agent its real key, which would take the place of the placeholder."""
-    hidden = {secret.name for secret in policy.secrets}
-    return {name: value for name, value in (env or {}).items() if name not in hidden}
+    """Harbor hands an AI agent its real key, and a task can ask for that under any name."""
+    names = {secret.name for secret in policy.secrets}
+    placeholders = {secret.value.reveal(): secret.placeholder for secret in policy.secrets}
+    return {name: placeholders.get(value, value) for name, value in (env or {}).items() if name not in names}
 
 
-def check_no_link_out(path: Path | str, directory: Path, readable: Iterable[Path]) -> None:
-    """A task's `tests`, say, could be a link to the caller's keys. `directory` is one of the task's."""
-    path, directory = Path(os.path.abspath(path)), Path(os.path.abspath(directory))
-    task = next((each for each in directory.parents if (each / "task.toml").is_file()), directory)
-    real, allowed = path.resolve(), (task, *readable)
-    if path.is_relative_to(task) and not any(real.is_relative_to(each.resolve()) for each in allowed):
-        raise PolicyError(
-            f"{path} leads out of the task, to {real}. If the task may read that, name its folder in "
-            "--ek 'readable=[\"FOLDER\"]'."
-        )
+def check_no_link_out(path: Path, readable: Iterable[Path]) -> None:
+    """Harbor checks a task's tests and solution, but its `environment` could be a link to any folder."""
+    real = path.resolve()
+    if any(real.is_relative_to(folder.resolve()) for folder in readable):
+        return
+    # Not just the nearest, since a task can put a further task.toml anywhere in itself.
+    for task in (folder for folder in path.parents if (folder / "task.toml").is_file()):
+        if not real.is_relative_to(task.resolve()):
+            raise PolicyError(
+                f"{path} leads out of the task, to {real}. If the task may read that, name its folder in "
+                "--ek 'readable=[\"FOLDER\"]'."
+            )
 
 
 @functools.cache

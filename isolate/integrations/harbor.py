@@ -119,7 +119,7 @@ class IsolateEnvironment(BaseEnvironment):
         directory, task, policy = self.environment_dir.absolute(), self.task_env_config, self._policy
         file = directory / definition.COMPOSE_FILE_NAME
         for path in directory, file:
-            self._check_no_link_out(path)
+            stacks.check_no_link_out(path, self.options.readable)
         is_prebuilt = definition.should_use_prebuilt_docker_image(
             directory, docker_image=task.docker_image, force_build=force_build
         )
@@ -231,7 +231,6 @@ class IsolateEnvironment(BaseEnvironment):
 
     @override
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        self._check_no_link_out(source_path)
         files = self._sandbox().files
         if (
             await files.exists(target_path, user="root")
@@ -242,7 +241,6 @@ class IsolateEnvironment(BaseEnvironment):
 
     @override
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        self._check_no_link_out(source_dir)
         await self._sandbox().files.upload(source_dir, target_dir, user="root")
 
     @override
@@ -267,6 +265,3 @@ class IsolateEnvironment(BaseEnvironment):
 
     def _sandbox(self, service: str | None = None) -> AsyncSandbox:
         return self.stack[service or MAIN_SERVICE_NAME]
-
-    def _check_no_link_out(self, path: Path | str) -> None:
-        stacks.check_no_link_out(path, self.environment_dir, self.options.readable)

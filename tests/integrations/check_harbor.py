@@ -67,12 +67,12 @@ def options(backend, tmp_path):
 
 @pytest.fixture
 def trial(options, tmp_path):
-    async def trial(folder, policy="", **environment):
+    async def trial(folder, policy="", **more):
         config = TrialConfig(
             task={"path": folder},
             trials_dir=tmp_path / "trials",
             agent={"name": "oracle"},
-            environment={"import_path": CLASS, "kwargs": options(policy), **environment},
+            environment={"import_path": CLASS, "kwargs": {**options(policy), **more}},
         )
         result = await (await Trial.create(config)).run()
         return result, tmp_path / "trials" / result.trial_name
@@ -272,10 +272,10 @@ async def test_a_key_that_harbor_passes_in_stays_outside_if_it_is_a_secret(task,
         policy = f'{granting(api)}secrets = [{{name = "KEY", from_env = "KEY", hosts = ["{api.entry}"]}}]'
         network = {"network_policy": NetworkPolicy(network_mode="allowlist", allowed_hosts=["api.test"])}
         async with started(
-            task(), policy, docker_image=BASE, env={"KEY": "${KEY}"}, arguments=network
+            task(), policy, docker_image=BASE, env={"COPY": "${KEY}"}, arguments=network
         ) as found:
             script = f'env; wget -qO- --header "Key: $KEY" {api.url}'
-            result = await found.exec(script, env={"KEY": "the-real-key"})
+            result = await found.exec(script, env={"KEY": "another-key", "ALIAS": "the-real-key"})
         assert "the-real-key" not in result.stdout
         assert [request.headers["Key"] for request in api.seen] == ["the-real-key"]
 
@@ -301,20 +301,36 @@ async def test_a_task_gets_nothing_of_the_host_by_asking(task, started, tmp_path
             pass
 
 
-@pytest.mark.parametrize("link", ["environment", "environment/docker-compose.yaml", "solution"])
-async def test_a_tasks_link_leads_out_only_to_what_is_readable(task, started, tmp_path, link):
-    folder = task(files={"environment/docker-compose.yaml": "services: {}", "solution/solve.sh": ""})
+@pytest.mark.parametrize("link", ["environment", "environment/docker-compose.yaml"])
+async def test_a_tasks_link_leads_out_only_to_what_is_readable(task, trial, tmp_path, link):
+    files = {
+        "environment/docker-compose.yaml": "services: {}",
+        "solution/solve.sh": "echo 1 > /solved",
+        "tests/test.sh": "cp /solved /logs/verifier/reward.txt",
+    }
+    folder = task(files=files)
     (outside := tmp_path / "canary").mkdir()
     (folder / link).symlink_to((folder / link).rename(outside / "moved"))
+    result, _ = await trial(folder)
+    assert "leads out of the task" in result.exception_info.exception_traceback
+    result, _ = await trial(folder, readable=[str(outside)])
+    assert reward(result) == 1
 
-    async def use(**arguments):
-        async with started(folder, arguments=arguments) as environment:
-            await environment.upload_dir(folder / "solution", "/solution")
-            return await environment.is_file("/solution/solve.sh")
 
-    with pytest.raises(PolicyError, match="leads out of the task"):
-        await use()
-    assert await use(readable=[str(outside)])
+async def test_a_verifier_may_have_a_sandbox_of_its_own(task, trial):
+    toml = f"""
+        artifacts = ["/tmp/answer"]
+        environment.docker_image = "{BASE}"
+        verifier.environment = {{network_mode = "no-network"}}
+    """
+    files = {
+        "environment/Dockerfile": None,
+        "solution/solve.sh": "echo 1 > /tmp/answer; touch /tmp/litter",
+        "tests/Dockerfile": f"FROM {BASE}\nCOPY --chmod=755 test.sh /tests/\n",
+        "tests/test.sh": "test -e /tmp/litter || cp /tmp/answer /logs/verifier/reward.txt",
+    }
+    result, _ = await trial(task(toml, files))
+    assert reward(result) == 1
 
 
 def test_a_bad_option_is_found_before_any_trial(tmp_path):
