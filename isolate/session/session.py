@@ -234,6 +234,7 @@ class Session:
             if self._running:
                 self._finalizer.detach()
                 self._running.destroy()
+                self.tracker.last_marks.pop(self.plan.id, None)
 
     def _check_mechanisms(self, running: RunningSandbox) -> None:
         storage.check_io_limits(self.backend, running.plan, running.guest)

@@ -88,6 +88,15 @@ def test_each_mark_gives_what_came_after_it(sb, here):
     assert "+++ b/steady\n@@ -1 +1 @@\n-old\n+new\n" in changes.diff(here)
 
 
+def test_a_mark_copies_only_what_has_changed_since_the_last_even_if_that_was_dropped(make):
+    sb = make()
+    sb.files.write_bytes("data", bytes(1 << 20))
+    sb.mark()
+    sb.files.write_text("note", "1")
+    sizes = {path: kept.store.size for path, kept in sb.mark()._kept.items()}
+    assert sizes == {f"{sb.workdir}/data": 1 << 20, f"{sb.workdir}/note": 1}
+
+
 def test_ignore_takes_the_lines_of_a_gitignore(sb, here):
     mark = sb.mark()
     made = ["a.py", "a.pyc", "keep.pyc", ".venv/lib/x", "src/x.egg-info/y", "top/z"]

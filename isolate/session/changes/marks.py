@@ -22,7 +22,7 @@ _TICK = 0.011
 
 
 class Mark:
-    """A point in time, from `mark()`. It holds a copy of the files on the host until you drop it."""
+    """A point in time, from `mark()`. It holds a copy of the files, in a temporary file on the host."""
 
     def __init__(self, owner: object, files: dict[str, object], kept: dict[str, Kept | int]) -> None:
         self._owner, self._files, self._kept = owner, files, kept

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import posixpath
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -85,8 +84,8 @@ class ChangeTracker:
         # Set where the workdir is the image's as it was built, and may be too large to survey at each start.
         self._began: int | None = None
         self.began_on_host = 0
-        # By sandbox, since running copies share a tracker.
-        self._last_marks = weakref.WeakValueDictionary[str, marks.Mark]()
+        # Each saves the next from copying everything again. By sandbox, since running copies share a tracker.
+        self.last_marks: dict[str, marks.Mark] = {}
 
     def begin(self, running: RunningSandbox, *, restored: bool = False) -> Op[None]:
         self.began_on_host = time.time_ns()
@@ -105,7 +104,7 @@ class ChangeTracker:
 
     def mark(self, running: RunningSandbox) -> Op[marks.Mark]:
         files, id = (yield from self._survey(running, at_start=False)), running.plan.id
-        mark = self._last_marks[id] = yield from marks.take(running, self, files, self._last_marks.get(id))
+        mark = self.last_marks[id] = yield from marks.take(running, self, files, self.last_marks.get(id))
         return mark
 
     def changes(
