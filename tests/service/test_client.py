@@ -23,6 +23,7 @@ from isolate import (
     Limits,
     Mount,
     PolicyError,
+    Sandbox,
     SandboxClosedError,
     SandboxError,
     SandboxNotFoundError,
@@ -320,7 +321,8 @@ def test_no_request_reaches_a_path_of_the_host(client, sb, http, tmp_path):
     with pytest.raises(PolicyError, match="mounts"):
         client.sandbox(mounts=[Mount(tmp_path)])
     assert http.post("/files.mounted").json() == {"result": []}
-    # The embedded sandbox's hint would say that the host has the one, and so that it has not the other.
+    with Sandbox("process") as embedded:
+        assert "is on the host" in embedded.exec(["cat", canary]).hint
     assert sb.exec(["cat", canary]).hint == sb.exec(["cat", absent]).hint == ""
     assert all(mount["host_path"] is None for mount in sb.describe().mounts)
     assert (canary.read_text(), absent.exists()) == ("intact", False)
