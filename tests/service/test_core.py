@@ -150,6 +150,17 @@ async def test_time_ends_a_sandbox_even_while_it_is_paused(start):
 
 
 @in_a_loop
+async def test_a_call_that_outlasts_the_service_is_not_idle_time(start):
+    async with start() as service:
+        entry = await service.create(ADA, {}, name="a", idle="1h")
+        async with entry.use(stream=True):
+            entry.stored.last_used -= 7200
+            await service.drain()
+    async with start() as service:
+        assert (await service.find(ADA, "a")).state == "paused"
+
+
+@in_a_loop
 async def test_a_deadline_can_be_moved_and_can_pause(start):
     async with start() as service:
         entry = await service.create(ADA, {})

@@ -245,6 +245,8 @@ class Entry:
                 async with self._keeper.saving:
                     folder = store.make_folder(SANDBOXES, self.id)
                     has_memory = await pausing.save(sandbox, self.stored, folder)
+                if self._users:  # or a successor would count a long call as idle time
+                    self.touch()
                 saved = store.size(self.id)
                 deadline = self.stored.deadline if cause == STOPPING else None
                 await self._write(durably=True, state="paused", deadline=deadline, saved=saved)
