@@ -19,7 +19,7 @@ from isolate import (
     backends,
 )
 from isolate.service import arguments
-from isolate.service.core import processes
+from isolate.service.core import pausing, processes
 from isolate.service.core.callers import LOCAL, Caller, Ceilings
 from isolate.service.core.narrowing import NamedPolicy
 from isolate.service.core.refusal import Refusal
@@ -250,6 +250,32 @@ async def test_a_pause_waits_for_a_call_and_one_that_fails_loses_nothing(start, 
         for outcome in await asyncio.gather(call, pause, return_exceptions=True):
             assert isinstance(outcome, SandboxClosedError), "a destroy does not wait for a pause"
         assert not blocker.parent.exists()
+
+
+@in_a_loop
+async def test_a_write_that_a_pause_has_missed_is_not_reported_as_done(start, monkeypatch):
+    save, saved, written = pausing.save, asyncio.Event(), asyncio.Event()
+
+    async def slow_save(*arguments):
+        has_memory = await save(*arguments)
+        saved.set()
+        await written.wait()
+        return has_memory
+
+    async def write_late(entry):
+        async with entry.use() as sandbox:
+            await saved.wait()
+            await sandbox.files.write_text("late", "lost")
+            written.set()
+
+    monkeypatch.setattr(pausing, "save", slow_save)
+    monkeypatch.setattr("isolate.service.core.entry._SECONDS_FOR_CALLS", 0)
+    async with start() as service:
+        entry = await service.create(ADA, {}, held=True)
+        writing = asyncio.create_task(write_late(entry))
+        assert await entry.pause()
+        with pytest.raises(SandboxClosedError, match="paused during this call"):
+            await writing
 
 
 @in_a_loop

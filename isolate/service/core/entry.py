@@ -62,7 +62,7 @@ class Entry:
         self._calls = 0
         self._no_calls = asyncio.Event()
         self._cause = ""
-        self._is_pausing = False
+        self._is_pausing = self._is_saving = False
         self._is_on_disk = stored.state == "paused"
 
     @property
@@ -130,8 +130,11 @@ class Entry:
             await self._write(durably=False)
 
     @contextlib.asynccontextmanager
-    async def use(self, *, stream: bool = False) -> AsyncIterator[AsyncSandbox]:
-        """The running sandbox, resumed if need be. A pause waits a while for this, unless it is a stream."""
+    async def use(self, *, stream: bool = False, only_reads: bool = False) -> AsyncIterator[AsyncSandbox]:
+        """The running sandbox, resumed if need be. A pause waits a while for this, unless it is a stream.
+
+        If the pause goes ahead, what the block changed may not have been saved, so leaving it raises.
+        """
         self._users += 1
         try:
             while (sandbox := self._sandbox) is None or self._is_pausing or self.state != "running":
@@ -139,13 +142,26 @@ class Entry:
             self._calls += not stream
             try:
                 yield sandbox
+            except SandboxClosedError:
+                self._check_not_paused(sandbox)
+                raise
             finally:
                 self._calls -= not stream
                 if not self._calls:
                     self._no_calls.set()
+            if not (stream or only_reads):
+                async with self._changing if self._is_saving else contextlib.nullcontext():
+                    self._check_not_paused(sandbox)
         finally:
             self._users -= 1
             self.touch()
+
+    def _check_not_paused(self, used: AsyncSandbox) -> None:
+        if self._sandbox is not used and self.state != "destroyed":
+            raise SandboxClosedError(
+                "The sandbox was paused during this call, so what the call did may be lost, in whole or in "
+                "part. It resumes on its next use."
+            )
 
     def touch(self) -> None:
         self.stored.last_used = time.time()
@@ -243,6 +259,8 @@ class Entry:
             store, self._is_on_disk = self._keeper.store, True
             try:
                 async with self._keeper.saving:
+                    self._is_saving = True
+                    afterwards.callback(setattr, self, "_is_saving", False)
                     folder = store.make_folder(SANDBOXES, self.id)
                     has_memory = await pausing.save(sandbox, self.stored, folder)
                 if self._users:  # or a successor would count a long call as idle time

@@ -154,7 +154,7 @@ class Service:
         seconds = requests.idle_of(idle, narrowing.pick(owner, self.policies, entry.arguments).idle)
         record = _new_record(owner, entry.arguments, entry.settings, name, seconds, labels)
         record.notes, record.allow = notes or {}, stored.allow
-        async with self._turn(entry.owner, record.name), entry.use() as sandbox:
+        async with self._turn(entry.owner, record.name), entry.use(only_reads=True) as sandbox:
             if await self._of_name(entry.owner, record.name):
                 raise NameTaken(f"name: you have a sandbox named {name!r} already. Give the copy another.")
             record.state_lost = stored.state_lost and memory is True
