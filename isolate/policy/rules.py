@@ -26,7 +26,7 @@ WEB_PORTS = (80, 443)
 
 _FORMS = "Write it like 'example.com', '*.example.com', 'example.com:8443' or '192.0.2.7:5432'."
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]*://)?(?:[^/?#]*@)?([^/?#@]*)(?:[/?#].*)?", re.DOTALL)
-_BLOCK = re.compile(r"([0-9.]+|[0-9a-fA-F:]*:[0-9a-fA-F:]*)/[0-9]+")
+_BLOCK = re.compile(r"([0-9.]+|[0-9a-fA-F]*:[0-9a-fA-F:]*)/[0-9]+")
 
 
 @attrs.frozen

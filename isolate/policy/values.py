@@ -18,6 +18,7 @@ from . import misplaced
 
 T = TypeVar("T")
 
+_LONGEST_PATH = 4095
 _BYTES_PER_UNIT = {"B": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("KMGT", 1)
@@ -155,6 +156,8 @@ def path(name: str, value: object) -> str:
 
 def guest_path(name: str, value: object) -> str:
     text = path(name, value)
+    if len(text) > _LONGEST_PATH:
+        raise PolicyError(f"{name}: a path has {_LONGEST_PATH} characters at most. Choose a shorter one.")
     if not text.startswith("/"):
         raise PolicyError(f"{name}: {text!r} must be an absolute path in the sandbox, such as '/{text}'.")
     return "/" + posixpath.normpath(text).lstrip("/")

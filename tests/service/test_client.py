@@ -42,6 +42,7 @@ backend = "process"
 [tokens.other]
 from_env = "OTHER_TOKEN"
 """
+MANY_HOSTS = [f"{number}.a.test" for number in range(1001)]
 STREAM = {"content-type": "application/vnd.isolate.stream"}
 
 
@@ -341,6 +342,11 @@ def test_no_request_reaches_a_path_of_the_host(client, sb, http, tmp_path):
         ("run", {"code": "1", "attached": {"a": 5}}, 400, "must fill"),
         ("run", b" " * (5 << 20), 413, "Upload large data as a file"),
         ("run", b"[" + b"[" * 2_100_000, 413, "items"),
+        ("run", {"code": "1", "input": {"$dict": [[n, 0] for n in range(101)]}}, 400, "must be text"),
+        ("run", {"code": "1", "input": {"$type": "Network"}}, 400, "is unknown"),
+        ("spawn", b" " * (2 << 20), 413, "over 1048576 bytes"),
+        ("restrict", {"network": {"$type": "Network", "allow": MANY_HOSTS}}, 400, "1000 entries"),
+        ("restrict", {"network": {"$type": "Network", "allow": [":" * 900_000 + "/x"]}}, 400, "not a URL"),
         ("rnu", {}, 404, "Did you mean 'run'"),
         ("exec", {"argv": ["true"], "max_output": "1TiB"}, 403, "limits.output"),
         ("files.write", {"path": "a"}, 415, "then the content"),

@@ -45,6 +45,13 @@ def test_a_field_without_a_rule_is_the_servers_alone(named, monkeypatch):
         settle(named, env={"B": "2"})
 
 
+def test_settings_that_would_hold_the_server_up_are_refused(named):
+    with pytest.raises(PolicyError, match="keep to 1000 entries"):
+        settle(named, network=Network([f"{number}.example.com" for number in range(1001)]))
+    with pytest.raises(PolicyError, match="workdir: a path has 4095 characters at most"):
+        narrowing.settings_of(named, {"workdir": "/a" * 2048}, trusted=False)
+
+
 WIDER = [
     ("mounts", {"mounts": [Mount(os.path.dirname(__file__))]}),
     ("devices", {"devices": ["/dev/null"]}),

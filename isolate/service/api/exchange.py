@@ -23,6 +23,7 @@ from ..server.bodies import MOST_BODY
 _SECONDS_UNWATCHED = 0.02
 # Parsed, each item takes some hundred bytes, however short its text.
 _MOST_ITEMS = 2_000_000
+_LONGEST_SETTINGS = 1 << 20
 _STREAM_HEADERS = [(b"content-type", streams.STREAM), (b"x-accel-buffering", b"no")]
 
 
@@ -44,22 +45,27 @@ class Exchange:
     def has_content(self) -> bool:
         return self.headers.get(b"content-type") == streams.STREAM
 
-    async def arguments(self) -> dict[str, Any]:
-        """The whole body, or its first line if content follows."""
+    async def arguments(self, *, with_data: bool = False) -> dict[str, Any]:
+        """The whole body, or its first line if content follows.
+
+        Settings take far longer to check than data does, and all other clients wait meanwhile.
+        """
         text, is_stream = bytearray(), self.has_content
+        most = self.most_body if with_data else min(self.most_body, _LONGEST_SETTINGS)
+        decode = values.decode_data if with_data else values.decode_arguments
         if not is_stream:
-            self._check_size(int(self.headers.get(b"content-length", 0)), self.most_body)
+            self._check_size(int(self.headers.get(b"content-length", 0)), most)
         while piece := await self.read():
             if is_stream and b"\n" in piece:
                 line, _, self._unread = piece.partition(b"\n")
                 text += line
                 break
             text += piece
-            self._check_size(len(text), self.most_body)
+            self._check_size(len(text), most)
         if len(text) > _MOST_ITEMS and sum(map(text.count, b",[{")) > _MOST_ITEMS:
             raise Refusal(413, f"The arguments have over {_MOST_ITEMS} items. Upload large data as a file.")
         try:
-            return values.decode_arguments(bytes(text)) if text else {}
+            return decode(bytes(text)) if text else {}
         except Violation as violation:
             raise Refusal(
                 400, f"Cannot read the arguments: {violation}. /openapi.json has their form."

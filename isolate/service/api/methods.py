@@ -18,12 +18,13 @@ from ...describe.description import Description
 from ...errors import SandboxClosedError
 from ...handles.interpreter import AsyncInterpreter
 from ...handles.sandbox import AsyncSandbox
-from ...policy import values
+from ...policy import Network, values
 from ...result import Result
 from ...session import ops
 from ...session.drivers.in_loop import run_async
 from ...session.ops.arguments import FROM_POLICY, Timeout
 from ...shared import frames
+from ..core import narrowing
 from ..core.refusal import Refusal, Widening
 from ..protocol.operations import METHODS, Method
 from .calls import OPERATIONS, Call, describe, operation
@@ -45,7 +46,8 @@ async def _carry_out(
     interpreter: str = "",
     **arguments: Any,
 ) -> object:
-    _check_room(call, arguments)
+    if not call.caller.trusted:
+        _check_room(call, arguments)
     if attached:
         arguments["variables"] = await _attached_variables(call, attached)
     for keyword in method.callbacks:
@@ -71,9 +73,11 @@ async def _carry_out(
 
 
 def _check_room(call: Call, arguments: dict[str, Any]) -> None:
-    """A call's output is kept in the service's memory."""
+    """A call's output is kept in the service's memory, and so is a network's list."""
+    if isinstance(network := arguments.get("network"), Network):
+        narrowing.check_length(network)
     asked, most = arguments.get("max_output"), call.entry.policy.limits.output
-    if not call.caller.trusted and asked is not None and values.size("max_output", asked) > most:
+    if asked is not None and values.size("max_output", asked) > most:
         raise Widening(f"max_output: the policy's limits.output is {most} bytes. Use on_stdout, or a file.")
 
 

@@ -14,7 +14,7 @@ from ..core import decisions
 from ..core.refusal import Refusal
 from ..core.service import Service
 from ..protocol import failures
-from ..protocol.operations import CALL_HEADER, ROOT
+from ..protocol.operations import CALL_HEADER, ROOT, WITH_DATA
 from ..server.auth import caller_of
 from ..server.errors import status_of
 from . import files, forwards, lifecycle, methods, processes  # noqa: F401  # they fill OPERATIONS
@@ -70,7 +70,7 @@ class Routes:
         if key:
             self._calls.begin(key, call)
         try:
-            arguments = await call.exchange.arguments()
+            arguments = await call.exchange.arguments(with_data=operation.name in WITH_DATA)
             operation.check(arguments)
             if operation is lifecycle.CREATE_NAMED:
                 return await lifecycle.create(call, name, **arguments)

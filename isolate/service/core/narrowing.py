@@ -20,6 +20,7 @@ from .callers import Caller
 from .refusal import Widening
 
 DEFAULT = "default"
+_MOST_RULES = 1000
 
 
 @attrs.frozen(kw_only=True)
@@ -163,8 +164,15 @@ def _limits(name: str, given: Any, value: object) -> object:
     return attrs.evolve(given, **changes)
 
 
+def check_length(network: Network) -> None:
+    """Each connection is held against the whole list, on a thread that all sandboxes share."""
+    if len(network.allow) > _MOST_RULES:
+        raise PolicyError(f"network.allow: keep to {_MOST_RULES} entries. One like '*.example.com' is many.")
+
+
 def _network(name: str, given: Any, value: object) -> object:
     wanted: Network = decode_field(name, value)
+    check_length(wanted)
     if wanted.hosts:
         raise _wider("network.hosts", "no client to pin a name")
     try:

@@ -28,6 +28,8 @@ WITH_OWN_ROUTES = ("get", "changes")
 FILE_CONTENTS = ("read_bytes", "read_text", "write_bytes", "write_text")
 # These need a client at work beside the caller: they stream, use its paths or ports, or give a handle.
 WITH_A_CLIENT = ("spawn", "forward", "snapshot", "fork", "interpreter", "mark", "upload", "download")
+# The arguments of these hold code or data. Those of the rest are settings, and so are short.
+WITH_DATA = ("run", "exec", "shell", "get", "interpreter.run")
 
 
 def new_call_id() -> str:

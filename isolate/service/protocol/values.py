@@ -27,12 +27,22 @@ _ARGUMENTS = (Network,)
 _RESULTS = (Result, ErrorInfo, Usage, Denial, FileInfo, Description, Verification, Check)
 RECORDS: tuple[Any, ...] = (*_ARGUMENTS, *_RESULTS)
 _FIELDS = {kind: [(each.alias, each.name) for each in attrs.fields(kind)] for kind in RECORDS}
+_MOST_OTHER_KEYS = 100
+
+
+def _dict(pairs: list[Any]) -> dict[Any, Any]:
+    """Numbers can be chosen to share a hash, and then each takes as long as all before it."""
+    if sum(not isinstance(key, str) for key, _ in pairs) > _MOST_OTHER_KEYS:
+        raise ValueError("the keys of a large $dict must be text")
+    return dict(pairs)
+
+
 _TAGS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "$bytes": (str, lambda text: base64.b64decode(text, validate=True)),
     "$float": (str, float),
     "$int": (str, lambda text: int(text, 16)),
     "$tuple": (list, tuple),
-    "$dict": (list, dict),
+    "$dict": (list, _dict),
 }
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -103,4 +113,5 @@ def _decoder(kinds: Iterable[type]) -> Callable[[bytes], dict[str, Any]]:
 
 
 decode_arguments = _decoder(_ARGUMENTS)
+decode_data = _decoder(())
 decode_reply = _decoder(_RESULTS)
