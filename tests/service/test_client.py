@@ -39,6 +39,7 @@ CONFIG = """
 body = "4MiB"
 [policies.default]
 backend = "process"
+allow_install = true
 [tokens.other]
 from_env = "OTHER_TOKEN"
 """
@@ -327,6 +328,11 @@ def test_no_request_reaches_a_path_of_the_host(client, sb, http, tmp_path):
     assert sb.exec(["cat", canary]).hint == sb.exec(["cat", absent]).hint == ""
     assert all(mount["host_path"] is None for mount in sb.describe().mounts)
     assert (canary.read_text(), absent.exists()) == ("intact", False)
+
+
+def test_the_server_installs_only_where_the_policy_allows(client):
+    with client.sandbox(allow_install=False) as sb, pytest.raises(PolicyError, match="with allow_install"):
+        sb.install()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,11 @@ async def _carry_out(
 ) -> object:
     if not call.caller.trusted:
         _check_room(call, arguments)
+        if name == "install" and not call.entry.policy.allow_install:
+            raise Widening(
+                "install: the server fetches the packages, and its policy does not allow that. Pick a policy "
+                "with allow_install, or run pip inside, if its network reaches an index."
+            )
     if attached:
         arguments["variables"] = await _attached_variables(call, attached)
     for keyword in method.callbacks:
