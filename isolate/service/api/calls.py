@@ -62,6 +62,8 @@ class Calls:
 
     def __init__(self) -> None:
         self.running: dict[tuple[str, str], Call] = {}
+        # A `verify` starts sandboxes outside the ceilings, and keeps a thread that all starts need.
+        self.verifying = asyncio.Lock()
         self._seen: dict[tuple[str, str], None] = {}
         self._older: dict[tuple[str, str], None] = {}
 

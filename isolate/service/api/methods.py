@@ -59,7 +59,8 @@ async def _carry_out(
         wanted = arguments.get(keyword)
         arguments[keyword] = functools.partial(_tell, call, keyword) if wanted else None
     rest = values.items(method.rest, arguments.pop(method.rest, ())) if method.rest else ()
-    async with call.entry.use() as sandbox:
+    turn = call.calls.verifying if name == "verify" else contextlib.nullcontext()
+    async with turn, call.entry.use() as sandbox:
         with contextlib.ExitStack() as cleanup:
             if name.startswith("interpreter."):
                 function = getattr(interpreter_of(call, interpreter), name.partition(".")[2])

@@ -1,0 +1,45 @@
+"""What a token's calls take of the server besides their sandbox: threads, and room on its disk."""
+
+import asyncio
+import contextlib
+
+import httpx
+
+from isolate.service.core.callers import Caller, Ceilings
+from isolate.service.core.service import Service
+from isolate.service.core.store import Store
+from isolate.service.server import auth
+from isolate.service.server.app import App
+from isolate.service.server.config import Bounds
+
+from .serving import TOKEN
+from .test_core import in_a_loop
+
+ADA = Caller("ada", ceilings=Ceilings(disk=4 << 20))
+SMALL = {"arguments": {"limits": {"disk": "1MiB"}}}
+
+
+@contextlib.asynccontextmanager
+async def served(folder):
+    """The service, and a client of its routes in this process. It has one sandbox, named "a"."""
+    service = Service(Store(folder / "state"), callers=[ADA])
+    app = App(service, {auth.digest(TOKEN.encode()): ADA}, hosts=None, bounds=Bounds())
+    options = {"base_url": "http://localhost/v1/sandboxes", "headers": {"x-api-key": TOKEN}}
+    async with service.running(), httpx.AsyncClient(transport=httpx.ASGITransport(app), **options) as web:
+        (await web.put("/a", json=SMALL)).raise_for_status()
+        yield service, web
+
+
+@in_a_loop
+async def test_one_verify_runs_at_a_time(tmp_path, monkeypatch):
+    steps = []
+
+    async def verify(sandbox):
+        steps.append("begin")
+        await asyncio.sleep(0.05)
+        steps.append("end")
+
+    monkeypatch.setattr("isolate.AsyncSandbox.verify", verify)
+    async with served(tmp_path) as (_, web):
+        await asyncio.gather(web.post("/a/verify"), web.post("/a/verify"))
+    assert steps == ["begin", "end"] * 2
