@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 
 import httpx
 
@@ -43,3 +44,14 @@ async def test_one_verify_runs_at_a_time(tmp_path, monkeypatch):
     async with served(tmp_path) as (_, web):
         await asyncio.gather(web.post("/a/verify"), web.post("/a/verify"))
     assert steps == ["begin", "end"] * 2
+
+
+@in_a_loop
+async def test_marks_count_against_the_ceiling_on_disk_while_they_are_kept(tmp_path):
+    async with served(tmp_path) as (service, web):
+        await web.post("/a/exec", json={"argv": ["truncate", "--size=3M", "sparse"]})
+        assert [(await web.post("/a/mark")).status_code for _ in range(2)] == [200, 429]
+        assert service.holding("ada").disk == 4 << 20
+        await web.delete("/a")
+        gc.collect()
+        assert service.holding("ada").disk == 0

@@ -218,8 +218,14 @@ def _kept(call: Call, kind: str, id: str, most: int, method: str) -> Any:
 @operation("mark")
 async def mark(call: Call) -> str:
     """The id of this point in time, for `changes`."""
-    async with call.entry.use() as sandbox:
-        return _keep(call, "marks", await sandbox.mark(), _MOST_MARKS)
+    entry = call.entry
+    # Sparse files and mounts can make its copy larger than was reserved, so the next waits for the count.
+    async with entry.live.setdefault("api.marking", asyncio.Lock()), entry.use() as sandbox:
+        with call.service.reserving(entry.owner, entry.stored.disk):
+            taken = await sandbox.mark()
+        stores = {kept.store for kept in taken._kept.values() if not isinstance(kept, int)}
+        call.service.kept_files.update({store: (entry.owner, store.size) for store in stores})
+        return _keep(call, "marks", taken, _MOST_MARKS)
 
 
 def _check_patterns(patterns: list[str]) -> None:

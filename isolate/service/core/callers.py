@@ -20,7 +20,7 @@ class Holding(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Ceilings:
-    """`memory` counts running sandboxes. The others count paused ones too, and `disk` counts snapshots."""
+    """`memory` counts running sandboxes, and the others paused ones too. `disk` adds snapshots and marks."""
 
     sandboxes: int | None = None
     memory: int | None = None

@@ -42,6 +42,7 @@ class Service:
     Attributes:
         at_start: A route set's functions that read the store, once it is open.
         also_held: What else counts against an owner's ceilings, such as builds, by a key of the holder's.
+        kept_files: An owner and a size for each file on the host that lasts as long as its key does.
         built_images: By such a key, an owner and an image that was built for it under a policy with root.
     """
 
@@ -61,6 +62,7 @@ class Service:
         self.pools: dict[str, WarmPool] = {}
         self.at_start = list[Callable[[], None]]()
         self.also_held: dict[str, tuple[str, Holding]] = {}
+        self.kept_files = weakref.WeakKeyDictionary[object, tuple[str, int]]()
         self.built_images: dict[str, tuple[str, str]] = {}
         self.accepting = False
         self.unsaved = 0
@@ -193,6 +195,7 @@ class Service:
     def holding(self, owner: str | None = None) -> Holding:
         entries = [entry for entry in self._entries.values() if owner in (None, entry.owner)]
         others = [held for whose, held in self.also_held.values() if owner in (None, whose)]
+        files = (*self._reserved, *self.kept_files.values())
         return Holding(
             len(entries) + sum(held.sandboxes for held in others),
             sum(entry.stored.memory or math.inf for entry in entries if entry.takes_memory)
@@ -200,7 +203,7 @@ class Service:
             sum(max(entry.stored.disk, entry.stored.saved) for entry in entries)
             + sum(held.disk for held in others)
             + self.snapshots.bytes_held(owner)
-            + sum(size for whose, size in self._reserved if owner in (None, whose)),
+            + sum(size for whose, size in files if owner in (None, whose)),
         )
 
     @contextlib.contextmanager
