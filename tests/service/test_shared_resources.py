@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import gc
+import json
 
 import httpx
 
 from isolate.service.core.callers import Caller, Ceilings
 from isolate.service.core.service import Service
 from isolate.service.core.store import Store
+from isolate.service.protocol import streams
 from isolate.service.server import auth
 from isolate.service.server.app import App
 from isolate.service.server.config import Bounds
@@ -55,3 +57,12 @@ async def test_marks_count_against_the_ceiling_on_disk_while_they_are_kept(tmp_p
         await web.delete("/a")
         gc.collect()
         assert service.holding("ada").disk == 0
+
+
+@in_a_loop
+async def test_an_uploaded_snapshot_counts_at_its_real_size(tmp_path):
+    async with served(tmp_path) as (service, web):
+        body = json.dumps(SMALL).encode() + b"\n" + bytes(4 << 20)
+        reply = await web.put("/b", content=body, headers={b"content-type": streams.STREAM})
+        assert (reply.status_code, service.holding("ada").disk) == (429, 1 << 20)
+        assert not list((service.store.directory / "scratch").iterdir())

@@ -46,16 +46,23 @@ async def _hold(call: Call, entry: Entry) -> None:
         await entry.destroy("its client let go of it")
 
 
-async def _receive_snapshot(call: Call, arguments: dict[str, Any], path: Path) -> None:
+async def _receive_snapshot(call: Call, arguments: dict[str, Any], cleanup: contextlib.ExitStack) -> Path:
+    """The file counts against the ceilings until `cleanup` removes it."""
     named = narrowing.pick(call.caller, call.service.policies, arguments)
     disk = narrowing.settings_of(named, arguments, trusted=call.caller.trusted).policy.limits.disk
-    with call.service.reserving(call.caller.name, disk), path.open("xb") as file:
+    path, reserved = cleanup.enter_context(call.service.scratch_file()), 0
+    with path.open("xb") as file:
         while piece := await call.exchange.read():
-            if file.tell() + len(piece) > disk + _SNAPSHOT_SLACK:
+            if (size := file.tell() + len(piece)) > disk + _SNAPSHOT_SLACK:
                 raise _TooLarge(
                     f"restore: the snapshot is larger than limits.disk, {disk} bytes. Raise that."
                 )
+            if size > reserved:
+                more = max(size - reserved, reserved // 16)
+                cleanup.enter_context(call.service.reserving(call.caller.name, more))
+                reserved += more
             await asyncio.to_thread(file.write, piece)
+    return path
 
 
 async def create(
@@ -69,10 +76,7 @@ async def create(
 ) -> dict[str, Any] | None:
     service, arguments = call.service, arguments or {}
     with contextlib.ExitStack() as cleanup:
-        path = None
-        if call.exchange.has_content:
-            path = cleanup.enter_context(service.scratch_file())
-            await _receive_snapshot(call, arguments, path)
+        path = await _receive_snapshot(call, arguments, cleanup) if call.exchange.has_content else None
         try:
             entry = await service.create(
                 call.caller, arguments, name=name, idle=idle, labels=labels, held=name is None, restore=path
