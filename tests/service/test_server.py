@@ -111,6 +111,13 @@ def test_a_client_over_tcp_names_nothing_of_the_host(client, web, tmp_path):
         assert sandbox.policy.network == Network(["127.0.0.1:*", "localhost:*", "inner.test:*"])
 
 
+def test_a_description_names_no_address_or_cgroup_of_the_host(client):
+    with client.sandbox(policy="loopback") as sb:
+        described = sb.describe()
+    assert ("inner.test:*" in described.network["allow"], described.network["hosts"]) == (True, {})
+    assert not any(limit["cgroup"] for limit in described.limits.values())
+
+
 def test_a_page_in_a_browser_cannot_drive_it(web):
     for headers, status in [
         ({"Origin": "http://page.test"}, 403),

@@ -74,8 +74,18 @@ async def _carry_out(
     if (is_cell or name == "reset") and call.entry.take_state_lost() and isinstance(result, Result):
         return attrs.evolve(result, state_lost=True)
     if isinstance(result, Description) and not call.caller.trusted:
-        return attrs.evolve(result, mounts=[mount | {"host_path": None} for mount in result.mounts])
+        return _without_the_host(result)
     return result
+
+
+def _without_the_host(description: Description) -> Description:
+    return attrs.evolve(
+        description,
+        image=None if (description.image or "").startswith(("/", ".")) else description.image,
+        mounts=[mount | {"host_path": None} for mount in description.mounts],
+        limits={name: limit | {"cgroup": None} for name, limit in description.limits.items()},
+        network=description.network | {"hosts": {}},
+    )
 
 
 def _check_room(call: Call, arguments: dict[str, Any]) -> None:
