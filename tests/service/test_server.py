@@ -269,3 +269,6 @@ def test_it_refuses_to_start_in_the_open(tmp_path):
     (config := tmp_path / "server.toml").write_text("[[policies.a.mounts]]\nsource = '.'")
     done = isolate("serve", "--port", "0", "--config", config, timeout=seconds(30))
     assert (done.returncode, b"would show the server's own" in done.stderr) == (2, True)
+    # Its parent is a file, so nothing can be made there.
+    done = isolate("serve", "--port", "0", "--state", "/usr/bin/env/state", timeout=seconds(30))
+    assert (done.returncode, b"every sandbox without an image can read" in done.stderr) == (2, True)

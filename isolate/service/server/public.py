@@ -12,6 +12,8 @@ from pathlib import Path
 from ...errors import BackendUnavailableError, PolicyError
 from ...host.paths import cache_directory
 from ...network import own_ports
+from ...plan.host import host_userland
+from ...plan.layout import Bind, Layout
 from ...policy import Policy
 from ..core.callers import Caller
 from ..core.service import Service
@@ -44,6 +46,7 @@ def serve(
         own_ports.reserve(bound)
         store = Store(state or cache_directory() / "service" / f"port-{bound}")
         private = [store.directory, *config.token_files, *filter(None, [config_file, tls and Path(tls[1])])]
+        _check_not_in_system([store.directory, *config.token_files, *([Path(tls[1])] if tls else [])])
         for name, named in config.policies.items():
             _check_hidden(name, named.policy, private)
         service = Service(
@@ -86,6 +89,16 @@ def _check_certificate(certificate: str, key: str) -> None:
             f"--tls-cert, --tls-key: cannot use them: {error.strerror or error}. Give a PEM certificate "
             "chain, and its key with no password."
         ) from None
+
+
+def _check_not_in_system(secret: list[Path]) -> None:
+    system = Layout.of(host_userland().parts)
+    for path in (path.resolve() for path in secret):
+        if isinstance(shown := system.mount_at(str(path)), Bind):
+            raise PolicyError(
+                f"{path} is in {shown.path}, which every sandbox without an image can read. Move it, as to "
+                "/etc/isolate or /var/lib/isolate."
+            )
 
 
 def _check_hidden(name: str, policy: Policy, private: list[Path]) -> None:
