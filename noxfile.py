@@ -177,7 +177,7 @@ def in_the_lab(session: nox.Session, markers: str) -> None:
 @nox.session
 def kubernetes(session: nox.Session) -> None:
     """Check the chart and the replicas on a real API server, from conda-forge."""
-    install(session, "-e", ".", *group("test"))
+    install(session, "-e", ".[kubernetes]", *group("test"), "e2b<3", "e2b-code-interpreter<3")
     checks = sorted(set(Path("tests/kubernetes").glob("check_*.py")) - {PODS})
     session.run("python", *PYTEST, *checks, *session.posargs, env=pytest_env())
 

@@ -25,6 +25,11 @@ _FILE = click.Path(dir_okay=False)
 @click.option(
     "--behind-proxy", is_flag=True, help="A proxy in front ends TLS, so listen anywhere without it."
 )
+@click.option(
+    "--replicas",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Act as one service with this StatefulSet's other pods. Their tls.crt and tls.key are here.",
+)
 def serve_command(
     port: int,
     host: str,
@@ -33,6 +38,7 @@ def serve_command(
     tls_cert: str | None,
     tls_key: str | None,
     behind_proxy: bool,
+    replicas: Path | None,
 ) -> None:
     """Serve sandboxes that last, over HTTP.
 
@@ -44,10 +50,19 @@ def serve_command(
     try:
         with needs_extra("server"):
             from ..service.server.public import serve
+        if replicas:
+            with needs_extra("kubernetes"):
+                from ..service.replicas import serving  # noqa: F401
     except ImportError as error:
         raise SandboxError(str(error)) from None
     tls = (tls_cert, tls_key) if tls_cert and tls_key else None
     if lost := serve(
-        host=host, port=port, config_file=config, state=state, tls=tls, behind_proxy=behind_proxy
+        host=host,
+        port=port,
+        config_file=config,
+        state=state,
+        tls=tls,
+        behind_proxy=behind_proxy,
+        replicas=replicas,
     ):
         raise SandboxError(f"{lost} of the sandboxes could not be paused, and are lost. The log says why.")

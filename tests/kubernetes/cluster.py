@@ -143,6 +143,9 @@ class Cluster:
         with contextlib.suppress(httpx.TransportError):
             return self.api.get("/readyz").is_success
 
+    def pids(self):
+        return [process.pid for process in self._processes.values()]
+
     def stop_api(self):
         self._stop("kube-apiserver")
 

@@ -37,6 +37,8 @@ class Keeper(Protocol):
 
     def admit(self, owner: str, more: Holding) -> None: ...
 
+    async def confirm(self, owner: str, more: Holding) -> None: ...
+
     async def forget(self, entry: Entry, cause: str) -> None: ...
 
 
@@ -286,9 +288,10 @@ class Entry:
             store, stored, settings = self._keeper.store, self.stored, self.settings
             limits = settings.policy.limits  # the named policy may have changed since it was paused
             stored.memory, stored.disk, stored.lifetime = limits.memory, limits.disk, limits.lifetime
-            self._keeper.admit(self.owner, Holding(memory=stored.memory or math.inf))
+            self._keeper.admit(self.owner, more := Holding(memory=stored.memory or math.inf))
             self.takes_memory = True
             try:
+                await self._keeper.confirm(self.owner, more)
                 self._sandbox, has_memory = await pausing.resume(
                     settings, stored, store.folder(SANDBOXES, self.id)
                 )

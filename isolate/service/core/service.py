@@ -7,7 +7,6 @@ import contextlib
 import logging
 import math
 import os
-import secrets
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -68,7 +67,7 @@ class Service:
         self.unsaved = 0
         self.saving = asyncio.Semaphore(_PAUSES_AT_ONCE)
         self._callers = {caller.name: caller for caller in callers}
-        self._ceilings = ceilings or Ceilings()
+        self.ceilings = ceilings or Ceilings()
         self._names = names or UnsharedNames()
         self._entries: dict[str, Entry] = {}
         self._named: dict[tuple[str, str], Entry] = {}
@@ -125,7 +124,8 @@ class Service:
         requests.check_size(arguments)
         named = self._pick(caller, arguments)
         settings = narrowing.settings_of(named, arguments, trusted=caller.trusted)
-        record = _new_record(caller, arguments, settings, name, requests.idle_of(idle, named.idle), labels)
+        seconds = requests.idle_of(idle, named.idle)
+        record = _new_record(self._names.new_id(), caller, arguments, settings, name, seconds, labels)
         record.restored, record.notes = restore is not None, notes or {}
 
         async def start() -> AsyncSandbox:
@@ -134,7 +134,7 @@ class Service:
                 return ready
             return await settings.sandbox(None if restore is None else os.fspath(restore)).__aenter__()
 
-        async with self._turn(caller.name, record.name):
+        async with self.turn(caller.name, record.name):
             if entry := await self._of_name(caller.name, record.name):
                 _check_same(entry, record, settings, compare_idle=idle is not None)
                 entry.touch()
@@ -154,9 +154,11 @@ class Service:
     ) -> Entry:
         owner, stored = Caller(entry.owner, entry.stored.trusted), entry.stored
         seconds = requests.idle_of(idle, narrowing.pick(owner, self.policies, entry.arguments).idle)
-        record = _new_record(owner, entry.arguments, entry.settings, name, seconds, labels)
+        record = _new_record(
+            self._names.new_id(), owner, entry.arguments, entry.settings, name, seconds, labels
+        )
         record.notes, record.allow = notes or {}, stored.allow
-        async with self._turn(entry.owner, record.name), entry.use(only_reads=True) as sandbox:
+        async with self.turn(entry.owner, record.name), entry.use(only_reads=True) as sandbox:
             if await self._of_name(entry.owner, record.name):
                 raise NameTaken(f"name: you have a sandbox named {name!r} already. Give the copy another.")
             record.state_lost = stored.state_lost and memory is True
@@ -170,7 +172,7 @@ class Service:
             return entry
         if entry and entry.owner == caller.name and entry.state == "destroyed":
             await entry.ended.wait()  # only then is its cause on record
-        async with self._turn(*key) if key in self._naming else contextlib.nullcontext():
+        async with self.turn(*key) if key in self._naming else contextlib.nullcontext():
             if entry := await self._of_name(*key):
                 return entry
         decisions.log("not-found", owner=caller.name, sandbox=name_or_id[:200])
@@ -191,6 +193,14 @@ class Service:
         """Whoever owns it. This is for a route that checks a token of the sandbox's own."""
         entry = self._entries.get(id)
         return entry if entry and entry.state in ("running", "paused") else None
+
+    def by_name(self, owner: str, name: str) -> Entry | None:
+        return self._named.get((owner, name))
+
+    def ending_of(self, name_or_id: str, owner: str | None) -> str | None:
+        """Why it is gone, if it went lately. With no owner, it may have been anyone's."""
+        causes = (self._endings.get((each, name_or_id)) for each in ([owner] if owner else self._callers))
+        return next(filter(None, causes), None)
 
     def holding(self, owner: str | None = None) -> Holding:
         entries = [entry for entry in self._entries.values() if owner in (None, entry.owner)]
@@ -225,7 +235,25 @@ class Service:
         caller = self._callers.get(owner)
         if caller and caller.ceilings != Ceilings():
             caller.ceilings.check(self.holding(owner), more, status=429, whose="Your token's")
-        self._ceilings.check(self.holding(), more, status=503, whose="The service is full. Its")
+        self.ceilings.check(self.holding(), more, status=503, whose="The service is full. Its")
+
+    async def confirm(self, owner: str, more: Holding) -> None:
+        """`admit` over all replicas. `more` is counted here first, so two at once cannot both pass."""
+        caller = self._callers.get(owner)
+        if caller and caller.ceilings != Ceilings() and (others := await self._names.held_elsewhere(owner)):
+            amounts = zip(more, self.holding(owner), *others, strict=True)
+            before = Holding._make(sum(held) - wanted for wanted, *held in amounts)
+            caller.ceilings.check(before, more, status=429, whose="Your token's")
+
+    async def adopt(self, record: Record) -> None:
+        """One that is paused in the store. If another replica has its name by now, it keeps only its id."""
+        entry = Entry(self, record, None, held=False)
+        try:
+            await self._claim(entry)
+        except NameTaken:
+            decisions.log("name-lost", level=logging.WARNING, sandbox=record.id, name=record.name)
+            entry.name = record.name = None
+        self._entries[record.id] = entry
 
     def settings_of(self, record: Record) -> Settings:
         owner = self._callers.get(record.owner) or Caller(record.owner)
@@ -254,7 +282,7 @@ class Service:
         while len(self._endings) > _MOST_ENDINGS:
             del self._endings[next(iter(self._endings))]
 
-    def _turn(self, owner: str, name: str | None) -> contextlib.AbstractAsyncContextManager[None]:
+    def turn(self, owner: str, name: str | None) -> contextlib.AbstractAsyncContextManager[None]:
         """Of those who ask for one name at once, the first makes it and the others find it."""
         return self._naming.setdefault((owner, name), asyncio.Lock()) if name else contextlib.nullcontext()
 
@@ -268,10 +296,11 @@ class Service:
         return entry
 
     async def _add(self, record: Record, settings: Settings, start: Start, *, held: bool) -> Entry:
-        self.admit(record.owner, Holding(1, record.memory or math.inf, record.disk))
+        self.admit(record.owner, more := Holding(1, record.memory or math.inf, record.disk))
         entry = self._entries[record.id] = Entry(self, record, settings, held=held)
         try:
             await self._claim(entry)
+            await self.confirm(record.owner, more)
             self._check_accepting()
             await entry.begin(start)
         except BaseException:
@@ -288,18 +317,19 @@ class Service:
 
     async def _load(self) -> None:
         self.snapshots.load()
+        paused = []
         for load in self.at_start:
             load()
         for record in sorted(self.store.load(SANDBOXES, Record), key=lambda record: record.created):
             if record.state == "paused":
-                self._entries[record.id] = entry = Entry(self, record, None, held=False)
-                await self._claim(entry)
+                paused.append(record)
                 continue
             self.store.remove(SANDBOXES, record.id)
             self._note_ending(record, _LOST)
             decisions.log(
                 "lost", level=logging.WARNING, owner=record.owner, sandbox=record.id, name=record.name
             )
+        await asyncio.gather(*map(self.adopt, paused))
 
     async def _sweep(self) -> None:
         while True:
@@ -311,6 +341,7 @@ class Service:
 
 
 def _new_record(
+    id: str,
     caller: Caller,
     arguments: dict[str, Any],
     settings: Settings,
@@ -320,7 +351,7 @@ def _new_record(
 ) -> Record:
     limits, now = settings.policy.limits, time.time()
     return Record(
-        id=secrets.token_hex(10),
+        id=id,
         owner=caller.name,
         name=requests.name_of(name),
         trusted=caller.trusted,

@@ -44,8 +44,15 @@ class Snapshots:
 
     def load(self) -> None:
         for snapshot in sorted(self._keeper.store.load(SNAPSHOTS, Snapshot), key=lambda each: each.created):
-            snapshot.path = self._keeper.store.folder(SNAPSHOTS, snapshot.id) / FILES
-            self._all[snapshot.id] = snapshot
+            self.add(snapshot)
+
+    def add(self, snapshot: Snapshot) -> None:
+        """One that is in the store."""
+        snapshot.path = self._keeper.store.folder(SNAPSHOTS, snapshot.id) / FILES
+        self._all[snapshot.id] = snapshot
+
+    def every(self) -> Sequence[Snapshot]:
+        return tuple(self._all.values())
 
     def bytes_held(self, owner: str | None) -> int:
         every = (*self._all.values(), *self._unfinished.values())
@@ -86,6 +93,7 @@ class Snapshots:
         self._keeper.admit(entry.owner, Holding(disk=snapshot.size))
         self._unfinished[snapshot.id] = snapshot
         try:
+            await self._keeper.confirm(entry.owner, Holding(disk=snapshot.size))
             snapshot.path = store.make_folder(SNAPSHOTS, snapshot.id) / FILES
             async with entry.use() as sandbox:
                 await sandbox.snapshot(snapshot.path)

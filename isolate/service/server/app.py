@@ -72,6 +72,10 @@ class App:
         for wrap in OUTER:
             self._outermost = wrap(service, self._outermost)
 
+    def wrap(self, outer: Callable[[ASGIApp], ASGIApp]) -> None:
+        """Put something ahead of all the checks and routes."""
+        self._outermost = outer(self._outermost)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, cause = 0, None
 

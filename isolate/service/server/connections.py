@@ -19,6 +19,12 @@ _SECONDS_FOR_A_HEAD = 10.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_USER_TIMEOUT": 120_000}
 
 
+def keep_alive(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 def protocol_with(bounds: Bounds) -> type[asyncio.Protocol]:
     # Those with no request under way, oldest first.
     silent: dict[_Bounded, None] = {}
@@ -38,9 +44,7 @@ class _Bounded(HttpToolsProtocol):
         peer = transport.get_extra_info("socket")
         if peer.family != socket.AF_UNIX:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in _KEEPALIVE.items():
-                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            keep_alive(peer)
         self.silent[self] = None
         self._expect_head()
         if len(self.connections) > self.bounds.connections:

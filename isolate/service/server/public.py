@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import ssl
+from functools import partial
 from pathlib import Path
 
 from ...errors import BackendUnavailableError, PolicyError
@@ -35,11 +36,20 @@ def serve(
     state: Path | None,
     tls: tuple[str, str] | None,
     behind_proxy: bool,
+    replicas: Path | None = None,
 ) -> int:
     """Serve until SIGTERM or SIGINT. Return how many sandboxes could not be paused then."""
     config, made = _with_a_token(read_config(config_file) if config_file else Config())
     if tls:
         _check_certificate(*tls)
+    replica = None
+    if replicas:
+        from ..replicas import serving
+        from ..replicas.replica import Replica
+
+        if made:
+            raise PolicyError("--replicas: all need the same tokens. Set ISOLATE_TOKEN, or give --config.")
+        replica = Replica(replicas)
     running.prepare_process()
     with _listen(host, port, may_be_public=bool(tls) or behind_proxy) as listener:
         address, bound = listener.getsockname()[:2]
@@ -47,10 +57,17 @@ def serve(
         store = Store(state or cache_directory() / "service" / f"port-{bound}")
         private = [store.directory, *config.token_files, *filter(None, [config_file, tls and Path(tls[1])])]
         _check_not_in_system([store.directory, *config.token_files, *([Path(tls[1])] if tls else [])])
+        if replica:
+            _check_not_in_system(replica.private)
+            private += replica.private
         for name, named in config.policies.items():
             _check_hidden(name, named.policy, private)
         service = Service(
-            store, policies=config.policies, callers=config.callers.values(), ceilings=config.ceilings
+            store,
+            policies=config.policies,
+            callers=config.callers.values(),
+            ceilings=config.ceilings,
+            names=replica,
         )
         is_local = ipaddress.ip_address(address).is_loopback and not behind_proxy
         app = App(
@@ -64,7 +81,15 @@ def serve(
             spelt = f"[{address}]" if ":" in address else address
             print(f"Serving on {'https' if tls else 'http'}://{spelt}:{bound}", flush=True)
 
-        asyncio.run(running.run(service, app, [listener], config.bounds, tls=tls, on_ready=announce))
+        if replica:
+            listen = partial(_listen, host, may_be_public=True)
+            asyncio.run(
+                serving.run(
+                    replica, service, app, listener, config, listen=listen, tls=tls, on_ready=announce
+                )
+            )
+        else:
+            asyncio.run(running.run(service, app, [listener], config.bounds, tls=tls, on_ready=announce))
     return service.unsaved
 
 

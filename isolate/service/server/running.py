@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ..core import decisions
 from ..core.service import Service
@@ -43,18 +44,7 @@ def prepare_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
 
 
-async def run(
-    service: Service,
-    app: App,
-    listeners: Sequence[socket.socket],
-    bounds: Bounds,
-    *,
-    tls: tuple[str, str] | None = None,
-    on_ready: Callable[[], object],
-    is_done: Callable[[], bool] = lambda: False,
-    on_stop: Callable[[], object] = lambda: None,
-) -> None:
-    """`tls` is a certificate's file and its key's. `is_done` is asked a few times a second."""
+def server_for(app: ASGIApp, bounds: Bounds, tls: tuple[str, str] | None) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -70,10 +60,30 @@ async def run(
         ssl_certfile=tls[0] if tls else None,
         ssl_keyfile=tls[1] if tls else None,
     )
-    server, stop = _Server(config), asyncio.Event()
+    return _Server(config)
+
+
+async def run(
+    service: Service,
+    app: App,
+    listeners: Sequence[socket.socket],
+    bounds: Bounds,
+    *,
+    tls: tuple[str, str] | None = None,
+    on_ready: Callable[[], object],
+    is_done: Callable[[], bool] = lambda: False,
+    on_stop: Callable[[], object] = lambda: None,
+    meanwhile: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
+) -> None:
+    """`tls` is a certificate's file and its key's. `is_done` is asked a few times a second.
+
+    `meanwhile` begins when the service has read its state, and ends when it has drained.
+    """
+    server, stop = server_for(app, bounds, tls), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with service.running():
+    async with service.running(), contextlib.AsyncExitStack() as until_drained:
+        await until_drained.enter_async_context(meanwhile())
         serving = asyncio.create_task(server.serve(list(listeners)))
         serving.add_done_callback(lambda _: stop.set())
         on_ready()
@@ -86,5 +96,6 @@ async def run(
             connection.shutdown()
         decisions.log("stopping", sandboxes=len(service.every()))
         await service.drain()
+        await until_drained.aclose()
         server.should_exit = True
         await serving
