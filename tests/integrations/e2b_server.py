@@ -22,6 +22,9 @@ limits = {{ memory = "512MiB", disk = "64MiB" }}
 network.allow = ["a.test:PORT", "b.test:PORT"]
 network.hosts = {{ "a.test" = "127.0.0.1", "b.test" = "127.0.0.1" }}
 
+[policies.deep]
+backend = "gvisor"
+
 [tokens.other]
 from_env = "OTHER_TOKEN"
 sandboxes = 1

@@ -13,7 +13,9 @@ import pytest
 from e2b import CommandExitException, FileType, PtySize, SandboxException, SandboxQuery, SandboxState
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
+from isolate import backends
 from isolate.images import tag
+from tests.backends import require
 from tests.host import plant
 from tests.integrations.e2b_server import IMAGE, OTHER_TOKEN, fetch, server  # noqa: F401
 from tests.support import archives, built
@@ -185,6 +187,20 @@ def test_pause_fork_and_snapshot():
     assert [Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)] == [True, False]
 
 
+def test_where_the_backend_can_a_pause_and_a_fork_keep_variables():
+    require("gvisor")
+    if not backends.resolve("gvisor").can_checkpoint():
+        pytest.skip("this runsc takes no checkpoints")
+    with Sandbox.create("deep") as first:
+        first.run_code("x = 6")
+        first.pause()
+        assert first.connect().run_code("x").text == "6"
+        with first.fork()[0] as twin:
+            assert [each.run_code("x += 1; x").text for each in (first, twin)] == ["7", "7"]
+        first.pause(keep_memory=False)
+        assert first.connect().run_code("x").error.name == "NameError"
+
+
 def test_the_network_is_held_to_the_servers_policy(server):  # noqa: F811
     def reached(sandbox):
         tries = (f"{fetch(f'http://{name}.test:{server.outside.port}')} >&2 && echo {name}" for name in "ab")
@@ -261,8 +277,8 @@ def test_a_template_is_built_kept_and_its_owners_alone(server, tmp_path):  # noq
         assert sandbox.get_info().memory_mb == 256
     with pytest.raises(SandboxException, match="was not found"):
         Sandbox.create("mine", api_key=OTHER_TOKEN)
-    with pytest.raises(e2b.BuildException, match="the cause"):
-        e2b.Template.build(e2b.Template().from_template("mine").run_cmd("echo the c''ause; false"), "broken")
+    with pytest.raises(e2b.BuildException, match="its own words"):
+        e2b.Template.build(e2b.Template().from_template("mine").run_cmd("echo its o''wn words; false"), "broken")
     assert (Sandbox.delete_snapshot("mine"), e2b.Template.exists("mine")) == (True, False)
 
 

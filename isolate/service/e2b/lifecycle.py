@@ -143,6 +143,7 @@ def _new_notes(request: Fields, origin: Origin) -> Notes:
 async def create(templates: Templates, exchange: Exchange) -> Response:
     service, caller = exchange.service, exchange.caller
     request = (await exchange.fields()).only(*_AT_CREATION)
+    await templates.sweep()  # what is no longer needed must not count against the ceilings
     origin = templates.origin(caller, request.need("templateID"))
     notes, arguments = _new_notes(request, origin), dict(origin.arguments)
     for name, added in (("env", request.table("envVars")), ("limits", limits_in(request))):

@@ -18,6 +18,7 @@ from ...errors import SandboxNotFoundError, printable
 from ...handles.interpreter import AsyncInterpreter
 from ...handles.sandbox import AsyncSandbox
 from ...handles.spawned import AsyncSpawned
+from ..core import tasks
 from ..core.callers import Caller
 from ..core.entry import Entry
 from ..core.refusal import Refusal
@@ -140,17 +141,22 @@ async def using(entry: Entry, *, stream: bool = False) -> AsyncIterator[AsyncSan
         if entry.take_state_lost():
             forget_memory(notes)
         if not notes["is_started"]:
-            async with live_of(entry).preparing:
-                if not notes["is_started"]:
-                    await start(entry, sandbox, notes["start"], notes["ready"])
-                    notes["is_started"] = True
+            await tasks.finish(_start_once(entry, sandbox))  # or a client that left would have it run twice
         yield sandbox
+
+
+async def _start_once(entry: Entry, sandbox: AsyncSandbox) -> None:
+    async with live_of(entry).preparing:
+        if not (notes := notes_of(entry))["is_started"]:
+            await start(entry, sandbox, notes["start"], notes["ready"])
+            notes["is_started"] = True
 
 
 async def start(entry: Entry, sandbox: AsyncSandbox, command: str, ready: str) -> None:
     policy = sandbox.policy
     if policy.allow_root and not policy.as_built and policy.env.get("HOME") == HOME:
-        await helper.ask(sandbox, "root", "name_the_user", HOME)
+        with contextlib.suppress(FileNotFoundError):  # the code has removed them, which must not lock it out
+            await helper.ask(sandbox, "root", "name_the_user", HOME)
     process = await entry.spawn(in_shell(command), tag="start") if command else None
     if process:
         await process.handle.stdin.close()
