@@ -99,8 +99,8 @@ def streaming(
             raise
         except Exception as error:
             status, text = explained(error)
-            if status in (401, 408, 413, 502):
-                return None if exchange.has_begun else failure(error, _code)
+            if status in (401, 408, 413, 502) and not exchange.has_begun:
+                return failure(error, _code)
             ending["error"] = {"code": _code(status), "message": text}
         await exchange.begin(_STREAM)
         await exchange.send(envelope(ending, _END), is_last=True)
