@@ -278,7 +278,9 @@ def test_a_template_is_built_kept_and_its_owners_alone(server, tmp_path):  # noq
     with pytest.raises(SandboxException, match="was not found"):
         Sandbox.create("mine", api_key=OTHER_TOKEN)
     with pytest.raises(e2b.BuildException, match="its own words"):
-        e2b.Template.build(e2b.Template().from_template("mine").run_cmd("echo its o''wn words; false"), "broken")
+        e2b.Template.build(
+            e2b.Template().from_template("mine").run_cmd("echo its o''wn words; false"), "broken"
+        )
     assert (Sandbox.delete_snapshot("mine"), e2b.Template.exists("mine")) == (True, False)
 
 
