@@ -181,9 +181,11 @@ class Session:
 
     def _search_mounts(self) -> None:
         self.plan = self._planned(self.plan.id, self.plan.image, self.plan.preload, search=True)
+        # These name the host's files, so a server keeps them for its own log.
+        warn = warnings.warn if caller.is_remote.get() else caller.warn
         for grant in self.plan.grants:
             for doubt in grant.doubts:
-                caller.warn(printable(doubt))
+                warn(printable(doubt))
 
     def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
         if self.restore is None:

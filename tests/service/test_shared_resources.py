@@ -1,4 +1,4 @@
-"""What a token's calls take of the server besides their sandbox: threads, and room on its disk."""
+"""What a token's calls take of the server besides their sandbox: threads, its disk and its log."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,11 @@ import gc
 import json
 
 import httpx
+import pytest
 
+from isolate import Mount, Policy
 from isolate.service.core.callers import Caller, Ceilings
+from isolate.service.core.narrowing import NamedPolicy
 from isolate.service.core.service import Service
 from isolate.service.core.store import Store
 from isolate.service.protocol import streams
@@ -23,12 +26,12 @@ SMALL = {"arguments": {"limits": {"disk": "1MiB"}}}
 
 
 @contextlib.asynccontextmanager
-async def served(folder):
+async def served(folder, **options):
     """The service, and a client of its routes in this process. It has one sandbox, named "a"."""
-    service = Service(Store(folder / "state"), callers=[ADA])
+    service = Service(Store(folder / "state"), callers=[ADA], **options)
     app = App(service, {auth.digest(TOKEN.encode()): ADA}, hosts=None, bounds=Bounds())
-    options = {"base_url": "http://localhost/v1/sandboxes", "headers": {"x-api-key": TOKEN}}
-    async with service.running(), httpx.AsyncClient(transport=httpx.ASGITransport(app), **options) as web:
+    address = {"base_url": "http://localhost/v1/sandboxes", "headers": {"x-api-key": TOKEN}}
+    async with service.running(), httpx.AsyncClient(transport=httpx.ASGITransport(app), **address) as web:
         (await web.put("/a", json=SMALL)).raise_for_status()
         yield service, web
 
@@ -66,3 +69,13 @@ async def test_an_uploaded_snapshot_counts_at_its_real_size(tmp_path):
         reply = await web.put("/b", content=body, headers={b"content-type": streams.STREAM})
         assert (reply.status_code, service.holding("ada").disk) == (429, 1 << 20)
         assert not list((service.store.directory / "scratch").iterdir())
+
+
+@in_a_loop
+async def test_a_doubt_about_a_mount_goes_to_the_servers_log(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    named = NamedPolicy(policy=Policy(mounts=[Mount(shared, "/data", exclude=["absent"])]))
+    async with served(tmp_path, policies={"data": named}) as (_, web):
+        with pytest.warns(UserWarning, match="matches nothing"):
+            reply = await web.put("/b", json={"arguments": {**SMALL["arguments"], "policy": "data"}})
+    assert (reply.status_code, str(shared) in reply.text) == (200, False)
