@@ -7,7 +7,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ...errors import SandboxError, SnapshotError, printable
+from ...errors import SnapshotError, printable
 from ..core import narrowing
 from ..core.entry import Entry
 from .calls import MOST_INPUT, Call, describe, operation
@@ -26,16 +26,13 @@ def is_alive(entry: Entry) -> bool:
 
 def _record(entry: Entry) -> dict[str, Any]:
     """All that a handle needs."""
-    record = {**entry.record(), "disk": entry.stored.disk, "output": 0, "has_mounts": False, "settings": None}
-    # One that its named policy no longer allows cannot resume, but can still be found and destroyed.
-    with contextlib.suppress(SandboxError):
-        policy = entry.policy
-        record |= {
-            "output": policy.limits.output,
-            "has_mounts": bool(policy.mounts),
-            "settings": entry.shown_policy(),
-        }
-    return record
+    return {
+        **entry.record(),
+        "disk": entry.stored.disk,
+        "output": entry.policy.limits.output,
+        "has_mounts": bool(entry.policy.mounts),
+        "settings": entry.shown_policy(),
+    }
 
 
 async def _hold(call: Call, entry: Entry) -> None:

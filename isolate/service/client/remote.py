@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...errors import PolicyError, SandboxClosedError, SandboxError, SandboxNotFoundError
+from ...errors import SandboxClosedError, SandboxError, SandboxNotFoundError
 from ...policy import Policy
 from ...session.calls.tools import Toolbox
 from ...session.drivers.in_thread import run_blocking
@@ -52,9 +52,7 @@ class Remote:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        if (settings := self.record["settings"]) is None:
-            raise PolicyError("The server no longer allows this sandbox's policy. Destroy the sandbox.")
-        return decode_policy(settings)
+        return decode_policy(self.record["settings"])
 
     def open(self) -> Op[None]:
         if self._closed:
