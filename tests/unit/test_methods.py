@@ -10,14 +10,14 @@ import pytest
 import isolate
 from isolate import AsyncSandbox, Sandbox
 
-CLASSES = [kind for kind in map(vars(isolate).get, isolate.__all__) if not issubclass(kind, BaseException)]
+PUBLIC = [getattr(isolate, name) for name in isolate.__all__]
 
 
 def test_the_version_is_the_distributions():
     assert isolate.__version__ == importlib.metadata.version("isolate-sandbox")
 
 
-@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize("kind", PUBLIC)
 def test_help_shows_no_operation(kind):
     assert "Op[" not in pydoc.render_doc(kind)
 
