@@ -279,6 +279,27 @@ async def test_a_write_that_a_pause_has_missed_is_not_reported_as_done(start, mo
 
 
 @in_a_loop
+async def test_a_save_that_never_ends_holds_up_no_other_and_is_given_up(start, monkeypatch):
+    monkeypatch.setattr(pausing, "_SECONDS_FOR_A_TURN", 0)
+    async with start() as service:
+        service.saving = asyncio.Semaphore(1)
+        stuck, other = [await service.create(each, {"limits": {"disk": "1MiB"}}) for each in (ADA, BOB)]
+        async with stuck.use() as sandbox:
+            monkeypatch.setattr(sandbox, "snapshot", lambda _: stuck.ended.wait())
+        endless = asyncio.create_task(stuck.pause())
+        await until(lambda: stuck._is_saving)
+        assert await asyncio.wait_for(other.pause(), seconds(20))
+        await other.resume()
+        async with other.use() as sandbox:
+            monkeypatch.setattr(sandbox, "snapshot", lambda _: other.ended.wait())
+        monkeypatch.setattr(pausing, "_SECONDS_TO_SAVE", 0)
+        with pytest.raises(SnapshotError, match="did not give its files"):
+            await other.pause()
+        stuck.ended.set()
+        await asyncio.gather(endless, stuck.destroy(), other.destroy(), return_exceptions=True)
+
+
+@in_a_loop
 async def test_the_stored_state_is_private_versioned_and_used_by_one_service(start, state):
     async with start() as service:
         ids = [(await service.create(ADA, {})).id for _ in range(2)]

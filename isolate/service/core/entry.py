@@ -260,7 +260,7 @@ class Entry:
             await self._await_calls()
             store, self._is_on_disk = self._keeper.store, True
             try:
-                async with self._keeper.saving:
+                async with pausing.turn(self._keeper.saving):
                     self._is_saving = True
                     afterwards.callback(setattr, self, "_is_saving", False)
                     folder = store.make_folder(SANDBOXES, self.id)

@@ -6,11 +6,14 @@ saved besides where the backend can, and is used only if all is still as it was.
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import logging
 import shutil
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-from ...errors import SandboxError
+from ...errors import SandboxError, SnapshotError
 from ...handles.sandbox import AsyncSandbox
 from ...policy.rules import Rule, Rules
 from ...session.drivers.in_loop import run_async
@@ -20,10 +23,28 @@ from . import decisions
 from .narrowing import Settings
 from .store import FILES, MEMORY, Record
 
+# A guest with root can draw its save out, and `limits.timeout` may be None.
+_SECONDS_FOR_A_TURN = 5.0
+_SECONDS_TO_SAVE, _LEAST_BYTES_A_SECOND = 600.0, 5 * 2**20
+
+
+@contextlib.asynccontextmanager
+async def turn(turns: asyncio.Semaphore) -> AsyncIterator[None]:
+    """A slow save goes on, but lets the next one begin."""
+    await turns.acquire()
+    with contextlib.ExitStack() as held:
+        held.callback(turns.release)
+        held.callback(asyncio.get_running_loop().call_later(_SECONDS_FOR_A_TURN, held.close).cancel)
+        yield
+
 
 async def save(sandbox: AsyncSandbox, record: Record, folder: Path) -> bool:
     """Whether its memory was saved too. The sandbox goes on, whether or not this succeeds."""
-    await sandbox.snapshot(folder / FILES)
+    seconds = _SECONDS_TO_SAVE + record.disk // _LEAST_BYTES_A_SECOND
+    try:
+        await asyncio.wait_for(sandbox.snapshot(folder / FILES), seconds)
+    except TimeoutError:
+        raise SnapshotError(f"The sandbox did not give its files within {seconds:.0f} s.") from None
     note_network(sandbox, record)
 
     def save_memory() -> bool:
