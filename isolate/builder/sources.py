@@ -6,9 +6,11 @@ import hashlib
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 
 import attrs
 
+from ..formats import reading
 from ..formats.dockerignore import Ignored, has_wildcard, name_matcher
 from ..formats.place import Place
 from ..images.image import Defect
@@ -16,6 +18,7 @@ from ..images.originals import Attributes
 from ..images.packing import Item, walk
 from ..plan.as_built import real_path
 from ..plan.layout import is_within
+from ..shared import trees
 
 _MOST_MATCHES = 1_000_000
 
@@ -90,14 +93,17 @@ class Source:
         if self.ignored is None:
             return real_path(self.root, path)
         # What is then read by this path is reached without following a link, so a swap gains nothing.
-        if not is_within(real := os.path.realpath(self.root + path), self.root):
+        if not (real := reading.real_path(self.root + path)) or not is_within(real, self.root):
             raise _outside(path[1:])
         return real[len(self.root.rstrip("/")) :] or "/"
 
     def _names(self, directory: str) -> list[str]:
         if self._is_hidden(directory) or not os.path.isdir(self.root + (real := self._real(directory))):
             return []
-        return sorted(os.listdir(self.root + real))
+        with ExitStack() as opened:
+            opened.callback(os.close, parent := trees.reach(self.root + real))
+            opened.callback(os.close, fd := trees.open_to_list(".", parent))
+            return sorted(os.listdir(fd))
 
     def _beneath(self, top: str) -> Iterator[list[str]]:
         if self._names(top):

@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 from ..errors import suggest
-from ..formats.compose.folders import described
+from ..formats.compose.folders import described, followed
 from ..formats.compose.nodes import Node
 from ..plan.grants import check_placement
 from ..plan.layout import ancestors
@@ -120,7 +120,7 @@ class Mounts:
             refuse(
                 source, key, f"{source.text()} lies outside the project. Write a path relative to the file."
             )
-        real = Path(os.path.realpath(path))
+        real = followed(path, source.place)
         grants = [grant for grant in self.granted if real.is_relative_to(grant.source)]
         if grants:
             nearest = max(grants, key=lambda grant: len(grant.source.parts))

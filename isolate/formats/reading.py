@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import stat
 from collections.abc import Iterable
@@ -41,3 +42,18 @@ def read_stream(file: IO[bytes], name: str) -> str:
 def first_in(directory: str, names: Iterable[str]) -> str | None:
     paths = (os.path.normpath(os.path.join(directory, name)) for name in names)
     return next(filter(os.path.lexists, paths), None)
+
+
+def real_path(path: str) -> str | None:
+    """Where an untrusted path of the host leads. `None` if its links cannot be followed to their end.
+
+    `realpath` gives up in silence at a loop, or at a very long path, and its result may then still lead on.
+    """
+    real = os.path.realpath(path)
+    if os.path.realpath(real) != real:
+        return None
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        if not os.path.lexists(real) or not os.path.samestat(found, os.lstat(real)):
+            return None
+    return real

@@ -88,12 +88,15 @@ def test_heredocs_expand_variables_unless_their_word_is_quoted(project):
         "ADD absolute /",
         "RUN --mount=source=up,target=/m true",
         "RUN --mount=source=..,target=/m true",
+        "COPY detour/can* /",
+        "RUN --mount=source=detour,target=/m cat /m/canary",
     ],
 )
 def test_nothing_is_read_outside_the_context(project, step):
     canary = project.context.parent / "canary"
     canary.write_text("the host's")
-    for name, target in {"out": "../canary", "up": "..", "absolute": canary}.items():
+    links = {"out": "../canary", "up": "..", "absolute": canary, "loop": "loop", "detour": "loop/../up"}
+    for name, target in links.items():
         (project.context / name).symlink_to(target)
     with pytest.raises(BuildError, match=r"Dockerfile:2: .* leads out of the context"):
         project.build(f"FROM base\n{step}\n")

@@ -175,6 +175,14 @@ def test_a_file_that_is_found_by_its_name_may_not_be_a_link_out(read, project, n
         Compose(project)
 
 
+@pytest.mark.parametrize("lines", ["volumes: [./detour:/m]", "build: detour"])
+def test_a_loop_of_links_hides_no_way_out(read, project, lines):
+    (project / "loop").symlink_to("loop")
+    (project / "detour").symlink_to("loop/../link")
+    with pytest.raises(ComposeError, match="cannot be followed"):
+        read(lines)
+
+
 def test_the_engines_socket_is_refused(read, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a socket's path is short
     with socket.socket(socket.AF_UNIX) as canary:

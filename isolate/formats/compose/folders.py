@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attrs
 
+from .. import reading
 from ..place import Place, UnreadableError
 
 
@@ -22,7 +23,7 @@ class Folders:
 
     def check(self, path: str, place: Place | str) -> str:
         """The real path, once it is known to lie in one of them."""
-        real = Path(os.path.realpath(path))
+        real = followed(path, place)
         if not self.hold(real):
             raise UnreadableError(
                 place,
@@ -30,6 +31,12 @@ class Folders:
                 "readable=[...].",
             )
         return str(real)
+
+
+def followed(path: str, place: Place | str) -> Path:
+    if (real := reading.real_path(path)) is None:
+        raise UnreadableError(place, f"{path} has a link that cannot be followed to its end. Remove that.")
+    return Path(real)
 
 
 def described(path: str) -> str:
