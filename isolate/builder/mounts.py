@@ -159,7 +159,12 @@ class Mounts:
                 file.seek(0)
                 unpack_stream(TarStream(file, Budget(), "a mount"), tree)
                 tree.finish()
-            yield Mount(f"{path}{TOP}", mount.target, "ro")
+            # A guest wrote a cache mount's archive, and `Mount` would follow the link on the host.
+            if os.path.islink(top := f"{path}{TOP}"):
+                raise Defect(
+                    f"the mount at {mount.target[:200]!r} has become a link", "Build without the cache."
+                )
+            yield Mount(top, mount.target, "ro")
 
 
 def _items_of(source: Source, options: dict[str, str]) -> list[Item]:

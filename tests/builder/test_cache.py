@@ -15,6 +15,7 @@ from isolate.backends import Container
 from isolate.cli import main
 from isolate.images import config_of, inventory
 from isolate.images.build_cache import BuildCache
+from isolate.images.packing import Item, LayerWriter
 from tests.support import engines, images
 from tests.support.programs import require
 
@@ -66,6 +67,18 @@ def test_a_damaged_layer_is_noticed_and_made_again(project):
     with pytest.raises(BuildError, match="damaged"):
         project.build(f"{TEXT}LABEL new=1")
     assert project.changes(f"{TEXT}LABEL new=1")["/a.txt"] == file("to be damaged")
+
+
+def test_a_cache_mount_that_a_guest_reported_as_a_link_is_not_followed(project, tmp_path):
+    project.build("FROM base\nRUN --mount=type=cache,target=/linked true")
+    [entry] = [entry for entry in BuildCache().listings() if entry.references == ("cache mount /linked",)]
+    with Path(BuildCache().directory(entry.digest), "layer.tar").open("wb") as layer:
+        writer = LayerWriter(layer)
+        writer.add(Item("/mount", "directory"))
+        writer.add(Item("/mount", "link", target=str(tmp_path)))
+        writer.finish()
+    with pytest.raises(BuildError, match="has become a link"):
+        project.build("FROM base\nRUN --mount=type=cache,target=/linked,ro true")
 
 
 def test_the_commands_build_tag_list_and_prune(project, monkeypatch):
