@@ -14,9 +14,11 @@ from .. import backends
 from ..errors import PolicyError, printable
 from ..formats import reading
 from ..formats.dockerignore import Ignored
+from ..formats.place import UnreadableError
 from ..images.reference import Name, name_or_id
 from ..images.registries import qualified
 from ..images.resolution import checked_tag
+from ..plan.layout import is_within
 from ..policy import Limits, Policy, values
 from ..policy.limits import as_default
 from ..session.drivers.steps import Notify, Op
@@ -100,7 +102,15 @@ def canonical(name: str) -> str:
 
 def ignored_in(directory: str, *preferred: str) -> Ignored:
     path = reading.first_in(directory, (*preferred, *_IGNORE_NAMES))
-    return Ignored.parse(reading.read(path, named_at=directory), path) if path else Ignored()
+    return Ignored.parse(_read_within(path, directory), path) if path else Ignored()
+
+
+def _read_within(path: str, context: str, named_at: str | None = None) -> str:
+    """Whoever made a context chose its links. One of those may not pass off a file of the host's."""
+    stays = is_within(reading.real_path(path) or "/", os.path.realpath(context))
+    if not stays and is_within(os.path.abspath(path), os.path.abspath(context)):
+        raise UnreadableError(path, "This link leads out of the context. Put a copy in its place.")
+    return reading.read(path, named_at=named_at or context)
 
 
 def _dockerfile(context: str, given: Any) -> tuple[str, str]:
@@ -112,7 +122,7 @@ def _dockerfile(context: str, given: Any) -> tuple[str, str]:
         path = os.path.normpath(os.path.join(context, os.path.expanduser(values.path("dockerfile", given))))
     elif not (path := reading.first_in(context, _DOCKERFILE_NAMES) or ""):
         raise PolicyError(printable(f"dockerfile: there is no Dockerfile in {context}. Name the file."))
-    return path, reading.read(path, named_at="dockerfile")
+    return path, _read_within(path, context, "dockerfile")
 
 
 def _named(setting: str, given: object) -> list[tuple[str, Any]]:

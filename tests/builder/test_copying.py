@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from isolate import BuildError
+from isolate import BuildError, build
 from tests.support import archives
 
 from .cases import CASES
@@ -100,6 +100,16 @@ def test_nothing_is_read_outside_the_context(project, step):
         (project.context / name).symlink_to(target)
     with pytest.raises(BuildError, match=r"Dockerfile:2: .* leads out of the context"):
         project.build(f"FROM base\n{step}\n")
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", ".dockerignore", "Dockerfile.dockerignore"])
+def test_a_file_that_is_found_by_its_name_may_not_be_a_link_out(project, name):
+    (canary := project.context.parent / "canary").write_text("FROM base\n")
+    link = project.write("FROM base\n") / name
+    link.unlink(missing_ok=True)
+    link.symlink_to(canary)
+    with pytest.raises(BuildError, match="leads out of the context"):
+        build(project.context)
 
 
 def test_a_dockerfile_cannot_name_a_path_of_the_host_as_an_image(project):
