@@ -102,7 +102,13 @@ def canonical(name: str) -> str:
 
 def ignored_in(directory: str, *preferred: str) -> Ignored:
     path = reading.first_in(directory, (*preferred, *_IGNORE_NAMES))
-    return Ignored.parse(_read_within(path, directory), path) if path else Ignored()
+    if not path:
+        return Ignored()
+    # One beside a Dockerfile elsewhere has to stay in that folder.
+    folder = (
+        directory if is_within(os.path.abspath(path), os.path.abspath(directory)) else os.path.dirname(path)
+    )
+    return Ignored.parse(_read_within(path, folder), path)
 
 
 def _read_within(path: str, context: str, named_at: str | None = None) -> str:

@@ -140,7 +140,7 @@ def _build(build: Node, name: str, project: Node) -> Build:
         file = attrs.evolve(file, scope=attrs.evolve(file.scope, directory=context))
         if not os.path.isfile(file.path()):
             refuse(file, "build.dockerfile", f"{file.path()} is not a file.")
-        arguments["dockerfile"] = file.path()
+        arguments["dockerfile"] = os.path.realpath(file.path())  # a link to it may leave the context
     for key in "args", "labels":
         arguments[key] = {name: text for name, text in values.pairs(build[key]).items() if text is not None}
     contexts = long_form("additional_contexts", build["additional_contexts"]).mapping()

@@ -81,6 +81,9 @@ def without_secrets(env: Mapping[str, str] | None, policy: Policy) -> dict[str, 
 def check_no_link_out(path: Path, readable: Iterable[Path]) -> None:
     """Harbor checks a task's tests and solution, but its `environment` could be a link to any folder."""
     real = path.resolve()
+    # At a loop of links, or a very long path, it stops short and says nothing.
+    if real.resolve() != real or (path.exists() and not (real.exists() and real.samefile(path))):
+        raise PolicyError(f"{path} has a link that cannot be followed to its end. Remove that.")
     if any(real.is_relative_to(folder.resolve()) for folder in readable):
         return
     # Not just the nearest, since a task can put a further task.toml anywhere in itself.
