@@ -36,7 +36,7 @@ from . import archives
 from .copying import file_of
 from .scope import Scope
 from .sources import Source, pinned
-from .steps import Files, key_of
+from .steps import Files
 from .syntax import boolean, number
 
 _MOST_ID = 2**32 - 2
@@ -126,7 +126,8 @@ class Mounts:
         if options["type"] != "cache":
             return ""
         name = options.get("id") or self._scope.config.absolute(options["target"])
-        return key_of("mount", self._scope.steps.options.context, name, self._attributes(options, "755"))
+        steps = self._scope.steps
+        return steps.key("mount", steps.options.context, name, self._attributes(options, "755"))
 
     def _mount(
         self, options: dict[str, str], content: Iterable[Item] | None, target: str, key: str, held: ExitStack

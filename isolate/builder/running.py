@@ -33,7 +33,7 @@ from .scope import Scope
 from .steps import Files
 from .syntax import Flags, mount_options
 
-# These need no ARG, and are no part of a step's key.
+# These need no ARG, and their values are no part of a step's key.
 PROXY_ARGUMENTS = {
     spelling
     for name in ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -79,9 +79,13 @@ class _Run:
         self._argv = self._command()
         inputs: list[object] = [self._argv, instruction.whole_text, scope.variables]
         inputs += scope.config.user, self._workdir
+        has_unkeyed_input = bool(PROXY_ARGUMENTS & self._options.args.keys())
         for text in Flags(instruction).all("mount"):
             options = mount_options(text, instruction.place, scope.expander(instruction.place))
             inputs.append((yield from self._mounts.declare(options)))
+            has_unkeyed_input |= options["type"] in ("cache", "secret")
+        # As in Docker, a change to those redoes nothing. But no other context may be given what came of them.
+        inputs.append(self._options.context if has_unkeyed_input else None)
         return (yield from scope.steps.after(scope.files, instruction, inputs, self._make))
 
     def _command(self) -> list[str]:

@@ -37,10 +37,6 @@ class Files:
         return [self.base.digest if self.base else "", *(layer.digest for layer in self.layers)]
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
 class Steps:
     """One build's use of the cache, and its drafts. A build that is cached whole makes none."""
 
@@ -49,10 +45,17 @@ class Steps:
         self.cache = BuildCache()
         self._drafts: list[tuple[Image | None, Draft]] = []
         self._has_turn = False
+        # What a step wrote behind a weaker wall, or from other hosts, is not for this build to trust.
+        network = options.policy.network
+        self._confinement = [options.backend.name, sorted(network.allow), dict(network.hosts)]
+
+    def key(self, *parts: object) -> str:
+        """For the cache, which all builds share."""
+        return hashlib.sha256(json.dumps([self._confinement, parts], sort_keys=True).encode()).hexdigest()
 
     def after(self, files: Files, instruction: Instruction, inputs: object, make: Make) -> Op[Files]:
         """`inputs` is all that decides the step's layer, besides the files that it starts from."""
-        key = key_of(files.identity, instruction.name, inputs)
+        key = self.key(files.identity, instruction.name, inputs)
         layer = self._find(key)
         if not layer:
             yield from self.wait_for_same_build()
@@ -75,7 +78,7 @@ class Steps:
         """Two that took turns at the steps would each have to copy the base."""
         if not self._has_turn:
             options = self.options
-            key = key_of(options.context, options.text, options.args, options.target)
+            key = self.key(options.context, options.text, options.args, options.target)
             yield from self.take_turn(key, self.cleanup)
             self._has_turn = True
 

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
-from isolate import BuildError, Sandbox
-from isolate.backends import Container
+from isolate import BuildError, Network, Sandbox
+from isolate.backends import Container, Process
 from isolate.cli import main
 from isolate.images import config_of, inventory
 from isolate.images.build_cache import BuildCache
@@ -19,7 +19,7 @@ from isolate.images.packing import Item, LayerWriter
 from tests.support import engines, images
 from tests.support.programs import require
 
-from .project import file
+from .project import Project, file
 
 TEXT = "FROM base\nCOPY a.txt /\nCOPY src /src\nCOPY b.txt /\n"
 
@@ -40,6 +40,35 @@ def test_a_step_is_done_again_only_after_a_change_to_what_it_reads(project):
         assert (project.build(TEXT) != first, project.cached) == (True, [2])
     project.build(TEXT, cache=False)
     assert project.cached == []
+
+
+def test_no_step_is_taken_from_a_build_with_another_network_or_backend(project):
+    class Other(Process):
+        name = "other"
+
+    project.build(TEXT)
+    for network in Network(["a.test"]), Network(["a.test"], {"a.test": "127.0.0.1"}):
+        project.build(TEXT, network=network)
+        assert project.cached == []
+    project.backend = Other()
+    project.build(TEXT)
+    assert project.cached == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "is_shared"),
+    [
+        ("", {}, True),
+        ("--mount=type=cache,target=/c", {}, False),
+        ("--mount=type=secret,id=pip", {"secrets": {"pip": "settings"}}, False),
+        ("", {"args": {"https_proxy": "elsewhere"}}, False),
+    ],
+)
+def test_what_a_key_leaves_out_reaches_no_other_context(project, tmp_path, flags, arguments, is_shared):
+    text, other = f"FROM base\nRUN {flags} true\n", Project(tmp_path / "other")
+    for builder in project, project, other:
+        builder.build(text, **arguments)
+    assert (project.cached, other.cached) == ([2], [2] * is_shared)
 
 
 def test_a_file_that_changes_during_the_build_is_not_cached_as_the_old_one(project):

@@ -164,14 +164,16 @@ def test_cancelling_a_build_ends_its_step_and_leaves_nothing(project, backend):
 def test_another_process_waits_for_a_step_and_takes_it_over_when_its_build_is_killed(project, backend):
     if not isinstance(backend, str):
         pytest.skip("the command line takes a backend's name")
-    text = f'{fresh()}RUN touch /first\nRUN echo begun; test -z "$http_proxy" || sleep 600; touch /second\n'
+    text = (
+        f'{fresh()}RUN touch /first\nRUN echo begun; test "$http_proxy" != hang || sleep 600; touch /second\n'
+    )
     argv = [sys.executable, "-m", "isolate", "build", project.write(text), "-b", backend]
-    # That argument is no part of a step's key.
+    # That argument's value is no part of a step's key.
     with subprocess.Popen([*argv, "--build-arg=http_proxy=hang"], stderr=subprocess.PIPE, text=True) as first:
         try:
             assert "  | begun\n" in first.stderr
             told = {"on_progress": lambda line: "waiting" in line and first.kill()}
-            image = isolate.build(project.context, backend=backend, **told)
+            image = isolate.build(project.context, backend=backend, args={"http_proxy": ""}, **told)
             assert first.wait(seconds(20)) < 0
         finally:
             first.kill()
