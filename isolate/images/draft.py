@@ -26,12 +26,9 @@ from .layers import unpack_stream
 from .manifests import Manifest
 from .originals import Attributes
 from .owned_copy import Copier
-from .store import OwnedTrees, Store
+from .store import DRAFT_PREFIX, OwnedTrees, Store
 from .streams import TarStream
 from .tree import Tree
-
-# No digest begins like this, so it tells what a killed build has left among the images.
-_PREFIX = "0" * 32
 
 
 class Draft:
@@ -85,7 +82,7 @@ class Draft:
         """As an image with no settings, so that its user is root."""
         originals.write(self._home, b"{}", {}, self.attributes())
         with ExitStack() as held:
-            digest = f"sha256:{_PREFIX}{secrets.token_hex(16)}"
+            digest = f"sha256:{DRAFT_PREFIX}{secrets.token_hex(16)}"
             image = self._store.add(digest, self._home, {}, self._tree.finish(), held)
             held.callback(os.rename, self._store.directory(digest), self._home)
             held.callback(self._take_back_owned, image)
@@ -125,6 +122,6 @@ class Draft:
     def _remove_abandoned(self) -> None:
         self._store.sweep()
         for digits in self._store.contents("sha256"):
-            if digits.startswith(_PREFIX):
+            if digits.startswith(DRAFT_PREFIX):
                 inventory.remove(self._store, f"sha256:{digits}")
         self._trees.prune(self._store)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ..errors import PolicyError, SandboxError, printable
 from .image import Defect, Image
 from .reference import Archive, Cacheable, Id, Name, RootDirectory, name_or_id, parse
-from .store import Record, Source, Store, key_of
+from .store import DRAFT_PREFIX, Record, Source, Store, key_of
 
 
 def resolve(reference: str | os.PathLike[str], cleanup: ExitStack) -> Image:
@@ -144,7 +144,9 @@ def _cached(store: Store, reference: Cacheable, cleanup: ExitStack) -> Image | N
         return store.open(record.digest, cleanup)
     if isinstance(reference, Id):
         for digits in store.contents("sha256"):
-            if digits.startswith(reference.digits):
+            # Anyone can guess how a draft's id begins, and its files are another build's.
+            is_named = digits.startswith(reference.digits) and not digits.startswith(DRAFT_PREFIX)
+            if is_named or digits == reference.digits:
                 return store.open(f"sha256:{digits}", cleanup)
     return None
 

@@ -35,6 +35,9 @@ VERSION = 1
 # Raise this with it, and when the same image would give a different `owned_tree`.
 OWNED_VERSION = 1
 
+# No digest begins like this. It marks a `Draft` that is among the images while a step runs in it.
+DRAFT_PREFIX = "0" * 32
+
 Source = Literal["archive", "engine", "registry", "tag"]
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -13,8 +14,9 @@ from click.testing import CliRunner
 from isolate import BuildError, Network, Sandbox
 from isolate.backends import Container, Process
 from isolate.cli import main
-from isolate.images import config_of, inventory
+from isolate.images import config_of, inventory, resolve
 from isolate.images.build_cache import BuildCache
+from isolate.images.draft import Draft
 from isolate.images.packing import Item, LayerWriter
 from tests.support import engines, images
 from tests.support.programs import require
@@ -108,6 +110,17 @@ def test_a_cache_mount_that_a_guest_reported_as_a_link_is_not_followed(project, 
         writer.finish()
     with pytest.raises(BuildError, match="has become a link"):
         project.build("FROM base\nRUN --mount=type=cache,target=/linked,ro true")
+
+
+def test_a_short_id_does_not_name_the_files_of_a_build_in_progress(project):
+    with ExitStack() as cleanup, Draft(None, cleanup).shown() as image:
+        assert resolve(image.digest, cleanup).root == image.root
+        # No engine is asked.
+        with (
+            mock.patch("isolate.host.engine.connect", side_effect=LookupError("not cached")),
+            pytest.raises(LookupError, match="not cached"),
+        ):
+            project.build("FROM base\nCOPY --from=000000000000 / /taken")
 
 
 def test_the_commands_build_tag_list_and_prune(project, monkeypatch):
