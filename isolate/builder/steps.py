@@ -11,6 +11,7 @@ import attrs
 
 from ..formats.dockerfile import Instruction
 from ..images import Image, originals
+from ..images.budget import Budget
 from ..images.build_cache import BuildCache, CachedLayer
 from ..images.draft import Draft
 from ..images.packing import LayerWriter
@@ -43,6 +44,7 @@ class Steps:
     def __init__(self, options: Options, cleanup: ExitStack) -> None:
         self.options, self.cleanup = options, cleanup
         self.cache = BuildCache()
+        self.budget = Budget()  # for all its new layers, since one step can copy or unpack many times over
         self._drafts: list[tuple[Image | None, Draft]] = []
         self._has_turn = False
         # What a step wrote behind a weaker wall, or from other hosts, is not for this build to trust.
@@ -64,7 +66,7 @@ class Steps:
                 if not (layer := self._find(key)):
                     draft = yield from self.draft_of(files)
                     with self.cache.begin(work) as file:
-                        writer = LayerWriter(file)
+                        writer = LayerWriter(file, self.budget)
                         yield from make(draft, writer)
                         digest = writer.finish()
                     layer = self.cache.keep(key, work, digest, instruction.text[:200], self.cleanup)

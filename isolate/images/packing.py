@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, NamedTuple
 
 from ..shared import lock_keeping, trees
+from .budget import Budget
 from .image import Defect
 from .layers import WHITEOUT
 from .originals import Attributes
@@ -93,8 +94,8 @@ def _read(directory: str, name: str) -> Iterator[bytes]:
 
 
 class LayerWriter:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], budget: Budget | None = None) -> None:
+        self._file, self._budget = file, budget
         self._hash = hashlib.sha256()
         self._size = 0
         self._first_names: dict[tuple[int, int], str] = {}
@@ -132,6 +133,8 @@ class LayerWriter:
         self.write(self._padding() + header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
 
     def write(self, data: bytes) -> None:
+        if self._budget:
+            self._budget.spend(len(data))
         self._hash.update(data)
         self._file.write(data)
         self._size += len(data)

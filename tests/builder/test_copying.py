@@ -1,6 +1,8 @@
 """COPY and ADD, which need no sandbox. tools/compat/check_buildah.py compares more of them with a peer."""
 
+import lzma
 import os
+import zlib
 
 import pytest
 
@@ -110,6 +112,27 @@ def test_a_file_that_is_found_by_its_name_may_not_be_a_link_out(project, name):
     link.symlink_to(canary)
     with pytest.raises(BuildError, match="leads out of the context"):
         build(project.context)
+
+
+def test_archives_cannot_swell_a_step_past_the_size_of_an_image(project, monkeypatch):
+    zeros = archives.tar(archives.file("z", bytes(600_000)))
+    (project.context / "zeros.tgz").write_bytes(archives.gzipped(zeros))
+    (project.context / "cut.tar").write_bytes(zeros[:2000])
+    monkeypatch.setenv("ISOLATE_IMAGE_MAX_SIZE", "1MiB")
+    with pytest.raises(BuildError, match="expands to more than"):  # before it comes to the last
+        project.build("FROM scratch\nADD zeros.tgz zeros.tgz cut.tar /\n")
+
+
+def test_an_xz_archive_may_have_several_streams_but_not_take_the_hosts_memory(project):
+    whole = archives.tar(archives.file("z", b"z" * 100_000))
+    packed = bytearray(lzma.compress(whole[:700], preset=0) + bytes(4) + lzma.compress(whole[700:], preset=0))
+    (project.context / "z.txz").write_bytes(packed)
+    assert project.changes("FROM base\nADD z.txz /") == {"/z": file("z" * 100_000)}
+    packed[16] = 36  # the first block's dictionary is now 1 GiB
+    packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
+    (project.context / "z.txz").write_bytes(packed)
+    with pytest.raises(BuildError, match="256 MiB of memory"):
+        project.build("FROM base\nADD z.txz /")
 
 
 def test_a_dockerfile_cannot_name_a_path_of_the_host_as_an_image(project):
