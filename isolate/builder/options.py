@@ -26,6 +26,8 @@ from ..session.drivers.steps import Notify, Op
 _DOCKERFILE_NAMES = ("Dockerfile", "dockerfile", "Containerfile")
 _IGNORE_NAMES = (".dockerignore", ".containerignore")
 _LARGEST_SECRET = 1 << 20
+# A shorter one would be found by chance.
+SHORTEST_SECRET = 8
 # Well past what the reader takes, so that it can say so.
 _LARGEST_TEXT = 4 << 20
 
@@ -80,6 +82,14 @@ class Options:
             values.flag("cache", given["cache"]),
             on_progress,
         )
+
+    def masked(self, text: str) -> str:
+        """Without secrets, as a log may keep it. Each line of one is looked for by itself."""
+        lines = {line.strip() for value in self.secrets.values() for line in value.splitlines()}
+        for line in sorted(lines, key=len, reverse=True):
+            if len(line) >= SHORTEST_SECRET:
+                text = text.replace(line.decode(errors="replace"), "***")
+        return text
 
     def say(self, line: str) -> Op[None]:
         if self.on_progress:

@@ -20,10 +20,9 @@ from ..shared.messages import RestoreTask, SavedFile
 from ..snapshots import archive
 from ..snapshots.places import Places
 from .mounts import TOP, StepMount
+from .options import SHORTEST_SECRET
 
 _SECOND = 10**9
-# A shorter one would be found by chance.
-_SHORTEST_SECRET = 8
 
 
 def fill(running: RunningSandbox, mounts: list[StepMount]) -> Op[None]:
@@ -72,7 +71,7 @@ class Changes:
     def __init__(self, plan: Plan, writer: LayerWriter, secrets: Mapping[str, bytes], top: str) -> None:
         self._places, self._writer, self._top = Places(plan), writer, top
         stripped = {name: value.strip() for name, value in secrets.items()}
-        self._secrets = {name: value for name, value in stripped.items() if len(value) >= _SHORTEST_SECRET}
+        self._secrets = {name: value for name, value in stripped.items() if len(value) >= SHORTEST_SECRET}
         self._overlap = max(map(len, self._secrets.values()), default=0)
         self._path, self._seen, self._is_kept = "", b"", False
 

@@ -60,7 +60,7 @@ class _Output(Capture):
             for line in lines:
                 # Of a progress bar that redraws itself, only the last state.
                 text = line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
-                yield from self._options.say(f"  | {text}")
+                yield from self._options.say(f"  | {self._options.masked(text)}")
 
 
 def run(scope: Scope, instruction: Instruction) -> Op[Files]:
@@ -159,10 +159,11 @@ class _Run:
 
     def _failure(self, result: Result) -> BuildError:
         how = f"exit code {result.exit_code}" if result.reason == "exit" else f"reason {result.reason!r}"
-        tail = "\n".join(result.stdout[-_SHOWN_CHARACTERS:].replace("\r", "").splitlines()[-_SHOWN_LINES:])
+        output = self._options.masked(result.stdout)
+        tail = "\n".join(output[-_SHOWN_CHARACTERS:].replace("\r", "").splitlines()[-_SHOWN_LINES:])
         lines = (
             f"{self._instruction.place}: `{self._instruction.text[:200]}` failed, with {how}.",
             tail,
             result.hint,
         )
-        return BuildError(printable("\n".join(filter(None, lines))), result.stdout, result.exit_code)
+        return BuildError(printable("\n".join(filter(None, lines))), output, result.exit_code)

@@ -123,6 +123,14 @@ def test_a_short_id_does_not_name_the_files_of_a_build_in_progress(project):
             project.build("FROM base\nCOPY --from=000000000000 / /taken")
 
 
+def test_a_secret_that_a_step_prints_is_in_neither_progress_nor_the_error(project):
+    text = "FROM base\nRUN --mount=type=secret,id=key cat /run/secrets/key; false"
+    with pytest.raises(BuildError) as caught:
+        project.build(text, secrets={"key": "first canary\nsecond canary\n"})
+    assert (project.lines[-2:], caught.value.output) == (["  | ***"] * 2, "***\n***\n")
+    assert "canary" not in str(caught.value)
+
+
 def test_the_commands_build_tag_list_and_prune(project, monkeypatch):
     monkeypatch.setenv("OURS", "passed")
     project.write(f"{TEXT}ARG OURS\nLABEL ours=$OURS\n")
