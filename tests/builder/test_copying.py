@@ -124,10 +124,10 @@ def test_archives_cannot_swell_a_step_past_the_size_of_an_image(project, monkeyp
 
 
 def test_an_xz_archive_may_have_several_streams_but_not_take_the_hosts_memory(project):
-    whole = archives.tar(archives.file("z", b"z" * 100_000))
+    whole = archives.tar(archives.file("z", b"z"), archives.file("y", b"y"))
     packed = bytearray(lzma.compress(whole[:700], preset=0) + bytes(4) + lzma.compress(whole[700:], preset=0))
     (project.context / "z.txz").write_bytes(packed)
-    assert project.changes("FROM base\nADD z.txz /") == {"/z": file("z" * 100_000)}
+    assert project.changes("FROM base\nADD z.txz /") == {"/z": file("z"), "/y": file("y")}
     packed[16] = 36  # the first block's dictionary is now 1 GiB
     packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
     (project.context / "z.txz").write_bytes(packed)
