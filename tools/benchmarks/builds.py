@@ -55,22 +55,36 @@ def builds():
         def ours(round):
             """As a command, like the peer, so its time includes starting Python."""
             argv = [sys.executable, "-m", "isolate", "build", "-q", "-t", "app", f"--build-arg=ROUND={round}"]
-            subprocess.run([*argv, context], check=True, stdout=subprocess.DEVNULL)
+            return subprocess.check_output([*argv, context], text=True).strip()
 
         def call(round):
             return isolate.build(context, args={"ROUND": str(round)}, tag="app", on_progress=None)
 
         def theirs(round):
-            peer.build(buildah, context, f"--build-arg=ROUND={round}")
+            return peer.build(buildah, context, f"--build-arg=ROUND={round}")
+
+        def again(work):
+            """A step that ran again would give files new times, and the image a new id."""
+            first = work(0)
+
+            def cached():
+                assert work(0) == first, "the build was not cached"
+
+            return cached
 
         try:
             tag(images.archive("python"), "base")
-            cold = in_turns(*(lambda work=work: work(next(rounds)) for work in (call, ours, theirs)), count=5)
-            yield Row("`isolate.build`, cold: 2 stages, 3 `RUN`s", cold[0], "buildah", cold[2], 0.8)
-            yield Row("`isolate build`, cold", cold[1], "buildah", cold[2], 0.8)
-            cached = in_turns(*(lambda work=work: work(0) for work in (call, ours, theirs)), count=10)
+            # Buildah finds a step by the image's history, which a test image lacks until it is committed.
+            container = buildah("from", "--pull=never", "base")
+            buildah("commit", "--quiet", "--rm", "--squash", "--format=docker", container, "localhost/base")
+            # First, since each image in its store slows buildah's search.
+            cached = in_turns(*map(again, (call, ours, theirs)), count=5)
             yield Row("`isolate.build`, cached", cached[0], "buildah", cached[2], 1 / 5)
             yield Row("`isolate build`, cached", cached[1], "buildah", cached[2], 1 / 5)
+            anew = (lambda work=work: work(next(rounds)) for work in (call, ours, theirs))
+            cold = in_turns(*anew, count=3, turns=3)
+            yield Row("`isolate.build`, cold: 2 stages, 3 `RUN`s", cold[0], "buildah", cold[2], 0.8)
+            yield Row("`isolate build`, cold", cold[1], "buildah", cold[2], 0.8)
             yield start_of_a_sample()
         finally:
             inventory.prune()
