@@ -14,7 +14,7 @@ ARG PACKAGES="runsc skopeo"
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
         ca-certificates libseccomp2 python3 python3-venv tini ${PACKAGES} \
-    && rm -rf /var/lib/apt/lists/* \
+    && apt-get distclean \
     && useradd --uid 1000 --key SUB_UID_COUNT=0 --key SUB_GID_COUNT=0 --home-dir /var/cache/isolate isolate \
     && install -d -o isolate -g isolate /var/cache/isolate /var/lib/isolate \
     && python3 -m venv /opt/isolate
@@ -41,7 +41,8 @@ RUN apt-get update \
     && apt-get download $(apt-cache depends linux-image-cloud-$(dpkg --print-architecture) | grep -o 'linux-image-[0-9].*') \
     && dpkg-deb --extract linux-image-*.deb / \
     && ln -s /boot/vmlinuz-* /vmlinuz \
-    && rm -rf linux-image-*.deb /var/lib/apt/lists/* \
+    && rm linux-image-*.deb \
+    && apt-get distclean \
     && pip install --no-cache-dir lz4 requests-unixsocket \
     && pip install --no-cache-dir --no-deps firecracker-python==0.0.5
 USER 1000:1000

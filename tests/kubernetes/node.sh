@@ -13,7 +13,10 @@ done
 # As on a real Debian or Ubuntu node, containerd finds AppArmor's parser and confines pods with it.
 mount -t overlay -o "lowerdir=$apparmor/sbin:/usr/sbin" overlay /usr/sbin
 cp -a "$apparmor/etc/." /etc
+echo "policy-features=$apparmor/usr/share/apparmor-features/features" > /etc/apparmor/parser.conf
 export PATH=$runtime/usr/bin:$PATH
+# Emulated vector instructions hash an image far more slowly than plain ones.
+export GODEBUG=cpu.avx=off,cpu.avx2=off,cpu.sha=off
 touch /etc/resolv.conf
 mkdir -p /var/lib/volumes/{0..15}
 
@@ -36,4 +39,5 @@ until [[ -S /run/containerd/containerd.sock ]]; do sleep 1; done
 for archive in "$given"/images/*.tar; do
     ctr --namespace k8s.io images import --local "$archive"
 done
-exec "$kubelet" --config "$given/kubelet.json" --kubeconfig "$given/kubeconfig" --hostname-override localhost
+exec "$kubelet" --config "$given/kubelet.json" --kubeconfig "$given/kubeconfig" \
+    --hostname-override localhost --node-ip 10.0.2.15

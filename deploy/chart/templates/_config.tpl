@@ -15,5 +15,8 @@
   {{- $service := printf "%s.%s" $name $.Release.Namespace -}}
   {{- $_ := set $config "hosts" (concat . (list $name $service (print $service ".svc") (print $service ".svc.cluster.local"))) -}}
 {{- end -}}
-{{- toPrettyJson $config -}}
+{{- /* JSON may hold these control characters as they are, but the API server's YAML may not. */ -}}
+{{- $text := toPrettyJson $config -}}
+{{- range untilStep 127 160 1 }}{{ $text = replace (printf "%c" .) (printf "\\u%04x" .) $text }}{{ end -}}
+{{- $text -}}
 {{- end -}}
