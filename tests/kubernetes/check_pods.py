@@ -95,7 +95,7 @@ def test_a_sandbox_holds_and_outlasts_its_pod(cluster, preset):
         cluster, "restricted" if preset == "landlock" else "privileged", preset=preset
     ) as namespace:
         with connected(cluster, namespace) as client:
-            check_a_sandbox(client, preset).files.write("note", "kept")
+            check_a_sandbox(client, preset).files.write_text("note", "kept")
         cluster.run("kubectl", "delete", "pod", POD, f"--namespace={namespace}")
         with connected(cluster, namespace) as client:
             assert client.sandbox("kept").files.read_text("note") == "kept"
