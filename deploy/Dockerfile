@@ -25,7 +25,7 @@ ARG REQUIREMENTS=""
 RUN --mount=source=isolate,target=/source/isolate \
     --mount=source=pyproject.toml,target=/source/pyproject.toml \
     --mount=source=README.md,target=/source/README.md \
-    /opt/isolate/bin/pip install --no-cache-dir "/source[server]" ${REQUIREMENTS}
+    /opt/isolate/bin/pip install --no-cache-dir "/source[server,kubernetes]" ${REQUIREMENTS}
 ENV PATH=/opt/isolate/bin:/usr/local/bin:/usr/sbin:/usr/bin HOME=/var/cache/isolate LANG=C.UTF-8
 EXPOSE 8700
 # tini reaps the helpers that outlive their parents.

@@ -52,7 +52,8 @@
     {{- fail (printf "tokens.%s: that name is taken. Choose another." $name) -}}
   {{- end -}}
   {{- range $token.policies -}}
-    {{- if not (or (hasKey $values.policies .) (eq . "default")) -}}
+    {{- /* The server always has these three. The last two are E2B's default templates. */ -}}
+    {{- if not (or (hasKey $values.policies .) (has . (list "default" "base" "code-interpreter-v1"))) -}}
       {{- fail (printf "tokens.%s: there is no policy %q. Add it to policies." $name .) -}}
     {{- end -}}
   {{- end -}}

@@ -60,6 +60,7 @@ spec:
             - --port=8700
             - --config=/run/isolate/server.json
             - --state=/var/lib/isolate/state
+            - --replicas=/run/isolate/peers
             {{- if .Values.behindProxy }}
             - --behind-proxy
             {{- else }}
