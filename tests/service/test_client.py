@@ -29,6 +29,7 @@ from isolate import (
     SandboxNotFoundError,
     SnapshotError,
 )
+from tests.backends import skip_if_unavailable
 from tests.host import token
 from tests.service.serving import serving
 from tests.waiting import eventually, seconds
@@ -469,3 +470,19 @@ def test_handles_outlast_a_restart_of_the_server(tmp_path):
         orphan.destroy()
         kept.destroy()
         assert client.list() == []
+
+
+def test_paths_follow_a_workdir_that_a_resume_moves(tmp_path):
+    with skip_if_unavailable("landlock"), Sandbox("landlock"):
+        pass
+    with (
+        serving(tmp_path, '[policies.default]\nbackend = "landlock"') as server,
+        Client(server.url, token=server.token) as client,
+    ):
+        sandbox = client.sandbox("moved")
+        sandbox.files.write_text("note", "kept")
+        sandbox.pause()
+        assert sandbox.files.read_text("note") == "kept"
+        sandbox.files.download(".", tmp_path / "out")
+        sandbox.files.upload(tmp_path / "out/note", "again")
+        assert sandbox.shell("cat again").stdout == "kept"

@@ -49,7 +49,7 @@ class RemoteFileOperations(FileOperations):
             content.write(data)
             yield from ()
 
-        arguments = {"path": inside, "max_bytes": limit, "user": user}
+        arguments = {"path": self._relative(inside), "max_bytes": limit, "user": user}
         yield from self._remote.call("files.read", arguments, readers={"content": keep})
         return content.getvalue()
 
@@ -100,6 +100,11 @@ class RemoteFileOperations(FileOperations):
             raise ValueError(f"{text!r} is not a path")
         return posixpath.join(self._remote.record["workdir"], text)
 
+    def _relative(self, inside: str) -> str:
+        """The service says where the workdir is, since on some backends each resume moves it."""
+        before, workdir, rest = inside.partition(f"{self._remote.record['workdir']}/")
+        return (rest.lstrip("/") or ".") if workdir and not before else inside
+
     def _prepare(self) -> Op[None]:
         yield from self._remote.open()
         if self._remote.transport.is_local and self._remote.record["has_mounts"]:
@@ -110,7 +115,7 @@ class RemoteFileOperations(FileOperations):
 
     def _upload(self, origin: str, inside: str, as_file: str, user: User) -> Op[builtins.list[str]]:
         with contextlib.closing((trees if _IS_LINUX else portable_files).pack(origin)) as pieces:
-            arguments = {"path": inside, "file_path": as_file, "user": user}
+            arguments = {"path": self._relative(inside), "file_path": self._relative(as_file), "user": user}
             left_out: builtins.list[str] = yield from self._remote.call("files.unpack", arguments, pieces)
         return left_out
 
@@ -121,8 +126,8 @@ class RemoteFileOperations(FileOperations):
             def take(data: bytes) -> Op[None]:
                 yield from offload(lambda: unpacker.feed(data))
 
-            skipped = self._mounted.seen_inside(outside)
-            arguments = {"path": inside, "skipped": skipped, "drafts": unpacker.prefix, "user": user}
+            path, skipped = self._relative(inside), self._mounted.seen_inside(outside)
+            arguments = {"path": path, "skipped": skipped, "drafts": unpacker.prefix, "user": user}
             try:
                 yield from self._remote.call("files.pack", arguments, readers={"content": take})
                 if not unpacker.complete:
