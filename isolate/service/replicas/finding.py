@@ -16,6 +16,8 @@ from .peers import Away
 from .replica import Replica
 
 _MOST_REMEMBERED = 100_000
+# The longest path, quoted. Every replica hashes it once for each of its sandboxes.
+_LONGEST_QUERY = 13_000
 # Some searches need no token, and each costs a request to every replica.
 _SEARCHES_AT_ONCE = 8
 
@@ -50,7 +52,7 @@ class Finder:
     async def signer(self, request: Incoming) -> int:
         query = request.scope["query_string"].decode("latin-1")
         facts = {"query": query, "operation": "read" if request.method == "GET" else "write"}
-        if request.hops or self._replica.answers.has_signed(**facts):
+        if request.hops or len(query) > _LONGEST_QUERY or self._replica.answers.has_signed(**facts):
             return self._pods.me
         signer, _ = await self._search(False, "has_signed", **facts)
         return self._pods.me if signer is None else signer

@@ -20,6 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ...errors import SandboxError
 from ...host.durable import sync
 from ..core import decisions, tasks
 from ..core.callers import Holding
@@ -64,9 +65,11 @@ class Handover:
         """At the start, so that no sandbox is on two replicas."""
         for entry in self._service.every():
             if (self._store.folder(SANDBOXES, entry.id) / _SENT).exists():
-                holder, _ = await self._peers.search("has_sandbox", owner=entry.owner, key=entry.id)
+                holder, is_unsure = await self._peers.search("has_sandbox", owner=entry.owner, key=entry.id)
                 if holder is not None:
                     await self._let_go(entry, holder)
+                elif is_unsure:  # it is kept, since this may be the only copy
+                    decisions.log("maybe-handed-over", level=logging.WARNING, sandbox=entry.id)
 
     async def _give_sandbox(self, entry: Entry, wanted: int) -> None:
         holder = None
@@ -137,7 +140,7 @@ class Handover:
                 await tasks.finish(self._adopt(record, head["giver"]))
             else:
                 self._service.snapshots.add(record)
-        except Refusal:
+        except SandboxError:
             await asyncio.to_thread(self._store.remove, kind, record.id)
             raise
         decisions.log("adopted", owner=record.owner, id=record.id, name=record.name)
