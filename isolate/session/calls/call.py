@@ -235,7 +235,8 @@ class Call:
 
     def conclude(self) -> Op[tuple[Outcome, str]]:
         """The outcome and its reason, once the call has one or is over."""
-        ending = self._connection.ending
+        with self._connection.held():  # the channel closes a moment before its last message is taken
+            ending = self._connection.ending
         if ending:
             yield from offload(self.running.destroy)
             if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
