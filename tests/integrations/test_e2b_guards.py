@@ -120,6 +120,7 @@ def test_bodies_are_bounded_and_a_bad_upload_loses_nothing(http, box):
             "/v2/sandboxes", headers={"X-API-Key": TOKEN}, json={"templateID": "base", **fields}
         )
         assert (answer.status_code, answer.json()["code"]) == (400, 400)
+    assert http.post("/v2/sandboxes", headers={"X-API-Key": TOKEN}, content=b"[" * 2**21).status_code == 413
     with pytest.raises(e2b.SandboxException, match="can only narrow"):
         Sandbox.create(memory_mb=1024)
 

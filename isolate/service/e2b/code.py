@@ -17,7 +17,7 @@ from ..core.entry import Entry
 from ..core.refusal import Refusal
 from . import helper
 from .access import admitted, by_token
-from .exchange import Exchange, encoded, reply
+from .exchange import MOST_CONTENT, Exchange, encoded, reply
 from .fields import unsupported
 from .results import PREFACE, Lines, Results, error_line
 from .sandboxes import Access, Context, live_of, notes_of, using
@@ -82,7 +82,7 @@ async def _interpreter(entry: Entry, sandbox: AsyncSandbox, id: str) -> AsyncInt
 
 async def execute(exchange: Exchange) -> None:
     async with admitted(exchange, by_token(exchange)) as access:
-        request, entry = await exchange.fields(), access.entry
+        request, entry = await exchange.fields(MOST_CONTENT), access.entry
         id, language = request.get("context_id", ""), request.get("language", "")
         if id and language:
             raise Refusal(400, "Give a context or a language, not both.")

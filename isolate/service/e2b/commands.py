@@ -14,7 +14,7 @@ from ...handles.sandbox import AsyncSandbox
 from ...network.streams import cancel
 from ..core.processes import Background
 from ..core.refusal import Refusal
-from .exchange import Handler
+from .exchange import MOST_CONTENT, Handler
 from .fields import Fields
 from .rpc import Stream, streaming, unary
 from .sandboxes import Access, using
@@ -147,7 +147,7 @@ METHODS: dict[str, Handler] = {
     "Start": streaming(start, _KEEPALIVE),
     "Connect": streaming(connect, _KEEPALIVE),
     "List": unary(list_running),
-    "SendInput": unary(send_input),
+    "SendInput": unary(send_input, MOST_CONTENT),
     "CloseStdin": unary(close_stdin),
     "SendSignal": unary(send_signal),
     "Update": unary(resize),

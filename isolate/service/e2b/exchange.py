@@ -20,12 +20,14 @@ from ..core.callers import Caller
 from ..core.refusal import Refusal
 from ..core.service import Service
 from ..server.auth import caller_of
-from ..server.bodies import read_body
+from ..server.bodies import MOST_BODY, read_body
 from ..server.errors import status_of
 from .fields import Fields
 
 Handler = Callable[["Exchange"], Awaitable[Response | None]]
 
+# Bytes of JSON. Settings are kept in memory, and any JSON swells as it is read.
+MOST_SETTINGS, MOST_CONTENT = 2**20, 8 * 2**20
 _SECONDS_BETWEEN_KEEPALIVES = 25
 _USUAL_PAGE = 100
 
@@ -42,8 +44,11 @@ class Exchange:
     def caller(self) -> Caller:
         return caller_of(self.request)
 
-    async def fields(self) -> Fields:
-        return Fields.parse(await read_body(self.request))
+    async def body(self, most: int = MOST_SETTINGS) -> bytes:
+        return await read_body(self.request, min(most, self.request.scope[MOST_BODY]))
+
+    async def fields(self, most: int = MOST_SETTINGS) -> Fields:
+        return Fields.parse(await self.body(most))
 
     def number(self, name: str, default: int) -> int:
         text = self.query.get(name, str(default))

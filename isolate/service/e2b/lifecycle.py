@@ -7,6 +7,7 @@ import copy
 import ipaddress
 import math
 import os
+import re
 import time
 from datetime import datetime
 from typing import Any
@@ -92,16 +93,12 @@ def _cores(entry: Entry) -> int:
 
 def _details(exchange: Exchange, entry: Entry) -> dict[str, Any]:
     stored, notes = entry.stored, notes_of(entry)
-    try:
-        cores = _cores(entry)
-    except SandboxError:  # it is paused, and its policy is gone
-        cores = 0
     return _summary(exchange, entry) | {
         "state": "paused" if is_paused(entry) else "running",
         "metadata": entry.labels,
         "startedAt": timestamp(stored.created),
         "endAt": timestamp(entry.record()["expires"] or stored.last_used),
-        "cpuCount": cores,
+        "cpuCount": _cores(entry),
         "memoryMB": (stored.memory or 0) // 2**20,
         "diskSizeMB": stored.disk // 2**20,
         "pausedRetentionSeconds": None,
@@ -118,7 +115,7 @@ def _details(exchange: Exchange, entry: Entry) -> dict[str, Any]:
 def _new_notes(request: Fields, origin: Origin) -> Notes:
     wish = request.within("network").only(*_LISTS, "allowPublicTraffic", "maskRequestHost")
     wish.get("allowPublicTraffic", True)
-    if not all("!" <= letter <= "~" for letter in wish.get("maskRequestHost", "")):
+    if not re.fullmatch(r"[!-~]{0,300}", wish.get("maskRequestHost", "")):
         raise Refusal(400, "maskRequestHost: expected a host name, such as 'localhost:${PORT}'.")
     notes: Notes = {
         "template": request.need("templateID"),

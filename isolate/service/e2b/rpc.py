@@ -10,9 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from ..core.refusal import Refusal
-from ..server.bodies import read_body
 from .access import admitted, by_token, user_in
-from .exchange import Exchange, Handler, encoded, explained, failure, reply
+from .exchange import MOST_SETTINGS, Exchange, Handler, encoded, explained, failure, reply
 from .fields import Fields, unsupported
 from .sandboxes import Access
 
@@ -56,12 +55,12 @@ def _check_type(exchange: Exchange, wanted: str) -> None:
         raise unsupported("Protobuf's binary form, or compression,", f"Send {wanted}.")
 
 
-def unary(method: Callable[[Access, Fields], Awaitable[object]]) -> Handler:
+def unary(method: Callable[[Access, Fields], Awaitable[object]], most: int = MOST_SETTINGS) -> Handler:
     async def handle(exchange: Exchange) -> Response:
         try:
             async with admitted(exchange, by_token(exchange), user_in(exchange.headers)) as access:
                 _check_type(exchange, "application/json")
-                return reply(await method(access, await exchange.fields()))
+                return reply(await method(access, await exchange.fields(most)))
         except ClientDisconnect:
             raise
         except FileExistsError as error:
@@ -93,7 +92,7 @@ def streaming(
         try:
             async with admitted(exchange, by_token(exchange), user_in(exchange.headers)) as access:
                 _check_type(exchange, _STREAM)
-                message, stream = only_message(await read_body(exchange.request)), Stream(exchange)
+                message, stream = only_message(await exchange.body()), Stream(exchange)
                 await exchange.while_connected(method(access, message, stream), envelope(keepalive))
         except ClientDisconnect:
             raise

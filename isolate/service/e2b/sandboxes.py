@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import posixpath
 import secrets
 import shutil
@@ -114,8 +115,10 @@ async def find(service: Service, caller: Caller, id: str) -> Entry:
 
 
 def is_paused(entry: Entry) -> bool:
-    """One that was paused only for a restart of the service keeps its deadline, and counts as running."""
-    return entry.state == "paused" and (entry.deadline or 0) <= time.time()
+    """From its deadline on, if that pauses it. One that was paused only for a restart counts as running."""
+    if entry.state == "paused":
+        return (entry.deadline or 0) <= time.time()
+    return notes_of(entry)["auto_pause"] and (entry.deadline or math.inf) <= time.time()
 
 
 async def set_timeout(entry: Entry, seconds: float) -> None:
@@ -125,6 +128,8 @@ async def set_timeout(entry: Entry, seconds: float) -> None:
 
 
 async def wake(service: Service, entry: Entry, seconds: float, *, memory: bool = True) -> None:
+    if entry.state == "running" and is_paused(entry):
+        await entry.pause("deadline")  # it is due, or under way
     if not (memory and notes_of(entry)["keeps_memory"]):
         await asyncio.to_thread(shutil.rmtree, service.store.folder(SANDBOXES, entry.id) / MEMORY, True)
     if is_paused(entry):
