@@ -57,8 +57,8 @@ def items(file: IO[bytes]) -> Iterator[Item]:
 def _path(name: str) -> str:
     try:
         return "".join(f"/{part}" for part in split_name(name))
-    except Defect:
-        raise Defect(f"the archive has the unsafe path {name[:200]!r}", "Do not use it.") from None
+    except Defect:  # which, in the first entry, would say that this is no archive
+        raise PolicyError(f"the archive has the unsafe path {name[:200]!r}. Do not use it.") from None
 
 
 class _XzReader(io.RawIOBase):

@@ -114,6 +114,12 @@ def test_a_file_that_is_found_by_its_name_may_not_be_a_link_out(project, name):
         build(project.context)
 
 
+def test_an_archive_that_begins_with_an_unsafe_path_is_not_taken_for_a_plain_file(project):
+    (project.context / "up.tar").write_bytes(archives.tar(archives.file("../up")))
+    with pytest.raises(BuildError, match="unsafe path"):
+        project.build("FROM base\nADD up.tar /")
+
+
 def test_archives_cannot_swell_a_step_past_the_size_of_an_image(project, monkeypatch):
     zeros = archives.tar(archives.file("z", bytes(600_000)))
     (project.context / "zeros.tgz").write_bytes(archives.gzipped(zeros))
