@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..images.image import Defect
 from ..plan.as_built import find_account
 
-_MOST_ID = 2**32 - 2
+MOST_ID = 2**32 - 2
 _REMEDY = "Add it in an earlier step, or give its number."
 
 
@@ -45,6 +45,6 @@ def _group(root: str, name: str) -> int:
 
 
 def _id(text: str) -> int:
-    if not text.isdecimal() or len(text) > 10 or int(text) > _MOST_ID:
+    if not text.isdecimal() or len(text) > 10 or int(text) > MOST_ID:
         raise Defect(f"{text[:100]!r} is not an id", "Give a smaller number.")
     return int(text)

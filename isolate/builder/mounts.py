@@ -33,13 +33,13 @@ from ..plan.layout import is_within
 from ..policy import Mount
 from ..session.drivers.steps import Op, offload
 from . import archives
+from .accounts import MOST_ID
 from .copying import file_of
 from .scope import Scope
 from .sources import Source, pinned
 from .steps import Files
 from .syntax import boolean, number
 
-_MOST_ID = 2**32 - 2
 # What a mount's top is called in an archive of it, since it may be a file.
 TOP = "/mount"
 
@@ -118,7 +118,7 @@ class Mounts:
         return True
 
     def _attributes(self, options: dict[str, str], mode: str) -> Attributes:
-        uid, gid = (number(options.get(key, "0"), 10, _MOST_ID, key, self._place) for key in ("uid", "gid"))
+        uid, gid = (number(options.get(key, "0"), 10, MOST_ID, key, self._place) for key in ("uid", "gid"))
         return Attributes(uid, gid, number(options.get("mode", mode), 8, 0o7777, "mode", self._place))
 
     def _cache_key(self, options: dict[str, str]) -> str:
