@@ -32,6 +32,7 @@ MFD_CLOEXEC = 1
 # The same on every architecture.
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
+_CLOSE_RANGE = 436
 
 # PyDLL keeps the GIL, as a call that clones the process must.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -122,6 +123,14 @@ def close_all_but(*kept: int) -> None:
     start = 0
     for fd in sorted(kept):
         if start < fd:
-            os.closerange(start, fd)
+            _close_range(start, fd)
         start = fd + 1
-    os.closerange(start, os.sysconf("SC_OPEN_MAX"))
+    _close_range(start, os.sysconf("SC_OPEN_MAX"))
+
+
+def _close_range(start: int, end: int) -> None:
+    """In conda's Python, `os.closerange` makes a call for each number, which on gVisor takes seconds."""
+    try:
+        call("syscall", _CLOSE_RANGE, start, end - 1, 0)
+    except OSError:  # before Linux 5.9
+        os.closerange(start, end)
