@@ -15,8 +15,6 @@ mount -t overlay -o "lowerdir=$apparmor/sbin:/usr/sbin" overlay /usr/sbin
 cp -a "$apparmor/etc/." /etc
 echo "policy-features=$apparmor/usr/share/apparmor-features/features" > /etc/apparmor/parser.conf
 export PATH=$runtime/usr/bin:$PATH
-# Emulated vector instructions hash an image far more slowly than plain ones.
-export GODEBUG=cpu.avx=off,cpu.avx2=off,cpu.sha=off
 touch /etc/resolv.conf
 mkdir -p /var/lib/volumes/{0..15}
 
