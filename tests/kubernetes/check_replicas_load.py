@@ -106,6 +106,9 @@ def test_one_replica_is_drained_and_another_killed(cluster, tmp_path, capsys):
 
         def until(condition):
             assert eventually(lambda: condition() or any(client.done() for client in clients), 600)
+            for client in clients:
+                if client.done():
+                    client.result()
 
         try:
             until(lambda: len(work.finished) == SANDBOXES)

@@ -1,7 +1,6 @@
 """What several replicas cost, on a real API server, and what follows from that for 100 nodes."""
 
 import contextlib
-import json
 import os
 import sys
 import tempfile
@@ -16,7 +15,6 @@ from .measure import Row, benchmark, in_turns
 
 CONFIG = 'policies.default.backend = "process"'
 NODES = 100
-_COUNT = 50
 
 
 def _cpu_ms(pids):
@@ -35,14 +33,41 @@ def _memory_mib(pid):
     return 0
 
 
-def _cpu_ms_each(work, pids, count):
-    """What the processes spend anyway is measured for as long, and taken off."""
-    began, before = time.monotonic(), _cpu_ms(pids)
+def _cpu_ms_each(work, count, *groups):
+    """For each group of processes. What they spend anyway is measured for as long, and taken off."""
+    began, before = time.monotonic(), list(map(_cpu_ms, groups))
     for _ in range(count):
         work()
-    busy = _cpu_ms(pids)
+    busy = list(map(_cpu_ms, groups))
     time.sleep(time.monotonic() - began)
-    return (2 * busy - before - _cpu_ms(pids)) / count
+    readings = zip(before, busy, map(_cpu_ms, groups), strict=True)
+    return [((second - first) - (third - second)) / count for first, second, third in readings]
+
+
+def _call(sandbox):
+    assert sandbox.run(peers.CODE).stdout == "42\n"
+
+
+def _use(client, name):
+    sandbox = client.sandbox(name)
+    _call(sandbox)
+    sandbox.destroy()
+
+
+def model(client, far, servers, control, count=100):
+    """`far` is a sandbox through a replica that lacks it. `servers` and `control` are process ids."""
+    (call,) = _cpu_ms_each(lambda: _call(far), 20 * count, servers)
+    life, name = _cpu_ms_each(lambda: _use(client, "timed"), count, servers, control)
+    before = sum(map(_memory_mib, servers))
+    for number in range(count):
+        _call(client.sandbox(f"idle-{number}"))
+    memory = (sum(map(_memory_mib, servers)) - before) / count
+    return (
+        f"An idle sandbox: {memory:.1f} MiB. The replicas' CPU: {call:.2f} ms for a call that is passed on, "
+        f"{life:.1f} ms for a named sandbox's life. The control plane's for that life: {name:.1f} ms.\n"
+        f"{NODES} replicas, of one core each: {NODES * 1000 / call:.0f} calls a second, or "
+        f"{NODES * 1000 / life:.0f} new sandboxes. A core of the control plane: {1000 / name:.0f} new names."
+    )
 
 
 @benchmark
@@ -52,40 +77,15 @@ def replicas():
         cluster = stack.enter_context(control_plane(folder))
         pods = stack.enter_context(stateful_set(cluster, folder, CONFIG))
         clients = [stack.enter_context(pods.client(ordinal)) for ordinal in range(3)]
-        servers = [server.process.pid for server in pods.servers]
         holder = pods.holder_of(clients[0].sandbox("warm"))
         near, far = clients[holder].get("warm"), clients[holder - 1].get("warm")
-
-        def call(sandbox):
-            assert sandbox.run(peers.CODE).stdout == "42\n"
-
-        ours, theirs = in_turns(lambda: call(far), lambda: call(near), count=1000)
+        ours, theirs = in_turns(lambda: _call(far), lambda: _call(near), count=1000)
         yield Row("`process`: a warm `run` through another replica", ours, "through its own", theirs, 2)
 
-        def use(name):
-            sandbox = clients[0].sandbox(name)
-            call(sandbox)
-            sandbox.destroy()
-
         def api_calls(name):
-            return pods.api_calls_of(lambda: [use(name) for _ in range(10)]) / 10
+            return pods.api_calls_of(lambda: [_use(clients[0], name) for _ in range(10)]) / 10
 
         unnamed, named = api_calls(None), api_calls("counted")
         yield Row("Calls to the API server for an unnamed sandbox", [unnamed], "a named one", [named], 0, "")
-
-        call_ms = _cpu_ms_each(lambda: call(far), servers, 2000)
-        start_ms = _cpu_ms_each(lambda: use("timed"), servers, _COUNT)
-        name_ms = _cpu_ms_each(lambda: use("timed"), cluster.pids(), 4 * _COUNT)
-        before = sum(map(_memory_mib, servers))
-        for number in range(_COUNT):
-            call(clients[0].sandbox(f"idle-{number}"))
-        memory = (sum(map(_memory_mib, servers)) - before) / _COUNT
-        lease = len(json.dumps(pods.leases()[0]))
-    print(
-        f"An idle sandbox: {memory:.1f} MiB. Its Lease: {lease} bytes. CPU of replicas: {call_ms:.2f} ms for "
-        f"a call that is passed on, {start_ms:.1f} ms for a named sandbox's life. CPU of the API server and "
-        f"etcd for that life: {name_ms:.1f} ms.\n{NODES} replicas, each with one core for its event loop: "
-        f"{NODES * 1000 / call_ms:.0f} calls a second, or {NODES * 1000 / start_ms:.0f} new sandboxes. "
-        f"Each core of the control plane: {1000 / name_ms:.0f} new names a second.",
-        file=sys.stderr,
-    )
+        servers = [server.process.pid for server in pods.servers]
+        print(model(clients[0], far, servers, cluster.pids()), file=sys.stderr)

@@ -18,7 +18,8 @@ from ..core.refusal import Refusal
 T = TypeVar("T")
 
 FAILURES = (ApiException, aiohttp.ClientError, OSError)
-_SECONDS_FOR_A_CALL = 10
+# A busy API server may queue a request for 15 s.
+_SECONDS_FOR_A_CALL = 30
 _CALLS_AT_ONCE = 32
 
 
