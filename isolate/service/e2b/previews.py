@@ -190,7 +190,7 @@ class _Relay:
             if message["type"] == "websocket.receive":
                 with contextlib.suppress(ConnectionClosed):  # the other direction reports it
                     await server.send(message["bytes"] if message.get("text") is None else message["text"])
-        await server.close(_sendable(message.get("code")))
+        await server.close(sendable(message.get("code")))
 
     async def _outwards(self, server: ClientConnection) -> None:
         with contextlib.suppress(ConnectionClosed):
@@ -198,11 +198,11 @@ class _Relay:
                 await self._send(
                     {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
                 )
-        ending = {"code": _sendable(server.close_code), "reason": server.close_reason}
+        ending = {"code": sendable(server.close_code), "reason": server.close_reason}
         with contextlib.suppress(RuntimeError):  # the client closed first
             await self._send({"type": "websocket.close", **ending})
 
 
-def _sendable(code: int | None) -> int:
+def sendable(code: int | None) -> int:
     """Some codes only tell that none was sent."""
     return 1000 if code == 1005 else 1011 if code in (None, 1006, 1015) else code or 1011

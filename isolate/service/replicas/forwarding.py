@@ -13,7 +13,7 @@ from yarl import URL
 
 from ...network.streams import race
 from ..core.refusal import Refusal
-from ..e2b.previews import _sendable
+from ..e2b.previews import sendable
 from .incoming import Incoming
 from .peers import HOPS, Away, Cut, Peers
 
@@ -136,7 +136,7 @@ class _WebSocket:
                 await self._other.send_str(message["text"])
             elif message["type"] == "websocket.receive":
                 await self._other.send_bytes(message["bytes"])
-        await self._other.close(code=_sendable(message.get("code")))
+        await self._other.close(code=sendable(message.get("code")))
 
     async def _outwards(self) -> None:
         kinds = {aiohttp.WSMsgType.TEXT: "text", aiohttp.WSMsgType.BINARY: "bytes"}
@@ -145,5 +145,5 @@ class _WebSocket:
         if message.type == aiohttp.WSMsgType.CLOSING:  # the other direction is closing it
             await asyncio.Event().wait()
         with contextlib.suppress(RuntimeError):  # the client closed first
-            ending = {"code": _sendable(self._other.close_code), "reason": message.extra or ""}
+            ending = {"code": sendable(self._other.close_code), "reason": message.extra or ""}
             await self._request.send({"type": "websocket.close", **ending})
