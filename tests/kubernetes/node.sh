@@ -16,6 +16,8 @@ cp -a "$apparmor/etc/." /etc
 echo "policy-features=$apparmor/usr/share/apparmor-features/features" > /etc/apparmor/parser.conf
 export PATH=$runtime/usr/bin:$PATH
 touch /etc/resolv.conf
+# It leads nowhere, but the kubelet finds its own address by it.
+/lab/busybox ip route add default dev eth0
 mkdir -p /var/lib/volumes/{0..15}
 
 # In place of kube-proxy, for the one service that pods call.
@@ -37,5 +39,4 @@ until [[ -S /run/containerd/containerd.sock ]]; do sleep 1; done
 for archive in "$given"/images/*.tar; do
     ctr --namespace k8s.io images import --local "$archive"
 done
-exec "$kubelet" --config "$given/kubelet.json" --kubeconfig "$given/kubeconfig" \
-    --hostname-override localhost --node-ip 10.0.2.15
+exec "$kubelet" --config "$given/kubelet.json" --kubeconfig "$given/kubeconfig" --hostname-override localhost
