@@ -172,7 +172,7 @@ def policy(**fields):
         ({"tokens": {"t": {"secret": "s", "policies": ["absent"]}}}, "there is no policy"),
         (policy(limits={"memory": "lots"}), "/limits/memory"),
         (policy(limit={}), "'limit' not allowed"),
-        (policy(env={"N": 1}), "/env/N"),
+        (policy(env={"PORT": 1}), "/env/PORT"),
         (policy(backend="firecracker"), "Set preset=firecracker"),
         (policy(backend="landlock", image="/images/a.tar"), "landlock has no `image`"),
         (policy(allow_root=True), "subordinate ids"),
