@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -24,10 +24,6 @@ from . import auth, bodies
 from .config import Bounds
 from .errors import response_for
 from .metrics import Metrics
-
-ROUTE_SETS: list[Callable[[Service], Sequence[BaseRoute]]] = [openapi.routes]
-# Each wraps all the rest, the guard against browsers included. That is for previews of a guest's own server.
-OUTER: list[Callable[[Service, ASGIApp], ASGIApp]] = []
 
 _REFUSALS = (401, 403, 408, 409, 413, 421, 429, 503)
 
@@ -60,7 +56,7 @@ class App:
             Route("/healthz", self._health),
             Route("/readyz", self._readiness),
             Route("/metrics", self._metrics),
-            *(route for route_set in ROUTE_SETS for route in route_set(service)),
+            *openapi.routes(service),
         ]
         self._outermost: ASGIApp = self._dispatch
         if not isinstance(callers, Caller):  # E2B's SDKs cannot reach a Unix socket
@@ -69,8 +65,6 @@ class App:
             routes += e2b.routes(service)
             self._outermost = e2b.outermost(service, self._dispatch)
         self._router = Router(routes, redirect_slashes=False)
-        for wrap in OUTER:
-            self._outermost = wrap(service, self._outermost)
 
     def wrap(self, outer: Callable[[ASGIApp], ASGIApp]) -> None:
         """Put something ahead of all the checks and routes."""
