@@ -211,7 +211,9 @@ class _Build:
             # Never a path: the Dockerfile would get to read the host's files.
             if not (parsed := name_or_id(name)):
                 raise UnreadableError(
-                    place, f"{name[:200]!r} is neither an earlier stage nor an image's name."
+                    place,
+                    f"{name[:200]!r} is neither an earlier stage nor an image's name. "
+                    "To use a local image, name it first: isolate images tag PATH NAME",
                 )
             reference = str(parsed)
         if reference not in self._images:

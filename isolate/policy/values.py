@@ -79,11 +79,11 @@ def size(name: str, value: object, *, least: int = 1) -> int:
     """Bytes. `MB` is a million; `MiB` and a bare `M` are 2**20, as in Docker and Kubernetes' `Mi`."""
     amount = _quantity(name, value, _BYTES_PER_UNIT, "'512MiB' or a number of bytes")
     if amount > _LARGEST_SIZE:
-        raise PolicyError(f"{name}: the value is out of range; the most is {_in_units(_LARGEST_SIZE)}.")
+        raise PolicyError(f"{name}: the value is out of range; the most is {in_units(_LARGEST_SIZE)}.")
     if amount < least:
         bare = " A bare number counts bytes, so give a unit, as in '512MiB'."
         raise PolicyError(
-            f"{name}: {value!r} is too small; the least is {_in_units(least)}."
+            f"{name}: {value!r} is too small; the least is {in_units(least)}."
             + (bare if amount > 0 and not _has_unit(value) else "")
         )
     return int(amount)
@@ -93,7 +93,7 @@ def _has_unit(value: object) -> bool:
     return isinstance(value, str) and value.rstrip()[-1:].isalpha()
 
 
-def _in_units(count: int) -> str:
+def in_units(count: int) -> str:
     unit = next(unit for unit in ("TiB", "GiB", "MiB", "KiB", "B") if not count % _BYTES_PER_UNIT[unit])
     return f"'{count // _BYTES_PER_UNIT[unit]}{unit}'"
 

@@ -144,7 +144,7 @@ def test_an_xz_archive_may_have_several_streams_but_not_take_the_hosts_memory(pr
 def test_a_dockerfile_cannot_name_a_path_of_the_host_as_an_image(project):
     for name in project.context.parent, "./src", "image.tar":
         for text in f"FROM {name}\n", f"FROM base\nCOPY --from={name} / /\n":
-            with pytest.raises(BuildError, match="neither an earlier stage nor an image's name"):
+            with pytest.raises(BuildError, match=r"neither an earlier stage nor an image's name.*images tag"):
                 project.build(text)
 
 

@@ -52,6 +52,13 @@ def test_settings_that_would_hold_the_server_up_are_refused(named):
         narrowing.settings_of(named, {"workdir": "/a" * 2048}, trusted=False)
 
 
+def test_a_refusal_shows_the_limit_as_one_would_write_it(named):
+    with pytest.raises(Widening, match="allows '1GiB' at most"):
+        settle(named, limits=Limits(memory="4GiB"))
+    with pytest.raises(Widening, match="allows 2 at most"):
+        settle(named, limits=Limits(cpus=3))
+
+
 WIDER = [
     ("mounts", {"mounts": [Mount(os.path.dirname(__file__))]}),
     ("devices", {"devices": ["/dev/null"]}),

@@ -160,7 +160,9 @@ def _limits(name: str, given: Any, value: object) -> object:
             changes[limit] = asked
         # A `Limits` sends these two even if its maker never set them.
         elif limit not in ("output", "timeout") or asked != getattr(defaults, limit):
-            raise _wider(f"limits.{limit}", f"{most} at most")
+            is_size = limit in ("memory", "disk", "disk_bandwidth", "output")
+            shown = values.in_units(most) if is_size else f"{most:.10g}"
+            raise _wider(f"limits.{limit}", f"{shown} at most")
     return attrs.evolve(given, **changes)
 
 

@@ -86,6 +86,8 @@ def _is_slip(typed: str, name: str) -> bool:
 
 def missing_program(scene: Scene, complaint: Complaint) -> Op[str]:
     name = complaint.line.split(": ")[-2]
+    if scene.plan.image and complaint.line == "isolate: python3: command not found":
+        return "The image has no python3 on its PATH. Use one that has, or run its own programs with `exec`."
     path = None if scene.plan.image else (yield from offload(lambda: on_host.program(name)))
     if not path:
         return ""
