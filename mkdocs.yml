@@ -24,34 +24,40 @@ validation:
 
 nav:
   - Home: index.md
-  - tutorial.md
-  - Guides:
+  - Start:
+      - tutorial.md
+      - Concepts and glossary: concepts.md
+      - depth.md
+  - Build:
       - coding-agent.md
       - data-chat.md
       - evaluation.md
-      - depth.md
+  - Use a sandbox:
       - running.md
       - interpreters.md
       - files.md
       - limits.md
       - network.md
       - images.md
-      - building.md
-      - compose.md
       - snapshots.md
       - scaling.md
+      - debugging.md
+      - gpus.md
+  - Replace Docker:
+      - building.md
+      - compose.md
+      - inspect.md
+      - harbor.md
+  - Make it last:
       - service.md
       - serving.md
       - e2b.md
       - kubernetes.md
-      - debugging.md
-      - gpus.md
+  - Plug it in:
       - cli.md
       - notebooks.md
       - Agent frameworks:
           - frameworks.md
-          - inspect.md
-          - harbor.md
           - pydantic-ai.md
           - deepagents.md
           - openai-agents.md
@@ -59,17 +65,16 @@ nav:
           - swe-rex.md
           - google-adk.md
           - autogen.md
-          - mcp.md
-      - checking.md
-      - audit.md
-      - troubleshooting.md
-  - Concepts:
-      - Concepts and glossary: concepts.md
+      - mcp.md
+  - Judge it:
       - threats.md
       - guarantees.md
-      - performance.md
+      - checking.md
       - reliability.md
-  - Reference:
+      - performance.md
+      - audit.md
+  - Look up:
+      - troubleshooting.md
       - reference.md
       - policy.md
       - results.md
@@ -77,7 +82,7 @@ nav:
       - firecracker.md
       - seccomp.md
       - mac.md
-  - Contributors:
+  - Change it:
       - contributing.md
       - architecture.md
       - writing-a-backend.md
