@@ -415,7 +415,7 @@ def test_what_an_engines_defaults_or_host_would_change_is_set_or_declared(versio
     engine = types.SimpleNamespace(kind="docker", info={"CgroupVersion": version})
     facts = {"image": "", "python": "", "environment": {}, "user": (0, 0), "setup": {}}
     contents = spec.Contents(
-        plan=types.SimpleNamespace(id="", policy=Policy()), orders={"all_ids": False}, **facts
+        plan=types.SimpleNamespace(id="", policy=Policy(), gpus=None), orders={"all_ids": False}, **facts
     )
     assert spec.request(engine, contents, Limits(), "")["HostConfig"].get("CgroupnsMode") == mode
 
