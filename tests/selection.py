@@ -19,6 +19,11 @@ def _conformance(*names):
 
 # What CI runs on the other backends, and on the newest Python.
 SHORT = _conformance("guards", "hardening", "policy", "verify")
+# What CI has time for only on `process`.
+SLOW_ON_GVISOR = (
+    *_conformance("hints", "interpreters"),
+    *(f"integrations/test_{name}_suite" for name in ("deepagents", "inspect_ai", "pydantic_ai")),
+)
 # Root has cgroups, and its sandboxes run under other ids than its own. So CI runs these as both users.
 AS_ROOT_TOO_ON_GVISOR = _conformance("describe", "guards", "hardening", "limits", "mounts", "verify")
 AS_ROOT_TOO = (
@@ -52,7 +57,9 @@ def takes(mode, name, part, *, as_root, user_skipped=False):
         return name.startswith(QUICK)
     if mode == "short" or (mode == "ci" and part not in WHOLE_IN_CI):
         return name.startswith(SHORT)
-    if mode == "ci" and as_root:
+    if mode == "ci" and part == "gvisor" and name.startswith(SLOW_ON_GVISOR):
+        return False
+    if mode == "ci" and as_root and not name.startswith("integrations/"):  # those have no other user
         return user_skipped or name.startswith(AS_ROOT_TOO_ON_GVISOR if part == "gvisor" else AS_ROOT_TOO)
     return True
 

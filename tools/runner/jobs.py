@@ -36,8 +36,8 @@ MODES = {
     },
     "ci": {
         "rest": _tests("ci", "rest"),
-        "integrations": _session("integrations"),
         "gvisor": _tests("ci", "gvisor"),
+        "integrations": _session("integrations", "--mode=ci"),
         "process": _tests("ci", "process"),
         "firecracker": _session("lab", "--mode=ci"),
         "client": _session("client", *(f"tests/conformance/test_{name}.py" for name in _SHORT_FOR_CLIENT)),
