@@ -29,15 +29,14 @@ def test_ci_runs_a_new_test_once_as_whoever_can(part):
 
 @pytest.mark.parametrize("name", selection.SLOW_ON_GVISOR)
 def test_what_ci_leaves_out_on_gvisor_runs_on_process_and_in_all(name):
+    assert (CHECKOUT / f"tests/{name}.py").exists()
     as_root = name.startswith("integrations/")
     assert not selection.takes("ci", name, "gvisor", as_root=as_root)
     assert selection.takes("ci", name, "process", as_root=as_root)
     assert selection.takes("all", name, "gvisor", as_root=as_root)
 
 
-@pytest.mark.parametrize(
-    "entry", sorted({*selection.SHORT, *selection.SLOW_ON_GVISOR, *selection.AS_ROOT_TOO, *selection.QUICK})
-)
+@pytest.mark.parametrize("entry", sorted({*selection.SHORT, *selection.AS_ROOT_TOO, *selection.QUICK}))
 def test_each_entry_names_a_test(entry):
     start, _, function = entry.partition("::")
     files = (CHECKOUT / "tests").glob(f"{start}*")
