@@ -37,7 +37,8 @@ def fresh():
 
 def test_a_layer_is_just_what_the_step_changed_and_the_next_step_sees_it(project, make):
     text = f"""{fresh()}{cases.ACCOUNTS}\
-RUN mkdir -m 777 /o /one /again && touch /one/x /two /again/old && echo 1 > /o/s && ln /o/s /o/hard \\
+RUN mkdir -m 777 /o /one /again && touch /one/x /two /again/old /o/busy \\
+    && echo 1 > /o/s && ln /o/s /o/hard \\
     && chown 70:50 /o/s && chmod 6755 /o/s && echo changed > /etc/hosts; (while :; do : > /o/busy; done) &
 RUN rm -r /one /two /again /bin/yes && touch /one && mkdir /two /again && rm /o/busy
 ENV A=b

@@ -36,7 +36,10 @@ IN_PROCESS_ONLY = {
     "it counts the caller's descriptors, and a client keeps its connections": (
         "lifetime.py::test_close_ends_calls_under_way",
     ),
-    "it looks into the session": ("limits.py::test_a_limit_that_was_set_and_is_only_watched",),
+    "it looks into the session": (
+        "limits.py::test_a_limit_that_was_set_and_is_only_watched",
+        "changes.py::test_a_mark_copies_only",
+    ),
     "the caller's line is this plugin's": ("caller.py::test_a_warning_points_at_the_callers_line",),
     "plain variables past 4 MiB travel as other data does, under its limit": (
         "limits.py::test_input_past_a_limit_is_refused",
