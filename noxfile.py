@@ -292,9 +292,8 @@ def compat(session: nox.Session) -> None:
 @nox.session(venv_backend="none")
 def buildah(session: nox.Session) -> None:
     """Compare what each of our Dockerfiles builds with what rootless buildah builds."""
-    as_ordinary_user(
-        session, "test", [*PYTEST, "tools/compat/check_buildah.py", *session.posargs], pytest_env()
-    )
+    env = {**pytest_env(), **backends("process,gvisor,podman,docker")}  # landlock takes no image
+    as_ordinary_user(session, "test", [*PYTEST, "tools/compat/check_buildah.py", *session.posargs], env)
 
 
 def as_both_users(session: nox.Session, args: list[str], env: dict[str, str]) -> None:
