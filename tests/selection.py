@@ -21,7 +21,8 @@ def _conformance(*names):
 SHORT = _conformance("guards", "hardening", "policy", "verify")
 # What CI has time for only on `process`.
 SLOW_ON_GVISOR = (
-    *_conformance("hints", "interpreters"),
+    *_conformance("build", "compose", "hints", "interpreters", "languages"),
+    "integrations/test_openai_agents",
     *(f"integrations/test_{name}_suite" for name in ("deepagents", "inspect_ai", "pydantic_ai")),
 )
 # Root has cgroups, and its sandboxes run under other ids than its own. So CI runs these as both users.
