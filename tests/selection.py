@@ -19,6 +19,13 @@ def _conformance(*names):
 
 # What CI runs on the other backends, and on the newest Python.
 SHORT = _conformance("guards", "hardening", "policy", "verify")
+# What CI has no time for.
+SLOWEST = (
+    "backends/test_container.py::test_a_remote_engine_needs_nothing_of_linux",
+    "backends/test_container.py::test_an_image_of_a_remote_engine",
+    "backends/test_container.py::test_what_a_remote_engine_cannot_do",
+    "integrations/test_ray.py::test_placement_grading_and_the_death_of_a_node",
+)
 # What CI has time for only on `process`.
 SLOW_ON_GVISOR = (
     *_conformance("build", "compose", "hints", "interpreters", "languages"),
@@ -58,7 +65,7 @@ def takes(mode, name, part, *, as_root, user_skipped=False):
         return name.startswith(QUICK)
     if mode == "short" or (mode == "ci" and part not in WHOLE_IN_CI):
         return name.startswith(SHORT)
-    if mode == "ci" and part == "gvisor" and name.startswith(SLOW_ON_GVISOR):
+    if mode == "ci" and name.startswith(SLOWEST + SLOW_ON_GVISOR * (part == "gvisor")):
         return False
     if mode == "ci" and as_root and not name.startswith("integrations/"):  # those have no other user
         return user_skipped or name.startswith(AS_ROOT_TOO_ON_GVISOR if part == "gvisor" else AS_ROOT_TOO)

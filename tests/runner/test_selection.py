@@ -36,7 +36,9 @@ def test_what_ci_leaves_out_on_gvisor_runs_on_process_and_in_all(name):
     assert selection.takes("all", name, "gvisor", as_root=as_root)
 
 
-@pytest.mark.parametrize("entry", sorted({*selection.SHORT, *selection.AS_ROOT_TOO, *selection.QUICK}))
+@pytest.mark.parametrize(
+    "entry", sorted({*selection.SHORT, *selection.SLOWEST, *selection.AS_ROOT_TOO, *selection.QUICK})
+)
 def test_each_entry_names_a_test(entry):
     start, _, function = entry.partition("::")
     files = (CHECKOUT / "tests").glob(f"{start}*")
