@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -138,3 +139,17 @@ def test_closing_ends_the_calls_under_way(backend):
             await task
 
     asyncio.run(main())
+
+
+def test_a_signals_handler_can_use_the_sandbox_while_its_thread_reads_an_answer(sb, monkeypatch):
+    monkeypatch.setattr("isolate.session.calls.call._QUICK", 0.3)
+    answers = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: answers.append(sb.shell("echo 42; touch handled")))
+    timer = threading.Timer(0.1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGUSR1])
+    try:
+        timer.start()
+        sb.shell("until rm handled 2> /dev/null; do sleep 0.02; done").check()
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, previous)
+    assert [(answer.stdout, answer.reason) for answer in answers] == [("42\n", "exit")]

@@ -18,7 +18,7 @@ def warm_run(backend, label, at_most):
 
 @benchmark
 def warm_process():
-    yield warm_run("process", "process", 1 / 20)
+    yield warm_run("process", "process", 0.08)
 
 
 @benchmark

@@ -22,6 +22,8 @@ from .connection import Ending
 _SIGKILL = 9
 # A caller that meets a deadline this late was away, and what the agent said meanwhile has yet to be read.
 _LATE, _TIME_TO_CATCH_UP = 0.1, 0.5
+# For a call that takes longer than this, the time to hand its answer from thread to thread does not matter.
+_QUICK = 0.004
 
 
 @attrs.frozen
@@ -112,7 +114,10 @@ class Call:
             self.timed_out |= self.outcome.verdict == "timeout"
 
     def wait(self, ready: Callable[[], object], deadline: float | None = None) -> Wait:
-        return Wait(self.notifier, lambda: ready() or self.over, deadline)
+        return Wait(self.notifier, lambda: ready() or self.over, deadline, self._read_here)
+
+    def _read_here(self, ready: Callable[[], object]) -> bool:
+        return self._connection.read_here(ready, self._started + _QUICK)
 
     def has_data(self, lane: int) -> bool:
         return bool(self.channel.lanes[lane].buffer)

@@ -1,8 +1,10 @@
-"""The multiplexer on a live stream. Any thread may write; the reactor reads."""
+"""The multiplexer on a live stream. Any thread may write. The reactor reads, but for quick answers."""
 
 from __future__ import annotations
 
+import select
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -13,7 +15,7 @@ from ...errors import ProtocolError, SandboxClosedError, SandboxError
 from ...shared import Violation, frames, plain
 from ...shared.messages import Request
 from ...shared.multiplexer import Channel, Multiplexer
-from ..drivers.reactor import reactor
+from ..drivers.reactor import reactor, set_muted
 from ..drivers.steps import Notifier, Op, Wait, deadline_in, offload
 
 
@@ -45,6 +47,7 @@ class Connection:
         self._multiplexer = Multiplexer(is_host=True, max_accepted=0)
         self._unsent = memoryview(preamble)
         self._awaiting_room = False
+        self._reader = 0  # the thread that reads in place of the reactor, if one does
         self._acceptors: dict[str, tuple[Callable[[Channel], None], int]] = {}
         self._newest_accepted = 0
         self._attach(stream)
@@ -69,6 +72,46 @@ class Connection:
             channel = self._multiplexer.open(request, encoded)
             channel.on_change = on_change
         return channel
+
+    def read_here(self, ready: Callable[[], object], until: float) -> bool:
+        """Read in this thread until `ready()`, and return whether that came before the time `until`.
+
+        Going by way of the reactor would add an eighth to a quick call.
+        """
+        stream, thread = self._stream, threading.get_ident()
+        self._give_back(thread)  # a signal's handler may wait in the midst of a wait
+        if not stream or self._acceptors or time.monotonic() >= until or ready():
+            return False
+        try:
+            with self._lock:
+                if self._reader or stream is not self._stream:
+                    return False
+                self._reader = thread
+                if not set_muted(self.loop, stream.read_fd, True):
+                    return False
+                poll = select.poll()
+                poll.register(stream.read_fd, select.POLLIN)
+            while not ready():
+                if (left := until - time.monotonic()) <= 0 or not poll.poll(left * 1000):
+                    return False
+                with self._lock:
+                    if self.ending or self._acceptors or stream is not self._stream:
+                        return False
+                    try:
+                        self._receive(stream)
+                    except BaseException as error:
+                        self._lose_stream(error)
+                        raise
+            return True
+        finally:
+            self._give_back(thread)
+
+    def _give_back(self, thread: int) -> None:
+        if self._reader == thread:
+            with self._lock:
+                if self._stream:
+                    set_muted(self.loop, self._stream.read_fd, False)
+                self._reader = 0
 
     def accept(self, op: str, acceptor: Callable[[Channel], None], most: int) -> None:
         """Let the guest have `most` more channels open. `acceptor` gets each new one that asks for `op`.
@@ -100,9 +143,12 @@ class Connection:
                 yield
                 self._send()
             except BaseException as error:
-                # A signal's handler may raise between a write and its bookkeeping. Then the stream is lost.
-                self.end(Ending(f"The sandbox was destroyed by {type(error).__name__} in mid-frame."))
+                self._lose_stream(error)
                 raise
+
+    def _lose_stream(self, error: BaseException) -> None:
+        """A signal's handler may have raised between a read or write and its bookkeeping."""
+        self.end(Ending(f"The sandbox was destroyed by {type(error).__name__} in mid-frame."))
 
     def end(self, ending: Ending) -> None:
         with self._lock:
@@ -161,24 +207,27 @@ class Connection:
         with self._lock:
             if self.ending or not self._stream:
                 self._unwatch()
-                return
-            try:
-                data = self._stream.read(frames.MAX_DATA)
-                changed = self._multiplexer.receive(data)
-                self._hand_out(changed)
-            except BlockingIOError:
-                return
-            except OSError:
-                data, changed = b"", []
-            except Violation as violation:
-                self.violate(violation)
-                return
-            if not data:
-                self._on_cut()
-            self._send()
-            self._tell(changed)
-            if self._multiplexer.quiet:
-                self.notifier.notify()
+            elif not self._reader:
+                self._receive(self._stream)
+
+    def _receive(self, stream: Stream) -> None:
+        try:
+            data = stream.read(frames.MAX_DATA)
+            changed = self._multiplexer.receive(data)
+            self._hand_out(changed)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, changed = b"", []
+        except Violation as violation:
+            self.violate(violation)
+            return
+        if not data:
+            self._on_cut()
+        self._send()
+        self._tell(changed)
+        if self._multiplexer.quiet:
+            self.notifier.notify()
 
     def _hand_out(self, changed: list[Channel]) -> None:
         for channel in changed:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import select
+import selectors
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -12,6 +15,7 @@ from .steps import Op, result_of
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
+_epolls: dict[asyncio.AbstractEventLoop, tuple[selectors.BaseSelector, select.epoll]] = {}
 # Never collected in a fork: closing it would reach into the parent's epoll set.
 _inherited: list[asyncio.AbstractEventLoop] = []
 
@@ -34,11 +38,30 @@ def stack_loop() -> asyncio.AbstractEventLoop:
 def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
     with _lock:
         if name not in _loops:
-            loop = asyncio.SelectorEventLoop()
+            selector = selectors.DefaultSelector()
+            loop = asyncio.SelectorEventLoop(selector)
+            if name == "isolate" and sys.platform == "linux" and type(selector) is selectors.EpollSelector:
+                _epolls[loop] = selector, select.epoll.fromfd(os.dup(selector.fileno()))
             loop.set_debug(False)
             threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
             _loops[name] = loop
         return _loops[name]
+
+
+def set_muted(loop: asyncio.AbstractEventLoop, fd: int, muted: bool) -> bool:
+    """Keep input on a descriptor from waking the reactor, or let it again. Return whether that was done.
+
+    `remove_reader` would have to wake it, which is the cost that this avoids.
+    """
+    if loop not in _epolls:
+        return False
+    selector, epoll = _epolls[loop]
+    try:
+        writes = selector.get_key(fd).events & selectors.EVENT_WRITE
+        epoll.modify(fd, (0 if muted else select.EPOLLIN) | (select.EPOLLOUT if writes else 0))
+    except (KeyError, FileNotFoundError):  # the reactor has yet to watch it
+        return False
+    return True
 
 
 def on_reactor(work: Callable[[], Coroutine[Any, Any, None]]) -> Op[None]:
