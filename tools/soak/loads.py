@@ -2,8 +2,9 @@
 
 import asyncio
 import statistics
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from isolate import AsyncSandbox, Limits, Sandbox
 
@@ -20,11 +21,24 @@ _AT_THE_LIMITS = {
 }
 
 
+def in_threads(work, count):
+    """Call `work(index, stopping)` in each. The first error sets that event, so that it is raised soon."""
+    stopping = threading.Event()
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            for done in as_completed([pool.submit(work, index, stopping) for index in range(count)]):
+                done.result()
+        finally:
+            stopping.set()
+
+
 def from_threads(backend, count, note):
     """`note` gets each sandbox's id."""
 
-    def use(first):
+    def use(first, stopping):
         for number in range(first, count, AT_ONCE):
+            if stopping.is_set():
+                return
             with Sandbox(backend) as sb:
                 note(sb.id)
                 assert sb.run("n * 2", variables={"n": number}).check().value == number * 2
@@ -32,8 +46,7 @@ def from_threads(backend, count, note):
                     sb.files.write_text("file", sb.id)
                     assert sb.shell("sleep 300 & cat file").check().stdout == sb.id
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(use, range(AT_ONCE)))
+    in_threads(use, AT_ONCE)
 
 
 def from_asyncio(backend, count, note):
