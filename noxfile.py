@@ -313,8 +313,18 @@ def faults(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Open thousands of sandboxes and make 100,000 calls, and check that nothing grows."""
-    as_both_users(session, ["-m", "tools.soak", *session.posargs], {})
+    """Check that nothing grows, over 100,000 `sandboxes` and an hour of the `service`, or the one named."""
+    args = ["-m", "tools.soak", *session.posargs]
+    if "service" in args:
+        as_ordinary_user(session, "test", args, {})
+    else:
+        as_both_users(session, args, {})
+
+
+@nox.session(venv_backend="none")
+def package(session: nox.Session) -> None:
+    """Install from a built wheel and from a git URL, plain and with extras, and use each install."""
+    session.run(sys.executable, "-m", "tools.package")
 
 
 @nox.session(venv_backend="none")

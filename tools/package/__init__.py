@@ -1,0 +1,1 @@
+"""Install the package as users do, outside the checkout, and use it."""
