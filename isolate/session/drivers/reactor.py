@@ -40,7 +40,11 @@ def _loop_in_thread(name: str) -> asyncio.AbstractEventLoop:
         if name not in _loops:
             selector = selectors.DefaultSelector()
             loop = asyncio.SelectorEventLoop(selector)
-            if name == "isolate" and sys.platform == "linux" and type(selector) is selectors.EpollSelector:
+            if (
+                name == "isolate"
+                and sys.platform == "linux"
+                and isinstance(selector, selectors.EpollSelector)
+            ):
                 _epolls[loop] = selector, select.epoll.fromfd(os.dup(selector.fileno()))
             loop.set_debug(False)
             threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
