@@ -11,8 +11,9 @@ from ..shared.constants import SPARE_PROCESSES
 from ..shared.multiplexer import Channel, Multiplexer
 from . import confine, debugging, evaluate, preload, renames, workload
 from .cells import Interpreters
-from .commands import Command, MirrorWorker, Worker
+from .commands import Command, MirrorWorker
 from .egress import ProxyListener
+from .file_workers import FileWorkers
 from .job import Context
 from .loop import READ, WRITE, Loop
 from .redirect import Redirect
@@ -124,7 +125,7 @@ class Agent:
             "reset": cells.add,
             "command": lambda channel: Command(context, channel),
             "script": lambda channel: Command(context, channel),
-            "file": lambda channel: Worker(context, channel),
+            "file": FileWorkers(context).add,
             "preload": self._preload,
             "dial": lambda channel: forward(self._loop, channel, self._redirect),
             "mirror": lambda channel: MirrorWorker(context, channel),

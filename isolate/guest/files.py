@@ -16,10 +16,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from ..shared.messages import FileAnswer, FileStatus, FileTask, UnpackTask, WorkerOptions
+    from ..shared.messages import FileAnswer, FileStatus, FileTask, UnpackTask, WorkerOptions, WriteTask
 
 
 def serve(request: WorkerOptions, work: Callable[[], object]) -> int:
+    write_all(PRIVATE_FD, [answer_of(request, work)])
+    return 0
+
+
+def answer_of(request: WorkerOptions, work: Callable[[], object]) -> bytes:
     answer: FileAnswer
     try:
         answer = {"value": work()}
@@ -28,23 +33,19 @@ def serve(request: WorkerOptions, work: Callable[[], object]) -> int:
         message = error.strerror or str(error)
         answer = {"error": {"errno": error.errno or errno.EIO, "message": message, "filename": name}}
     try:
-        encoded = plain.encode(answer, *request["room"])
+        return plain.encode(answer, *request["room"])
     except plain.TooLarge:
         answer = {"error": {"errno": errno.EFBIG, "message": "Too many files to report", "filename": None}}
-        encoded = plain.encode(answer)
-    write_all(PRIVATE_FD, [encoded])
-    return 0
+        return plain.encode(answer)
 
 
-def carry_out(task: FileTask, began: int) -> object:
-    """`began` is when the sandbox started, by the clock that stamps files."""
+def carry_out_small(task: FileTask, send: Callable[[Iterable[bytes]], None]) -> object:
+    """These leave nothing behind in the process, so that it can do one after another."""
     path = task["path"]
     if task["action"] == "read":
-        _read(path, task["max_bytes"])
+        _read(path, task["max_bytes"], send)
     elif task["action"] == "write":
-        _write(path, task["spare"])
-    elif task["action"] == "fill":
-        _fill(path, task["mode"], task["modified"])
+        _write(task)
     elif task["action"] == "stat":
         return _stat(path, task["follow_symlinks"])
     elif task["action"] == "list":
@@ -53,6 +54,14 @@ def carry_out(task: FileTask, began: int) -> object:
         _mkdir(path, task["parents"], task["exist_ok"])
     elif task["action"] == "remove":
         _remove(path, task["recursive"])
+    return None
+
+
+def carry_out(task: FileTask, began: int) -> object:
+    """`began` is when the sandbox started, by the clock that stamps files."""
+    path = task["path"]
+    if task["action"] == "fill":
+        _fill(path, task["mode"], task["modified"])
     elif task["action"] == "pack":
         _pack(path, task["hidden"], task["skipped"], task["drafts"])
     elif task["action"] == "save":
@@ -63,8 +72,10 @@ def carry_out(task: FileTask, began: int) -> object:
         return fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
     elif task["action"] == "contents":
         write_all(1, _contents(b"".join(chunks(0)).split(b"\0"), task["each"], task["in_all"]))
-    else:
+    elif task["action"] == "unpack":
         return _unpack(task)
+    else:
+        return carry_out_small(task, lambda pieces: write_all(1, pieces))
     return None
 
 
@@ -77,11 +88,14 @@ def write_all(fd: int, pieces: Iterable[bytes]) -> None:
         file.writelines(pieces)
 
 
-def _read(path: str, max_bytes: int) -> None:
+def _read(path: str, max_bytes: int, send: Callable[[Iterable[bytes]], None]) -> None:
     fd = trees.open_regular(path, os.O_RDONLY)
-    if os.fstat(fd).st_size > max_bytes:
-        raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}", path)
-    write_all(1, chunks(fd))
+    try:
+        if os.fstat(fd).st_size > max_bytes:
+            raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}", path)
+        send(chunks(fd))
+    finally:
+        os.close(fd)
 
 
 def _contents(paths: list[bytes], each: int, room: int) -> Iterator[bytes]:
@@ -119,7 +133,28 @@ def _content() -> Iterator[bytes]:
     raise OSError(errno.ECANCELED, "The content was cut short")
 
 
-def _write(path: str, spare: str) -> None:
+def _receive(task: WriteTask, fd: int) -> None:
+    if "content" in task:
+        drafts.write_all(fd, task["content"])
+    elif "size" in task:
+        _move_from_stdin(fd, task["size"])
+    else:
+        for data in _content():
+            drafts.write_all(fd, data)
+
+
+def _move_from_stdin(fd: int, size: int) -> None:
+    piece = memoryview(bytearray(frames.MAX_DATA))
+    while size:
+        count = os.readv(0, [piece[:size]])
+        if not count:
+            raise OSError(errno.ECANCELED, "The content was cut short")
+        drafts.write_all(fd, piece[:count])
+        size -= count
+
+
+def _write(task: WriteTask) -> None:
+    path, spare = task["path"], task["spare"]
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     try:
@@ -130,19 +165,21 @@ def _write(path: str, spare: str) -> None:
     except FileNotFoundError:
         old = None
         os.makedirs(os.path.dirname(path), exist_ok=True)
-    directory, name = os.path.split(os.path.realpath(path))
-    parent, draft = trees.reach(directory), drafts.Draft(name, drafts.new_prefix())
+    directory, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+    parent, draft = os.open(directory, os.O_PATH | os.O_DIRECTORY), drafts.Draft(name, drafts.new_prefix())
     try:
         mode = old.st_mode & 0o777 if old else 0o666
         draft.begin(parent, old, mode, spare, umask=True, keep_inode=bool(old and old.st_nlink > 1))
-        for data in _content():
-            drafts.write_all(draft.fd, data)
+        _receive(task, draft.fd)
         draft.seal(parent)
         draft.publish(parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        draft.discard(parent)
+        try:
+            draft.discard(parent)
+        finally:
+            os.close(parent)
 
 
 def _fill(path: str, mode: int, modified: int) -> None:

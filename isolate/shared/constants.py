@@ -29,6 +29,9 @@ UNREDIRECTED_PORTS = (12000, 15999)
 # Calls of host tools that are answered at once. Further callers wait.
 MAX_IN_FLIGHT = 8
 
+# In bytes. The content of a file up to this size travels with its request, or with its answer.
+SMALL_FILE = 192 * 1024
+
 # Room for the agent to fork subreapers and file workers when the workload has used up its processes.
 SPARE_PROCESSES = 16
 

@@ -34,7 +34,7 @@ def acl_of(name: str, parent: int) -> bytes | None:
     return os.getxattr(path, _ACL, follow_symlinks=False) if _ACL in _attributes(path) else None
 
 
-def write_all(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes | memoryview) -> None:
     while data:
         data = data[os.write(fd, data) :]
 

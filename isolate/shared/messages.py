@@ -433,10 +433,15 @@ class ReadTask(_Task):
 
 
 class WriteTask(_Task):
-    """`spare` is a directory for a draft that cannot lie beside its file."""
+    """`spare` is a directory for a draft that cannot lie beside its file.
+
+    A small file's `content` comes here. Any other comes on stdin: as it is, given its `size`, or in frames.
+    """
 
     action: Literal["write"]
     spare: str
+    content: NotRequired[bytes]
+    size: NotRequired[int]
 
 
 class FillTask(_Task):
@@ -536,9 +541,12 @@ class WorkerOptions(JobOptions, total=False):
 
 
 class FileRequest(WorkerOptions):
+    """With `keep_below`, a worker that has taken fewer bytes of memory stays for its user's next request."""
+
     op: Literal["file"]
     task: FileTask
     user: str | None
+    keep_below: NotRequired[int]
 
 
 class FileError(TypedDict):

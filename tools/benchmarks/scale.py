@@ -108,7 +108,7 @@ def file_transfer():
 
     with Sandbox("process") as sandbox:
         ours, theirs = in_turns(lambda: sandbox.files.write_bytes("data", data), into_pipe, count=10)
-        yield Row("`process`: write a file of 128 MiB", ours, "a plain pipe", theirs, 3)
+        yield Row("`process`: write a file of 128 MiB", ours, "a plain pipe", theirs, 2.5)
         ours, theirs = in_turns(lambda: sandbox.files.read_bytes("data"), out_of_pipe, count=10)
         yield Row("`process`: read it back", ours, "a plain pipe", theirs, 3)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import posixpath
 from collections.abc import Container, Iterable, Iterator
@@ -15,7 +16,16 @@ from ...plan import Plan
 from ...plan.layout import Mask
 from ...shared import Violation, frames, lock_keeping, plain, trees
 from ...shared.checking import checked
-from ...shared.messages import FileAnswer, FileRequest, FileTask, MirrorRequest, PackTask, UnpackTask
+from ...shared.constants import SMALL_FILE
+from ...shared.messages import (
+    FileAnswer,
+    FileRequest,
+    FileTask,
+    MirrorRequest,
+    PackTask,
+    UnpackTask,
+    WriteTask,
+)
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
 from ..calls.call import Call
 from ..calls.exchange import Capture, Feed, Reader, exchange
@@ -30,6 +40,9 @@ _LISTINGS = ("list", "fingerprints", "survey")
 _ROOM_FOR_LISTING, _ROOM_FOR_ANSWER = (64 << 20, 4_000_000), (16 << 20, 100_000)
 # A file operation is not the workload, so a short `limits.timeout` meant for that does not cut it off.
 _LEAST_TIMEOUT = 300.0
+# After one of these the worker stays, unless it would take a noticeable part of the sandbox's limits.
+_SMALL = ("read", "write", "stat", "list", "mkdir", "remove")
+_LEAST_PROCESSES_TO_KEEP, _SHARE_OF_MEMORY_TO_KEEP = 64, 0.1
 
 
 @contextmanager
@@ -52,7 +65,10 @@ def request(
 ) -> Op[Any]:
     """Have a file worker do a task. Return its answer, unchecked, or raise its `OSError`."""
     wanted: FileRequest = {"op": "file", "task": task, "user": user}
-    timeout = running.plan.policy.limits.timeout
+    limits = running.plan.policy.limits
+    if task["action"] in _SMALL and not feed and (limits.processes or math.inf) >= _LEAST_PROCESSES_TO_KEEP:
+        wanted["keep_below"] = int(limits.memory * _SHARE_OF_MEMORY_TO_KEEP) if limits.memory else 2**63
+    timeout = limits.timeout
     return (yield from ask_worker(running, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
 
 
@@ -108,14 +124,14 @@ def _framed(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 def write(running: RunningSandbox, path: str, content: bytes | Iterator[bytes], user: str | None) -> Op[None]:
     """Replace a guest's file whole. An iterator may block."""
-    feed = (
-        Feed(_framed([content]), blocks=False)
-        if isinstance(content, bytes)
-        else Feed(_framed(content), blocks=True)
-    )
-    yield from request(
-        running, {"action": "write", "path": path, "spare": running.plan.tmp}, user=user, feed=feed
-    )
+    task: WriteTask = {"action": "write", "path": path, "spare": running.plan.tmp}
+    if not isinstance(content, bytes):
+        feed = Feed(_framed(content), blocks=True)
+    elif len(content) > SMALL_FILE:
+        task["size"], feed = len(content), Feed.of(content)
+    else:
+        task["content"], feed = content, None
+    yield from request(running, task, user=user, feed=feed)
 
 
 def upload(
