@@ -21,15 +21,14 @@ def images() -> None:
 
 @images.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
-@click.option("--steps", is_flag=True, help="List the cached steps of builds instead.")
-def list_command(as_json: bool, steps: bool) -> None:
+def list_command(as_json: bool) -> None:
     """List the cached images, newest first."""
-    listings = BuildCache().listings() if steps else inventory.list_images()
+    listings = inventory.list_images()
     if as_json:
         rows = [attrs.asdict(item) | {"added": item.added.isoformat(timespec="seconds")} for item in listings]
         click.echo(json.dumps(rows, indent=2))
         return
-    click.echo(f"{'ID':12}  {'SIZE':>10}  {'ADDED':16}  {'STEP' if steps else 'REFERENCES'}")
+    click.echo(f"{'ID':12}  {'SIZE':>10}  {'ADDED':16}  REFERENCES")
     for item in listings:
         added = f"{item.added.astimezone():%Y-%m-%d %H:%M}"
         click.echo(f"{_short(item)}  {_size(item.size):>10}  {added}  {_references(item)}")

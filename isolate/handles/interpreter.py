@@ -14,14 +14,9 @@ class _Handle:
         self._session = session
         self._core = core
 
-    @property
-    def language(self) -> str:
-        """The name that it was started with."""
-        return self._core.language
-
     def __repr__(self) -> str:
         is_open = self._session.alive and not self._core.closed
-        return f"<{type(self).__name__} {self.language}{'' if is_open else ', closed'}>"
+        return f"<{type(self).__name__} {self._core.language}{'' if is_open else ', closed'}>"
 
 
 class Interpreter(_Handle):

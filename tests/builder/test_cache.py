@@ -1,6 +1,5 @@
 """The cache of steps, and the commands around it."""
 
-import json
 import os
 import socket
 import subprocess
@@ -131,15 +130,14 @@ def test_a_secret_that_a_step_prints_is_in_neither_progress_nor_the_error(projec
     assert "canary" not in str(caught.value)
 
 
-def test_the_commands_build_tag_list_and_prune(project, monkeypatch):
+def test_the_commands_build_tag_and_prune(project, monkeypatch):
     monkeypatch.setenv("OURS", "passed")
     project.write(f"{TEXT}ARG OURS\nLABEL ours=$OURS\n")
     done = isolate("build", project.context, "-t", "app", "--build-arg", "OURS", "--label", "a=b")
     assert "[2/6] COPY a.txt /" in done.stderr
     assert isolate("images", "tag", "app", "second:1").stdout == done.stdout
     assert config_of("second:1")["Labels"] == {"ours": "passed", "a": "b"}
-    steps = json.loads(isolate("images", "list", "--steps", "--json").stdout)
-    assert ["COPY src /src"] in [step["references"] for step in steps]
+    assert ("COPY src /src",) in [step.references for step in BuildCache().listings()]
     isolate("images", "prune", "--steps")
     assert not BuildCache().listings()
     assert done.stdout.strip() in [image.digest for image in inventory.list_images()]

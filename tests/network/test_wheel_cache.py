@@ -14,7 +14,7 @@ SIZE = 1000
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("ISOLATE_WHEEL_CACHE_MAX_SIZE", f"{3 * SIZE}B")
+    monkeypatch.setattr(wheel_cache, "_MOST_BYTES", 3 * SIZE)
     return tmp_path / "cache/wheels/v1"
 
 

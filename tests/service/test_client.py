@@ -426,7 +426,7 @@ def test_tls_is_verified(tmp_path, monkeypatch):
 
 def test_the_local_service_starts_on_demand_and_again_after_it_has_left(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOLATE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("ISOLATE_LINGER", "0.5")
+    monkeypatch.setenv("_ISOLATE_LINGER", "0.5")
     monkeypatch.delenv("ISOLATE_URL", raising=False)
     (tmp_path / "shown").mkdir()
     address = tmp_path / "cache/service/local/socket"

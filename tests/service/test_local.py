@@ -30,7 +30,7 @@ def pid_at(address):
 def cache(tmp_path_factory):
     """Its path is longer than a socket's address may be."""
     path = tmp_path_factory.mktemp("local") / ("c" * 100)
-    with mock.patch.dict(os.environ, ISOLATE_CACHE=str(path), ISOLATE_LINGER=str(seconds(1))):
+    with mock.patch.dict(os.environ, ISOLATE_CACHE=str(path), _ISOLATE_LINGER=str(seconds(1))):
         os.environ.pop("ISOLATE_URL", None)
         yield path
         if local.is_listening(address := local.address_in(local.directory())):

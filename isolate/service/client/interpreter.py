@@ -34,14 +34,9 @@ class _Handle:
     def __init__(self, core: RemoteCells) -> None:
         self._core = core
 
-    @property
-    def language(self) -> str:
-        """The name that it was started with."""
-        return self._core.language
-
     def __repr__(self) -> str:
         is_open = self._core.target[0].alive and not self._core.closed
-        return f"<{type(self).__name__} {self.language}{'' if is_open else ', closed'}>"
+        return f"<{type(self).__name__} {self._core.language}{'' if is_open else ', closed'}>"
 
 
 class RemoteInterpreter(_Handle):

@@ -52,7 +52,7 @@ def _context(entry: Entry, id: str) -> Context:
 
 
 async def _add_extras(interpreter: AsyncInterpreter) -> None:
-    if interpreter.language == "python":
+    if interpreter._core.language == "python":
         source = f"{helper.source('results')}\ninstall(display, {PREFACE!r})"
         (await interpreter.run(f"exec({source!r}, {{'__name__': 'e2b'}})")).check()
 

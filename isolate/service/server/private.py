@@ -11,7 +11,6 @@ from contextlib import ExitStack
 
 from ...errors import SandboxError, needs_extra
 from ...host.locks import lock
-from ...policy import values
 from .. import local
 
 _SECONDS_TO_LINGER = 10.0
@@ -43,7 +42,7 @@ def _serve(tell: int) -> None:
 
     running.prepare_process()
     folder, config = local.directory(), Config(bounds=Bounds(stall=_SECONDS_TO_STALL))
-    linger = values.seconds("ISOLATE_LINGER", os.environ.get("ISOLATE_LINGER") or _SECONDS_TO_LINGER)
+    linger = float(os.environ.get("_ISOLATE_LINGER") or _SECONDS_TO_LINGER)  # private, for tests
     path = folder / local.SOCKET
     with ExitStack() as cleanup:
         lock(str(folder / "serving"), cleanup, exclusive=True)  # a predecessor may still be leaving

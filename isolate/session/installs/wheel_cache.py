@@ -14,9 +14,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...host.paths import cache_directory
-from ...policy import values
 
-_SETTING = "ISOLATE_WHEEL_CACHE_MAX_SIZE"
+_MOST_BYTES = 2 << 30
 
 
 def _home() -> Path:
@@ -42,7 +41,7 @@ def copy_out(sha256: str, directory: Path) -> Path | None:
 
 def add(wheels: Iterable[Path], work: Path) -> None:
     """Keep copies, and drop the least recently used entries that no longer fit."""
-    room = values.size(_SETTING, os.environ.get(_SETTING) or "2GiB")
+    room = _MOST_BYTES
     for wheel in wheels:
         with contextlib.suppress(OSError):  # another install may have just added it
             if wheel.stat().st_size <= room:
