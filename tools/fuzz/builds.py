@@ -8,7 +8,7 @@ from isolate.builder import archives as added
 from isolate.builder import syntax
 from isolate.builder.config import Config
 from isolate.builder.variables import Expander
-from isolate.formats import reading
+from isolate.formats import gitignore, reading
 from isolate.formats.dockerfile import parse
 from isolate.formats.dockerignore import Ignored
 from isolate.formats.place import UnreadableError
@@ -46,6 +46,15 @@ def dockerignore(data):
         assert not ignored.with_all_beneath("logs") or "logs/keep.log" in ignored
 
 
+def ignore_lines(data):
+    try:
+        is_ignored = gitignore.matcher(data.decode(errors="replace").splitlines())
+    except ValueError:
+        return
+    assert not is_ignored("/")
+    assert not is_ignored("logs/") or is_ignored("logs/keep.log")
+
+
 def added_archive(data):
     with contextlib.suppress(Defect):
         for item in added.unpacked(io.BytesIO(data)) or ():
@@ -53,4 +62,4 @@ def added_archive(data):
             assert sum(map(len, item.content())) == item.size
 
 
-SEEDS = {dockerfile: DOCKERFILES, dockerignore: PATTERNS, added_archive: ARCHIVES}
+SEEDS = {dockerfile: DOCKERFILES, dockerignore: PATTERNS, ignore_lines: PATTERNS, added_archive: ARCHIVES}
