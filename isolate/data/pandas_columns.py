@@ -182,9 +182,34 @@ def _index(reader: Reader, tree: Any, name: Any, offset: Any) -> Any:
         return index
     require(isinstance(index, (pandas.DatetimeIndex, pandas.TimedeltaIndex)), "a frequency is not allowed")
     try:
-        return type(index)(index, freq=read_offset(reader, offset))
+        frequency = read_offset(reader, offset)
+        _check_steps(reader, index, frequency)
+        return type(index)(index, freq=frequency)
     except ValueError as error:
         raise Unavailable(f"its index's frequency does not hold there ({error}). Set it to None") from None
+
+
+def _check_steps(reader: Reader, index: Any, frequency: Any) -> None:
+    """To check a frequency that it cannot infer, pandas steps to an end that may be any distance away."""
+    pandas = library("pandas")
+    if isinstance(frequency, (pandas.offsets.Tick, pandas.offsets.Day)) or not len(index):
+        return
+    # From pandas 3.1 on, the public name warns that its type will change.
+    inferred = "_inferred_freq_str" if hasattr(type(index.array), "_inferred_freq_str") else "inferred_freq"
+    if isinstance(index, pandas.TimedeltaIndex) or getattr(index.array, inferred) == frequency.freqstr:
+        return
+    # Older versions apply a `DateOffset` once for each of its `n`.
+    reader.steps_left -= len(index) * (abs(frequency.n) if type(frequency) is pandas.DateOffset else 1)
+    if reader.steps_left < 0:
+        raise ValueError("it would take too long to check")
+    moment, is_rising = index[0].tz_localize(None), frequency.n >= 0
+    moment = frequency.rollforward(moment) if is_rising else frequency.rollback(moment)
+    end = moment + (len(index) - 1) * frequency if len(index) > 1 else moment
+    for _ in range(len(index) + 1):
+        if moment >= end if is_rising else moment <= end:
+            return
+        moment += frequency
+    raise ValueError("it has more steps than the index has rows")
 
 
 def _range_index(reader: Reader, start: int, stop: int, step: int, name: Any) -> Any:

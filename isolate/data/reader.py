@@ -16,6 +16,8 @@ from ..shared import Violation
 _TIME_FOR_TABLES, _TIME_PER_KEY = 1.0, 20e-6
 _KEYS_AT_ONCE = 128
 _FIRST_SAMPLE = 1024
+# Of frequencies that pandas checks row by row, in Python.
+_MOST_STEPS = 50_000
 
 
 class Unavailable(ValueError):
@@ -44,6 +46,7 @@ class Reader:
         self._buffers = dict(enumerate(buffers))
         self._room = room
         self._time_for_tables = _TIME_FOR_TABLES
+        self.steps_left = _MOST_STEPS
 
     def spend(self, size: int) -> None:
         """Call it before allocating. The writer has spent at least as much."""

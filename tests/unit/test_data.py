@@ -193,6 +193,29 @@ def test_a_forgery_is_refused_before_anything_is_allocated(name):
         data.decode(message, LIMIT)
 
 
+@pytest.mark.parametrize(
+    ("count", "settings", "why"),
+    [
+        (1, {"years": 1, "hours": -365 * 24 + 1}, "more steps"),
+        (2**40, {"months": 0}, "too long"),
+    ],
+)
+def test_a_forged_frequency_does_not_hold_up_the_reader(count, settings, why):
+    offset = "offset", "DateOffset", count, False, settings
+    index = "index", ("numpy", ("array", "<M8[s]", [100], 0)), None, offset
+    with pytest.raises(data.Unavailable, match=why):
+        data.decode(packed(index, np.arange(100).tobytes()), LIMIT)
+
+
+def test_only_frequencies_that_pandas_cannot_infer_count_as_slow(monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_STEPS", 30)
+    slow = pd.date_range("2023-01-31", periods=20, freq=pd.DateOffset(months=1))
+    for index in slow, slow[:1], pd.date_range("2023-01-31", periods=500, freq="B"):
+        assert crossed(index).freq == index.freq
+    with pytest.raises(data.Unavailable, match=r"too long.*Set it to None"):
+        crossed([slow, slow])
+
+
 def test_a_date_that_polars_could_not_print_is_refused():
     with pytest.raises(data.Unavailable, match="years away"):
         crossed(pl.Series([2**31 - 1], dtype=pl.Date))
