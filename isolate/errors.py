@@ -63,6 +63,7 @@ class BuildError(SandboxError):
 
     def __init__(self, message: str, output: str = "", exit_code: int | None = None) -> None:
         super().__init__(message)
+        self._without_output = message  # for one who has watched the progress
         self.output = output
         self.exit_code = exit_code
 

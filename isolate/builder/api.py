@@ -49,7 +49,8 @@ def _build(
         target: The stage to build, instead of the last.
         backend: Where each RUN runs, as for `Sandbox`.
         network: What RUN and ADD may connect to. By default, nothing.
-        limits: For each RUN. By default an hour, and half of the host's memory up to 8 GiB.
+        limits: For each RUN. By default an hour, and half of the host's memory up to 8 GiB. The timeout
+            holds for each COPY and ADD too.
         secrets: For `RUN --mount=type=secret`, by id: a value, or a `Path` to read it from.
         contexts: By name, what FROM and `--from` mean instead: an image, or the `Path` of a directory.
         labels: Labels to add to the image.

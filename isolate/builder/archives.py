@@ -16,6 +16,7 @@ from ..images.image import Defect
 from ..images.layers import attributes_of, split_name
 from ..images.packing import TYPES, Item
 from ..images.streams import CHUNK, TarStream
+from .deadline import NO_DEADLINE, Deadline
 
 _KINDS = {flag: kind for kind, flag in TYPES.items() if kind != "deleted"}
 _COMPRESSED = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ\0")
@@ -28,16 +29,17 @@ def may_be_archive(start: bytes) -> bool:
     return start.startswith(_COMPRESSED) or start[257:262] == b"ustar"
 
 
-def unpacked(file: IO[bytes]) -> Iterator[Item] | None:
+def unpacked(file: IO[bytes], deadline: Deadline = NO_DEADLINE) -> Iterator[Item] | None:
     """`None` unless it begins as an archive, whatever its name."""
-    found = items(file)
+    found = items(file, deadline)
     try:
         return itertools.chain([next(found)], found)
     except (Defect, StopIteration):
+        deadline.check()
         return None
 
 
-def items(file: IO[bytes]) -> Iterator[Item]:
+def items(file: IO[bytes], deadline: Deadline = NO_DEADLINE) -> Iterator[Item]:
     """Each one's content can be read until the next is asked for. The top's path is empty."""
     file.seek(0)
     magic = file.read(6)
@@ -45,7 +47,7 @@ def items(file: IO[bytes]) -> Iterator[Item]:
     if magic.startswith((b"BZh", b"\xfd7zXZ")):
         reader = bz2.BZ2File(file) if magic.startswith(b"BZh") else io.BufferedReader(_XzReader(file))
         file = cast(IO[bytes], _Decompressed(reader))
-    for member, content in TarStream(file, Budget(), "the archive").members():
+    for member, content in TarStream(file, Budget(deadline.check), "the archive").members():
         kind = "file" if member.isreg() else _KINDS.get(member.type)
         if kind:  # an image holds no devices
             target = _path(member.linkname) if kind == "hardlink" else member.linkname * (kind == "link")

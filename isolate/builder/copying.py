@@ -22,6 +22,7 @@ from ..images.originals import Attributes
 from ..images.packing import Item, LayerWriter
 from ..session.drivers.steps import Op, offload
 from . import accounts, archives
+from .deadline import Deadline
 from .destination import Destination, is_mode
 from .download import download
 from .scope import Scope
@@ -61,6 +62,7 @@ def copy(scope: Scope, instruction: Instruction) -> Op[Files]:
 class _Copy:
     def __init__(self, scope: Scope, instruction: Instruction, downloads: ExitStack) -> None:
         self._scope, self._instruction, self._downloads = scope, instruction, downloads
+        self._deadline = Deadline(scope.steps.options.policy.limits.timeout)
         self._place = place = instruction.place
         self._expand = expand = scope.expander(place)
         self._flags = flags = Flags(instruction)
@@ -90,11 +92,11 @@ class _Copy:
             elif self._is_url(word := self._expand(word)):
                 sources += [word] if self._checksum else (yield from self._fetch(word))
             elif isinstance(origin, Source):
-                sources += yield from offload(functools.partial(self._select, origin, word))
+                sources += yield from self._deadline.timed(functools.partial(self._select, origin, word))
             else:
                 sources.append(word)
         self._check_checksum(sources)
-        self._sources, digests = yield from offload(lambda: _pin(sources))
+        self._sources, digests = yield from self._deadline.timed(lambda: _pin(sources, self._deadline))
         inputs = [
             digests,
             origin.identity if isinstance(origin, Files) else None,
@@ -123,6 +125,7 @@ class _Copy:
         return [Selected(name, [item], unpacks=bool(self._flags.switch("unpack")))]
 
     def _select(self, source: Source, pattern: str) -> list[Selected]:
+        source = attrs.evolve(source, deadline=self._deadline)
         keeps_parents = bool(self._flags.switch("parents"))
         unpacks = self._instruction.name == "ADD" and self._flags.switch("unpack") is not False
         # With --parents, "/./" marks where the parents that are kept begin.
@@ -153,11 +156,10 @@ class _Copy:
                 selected += yield from self._fetch(source)
             else:
                 tree = yield from self._scope.steps.source_of(self._origin, draft)
-                selected += yield from offload(functools.partial(self._select, tree, source))
+                selected += yield from self._deadline.timed(functools.partial(self._select, tree, source))
         owner = accounts.owner(draft.root, self._owner) if self._owner else None
-        yield from offload(
-            lambda: self._place_all(Destination(draft.root, writer, owner, self._mode), selected)
-        )
+        destination = Destination(draft.root, writer, owner, self._mode, self._deadline)
+        yield from self._deadline.timed(lambda: self._place_all(destination, selected))
 
     def _place_all(self, destination: Destination, selected: list[Selected]) -> None:
         target = self._target
@@ -170,7 +172,7 @@ class _Copy:
                     destination.put(path + item.path, item)
             elif top.kind == "directory":
                 destination.fill(target, source.items)
-            elif source.unpacks and _unpack(top, destination, target):
+            elif source.unpacks and _unpack(top, destination, target, self._deadline):
                 pass
             elif is_directory and source.name:
                 destination.put(posixpath.join(target, source.name), top)
@@ -189,7 +191,7 @@ def file_of(content: bytes, attributes: Attributes) -> Item:
     return Item("", "file", attributes, int(time.time()), len(content), content=lambda: [content])
 
 
-def _pin(sources: Iterable[str | Selected]) -> tuple[list[str | Selected], list[object]]:
+def _pin(sources: Iterable[str | Selected], deadline: Deadline) -> tuple[list[str | Selected], list[object]]:
     kept: list[str | Selected] = []
     digests: list[object] = []
     for source in sources:
@@ -197,21 +199,21 @@ def _pin(sources: Iterable[str | Selected]) -> tuple[list[str | Selected], list[
             kept.append(source)
             digests.append(source)
         else:
-            items, digest = pinned(source.items)
+            items, digest = pinned(source.items, deadline)
             kept.append(attrs.evolve(source, items=items))
             digests.append([source.name, source.unpacks, digest])
     return kept, digests
 
 
-def _unpack(item: Item, destination: Destination, target: str) -> bool:
+def _unpack(item: Item, destination: Destination, target: str, deadline: Deadline) -> bool:
     """False if it is no archive."""
-    chunks = iter(item.content())
+    chunks = deadline.each(item.content())
     if not archives.may_be_archive(first := next(chunks, b"")):
         return False
     with tempfile.TemporaryFile() as file:
         file.write(first)
         file.writelines(chunks)
-        if found := archives.unpacked(file):
+        if found := archives.unpacked(file, deadline):
             destination.make_directory(target, item.modified)
             destination.fill(target, found)
     return found is not None

@@ -8,11 +8,13 @@ import re
 import stat
 from collections.abc import Iterable
 
+from ..images.budget import Budget
 from ..images.image import Defect
 from ..images.originals import Attributes
 from ..images.packing import Item, LayerWriter
 from ..plan.links import resolved
 from ..shared import trees
+from .deadline import NO_DEADLINE, Deadline
 
 _CLAUSE = r"([ugoa]*)((?:[-+=][rwxXst]*)+)"
 _WHO = {"u": 0o4700, "g": 0o2070, "o": 0o1007, "a": 0o7777}
@@ -45,8 +47,16 @@ def _bits(table: dict[str, int], letters: str) -> int:
 class Destination:
     """`root` is only read. Links in it are followed as they would be inside, and so are the layer's own."""
 
-    def __init__(self, root: str, writer: LayerWriter, owner: tuple[int, int] | None, mode: str = "") -> None:
+    def __init__(
+        self,
+        root: str,
+        writer: LayerWriter,
+        owner: tuple[int, int] | None,
+        mode: str = "",
+        deadline: Deadline = NO_DEADLINE,
+    ) -> None:
         self._root, self._writer, self._owner, self._mode = root, writer, owner, mode
+        self._deadline, self._budget = deadline, Budget()
         self._added: dict[str, tuple[int, str]] = {}
         self._directories: dict[str, str] = {}
 
@@ -68,6 +78,7 @@ class Destination:
                     self._write(Item(above, "directory", Attributes(*self._owner or (0, 0), 0o755), modified))
                 elif kind != stat.S_IFDIR:
                     raise Defect(f"{above[:200]!r} is not a directory in the image", "Remove it first.")
+            self._budget.keep_name(path + real)
             self._directories[path] = real
         return self._directories[path]
 
@@ -100,11 +111,13 @@ class Destination:
 
     def _write(self, item: Item) -> None:
         kind = {"directory": stat.S_IFDIR, "link": stat.S_IFLNK}.get(item.kind, stat.S_IFREG)
+        self._budget.keep_name(item.path + item.target)
         self._added[item.path] = kind, item.target * (kind == stat.S_IFLNK)
-        self._writer.add(item)
+        self._writer.add(item._replace(content=lambda: self._deadline.each(item.content())))
 
     def _look(self, path: str) -> tuple[int, str]:
         """The type of what is at a path whose parents are no links, or zero, and its target if it has one."""
+        self._deadline.check()
         if path in self._added:
             return self._added[path]
         try:

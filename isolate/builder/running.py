@@ -161,9 +161,8 @@ class _Run:
         how = f"exit code {result.exit_code}" if result.reason == "exit" else f"reason {result.reason!r}"
         output = self._options.masked(result.stdout)
         tail = "\n".join(output[-_SHOWN_CHARACTERS:].replace("\r", "").splitlines()[-_SHOWN_LINES:])
-        lines = (
-            f"{self._instruction.place}: `{self._instruction.text[:200]}` failed, with {how}.",
-            tail,
-            result.hint,
-        )
-        return BuildError(printable("\n".join(filter(None, lines))), output, result.exit_code)
+        what = f"{self._instruction.place}: `{self._instruction.text[:200]}` failed, with {how}."
+        whole, brief = (printable("\n".join(filter(None, (what, text, result.hint)))) for text in (tail, ""))
+        error = BuildError(whole, output, result.exit_code)
+        error._without_output = brief
+        return error

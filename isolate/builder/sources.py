@@ -19,6 +19,7 @@ from ..images.packing import Item, walk
 from ..plan.as_built import real_path
 from ..plan.layout import is_within
 from ..shared import trees
+from .deadline import NO_DEADLINE, Deadline
 
 _MOST_MATCHES = 1_000_000
 
@@ -30,6 +31,7 @@ class Source:
     root: str
     owners: Mapping[str, Attributes] = attrs.Factory(dict)
     ignored: Ignored | None = None
+    deadline: Deadline = NO_DEADLINE
 
     def checked(self, path: str) -> str:
         """As an absolute path in the tree."""
@@ -53,7 +55,9 @@ class Source:
             for directory in before:
                 if (seen := seen + len(names := self._names(directory))) > _MOST_MATCHES:
                     raise Defect(f"{pattern[:200]!r} searches too many files", "Narrow it.")
-                found += (posixpath.join(directory, each) for each in names if matcher(each))
+                found += (
+                    posixpath.join(directory, each) for each in self.deadline.each(names) if matcher(each)
+                )
         return [path for path in found if not self._is_hidden(path)]
 
     def items(self, path: str, excluded: Ignored | None = None) -> list[Item]:
@@ -62,6 +66,7 @@ class Source:
         start = len(real.rstrip("/"))
 
         def hides(found: str, test: Callable[[Ignored, str], bool]) -> bool:
+            self.deadline.check()
             return bool(self.ignored and test(self.ignored, found)) or bool(
                 excluded and test(excluded, found[start:])
             )
@@ -87,6 +92,7 @@ class Source:
         return os.path.islink(f"{self.root}{self._real(directory)}/{name}")
 
     def _is_hidden(self, path: str) -> bool:
+        self.deadline.check()
         return self.ignored is not None and self.ignored.with_all_beneath(path)
 
     def _real(self, path: str) -> str:
@@ -126,12 +132,12 @@ def _without(items: Iterable[Item], is_hidden: Callable[[str], bool]) -> Iterato
             waiting.append(item)
 
 
-def pinned(items: Iterable[Item]) -> tuple[list[Item], str]:
+def pinned(items: Iterable[Item], deadline: Deadline = NO_DEADLINE) -> tuple[list[Item], str]:
     """The items, which now fail if their content changes, and a digest of them. Times are no part of it."""
     whole, kept = hashlib.sha256(), []
     groups: dict[tuple[int, int], int] = {}
-    for item in items:
-        digest = _digest(item.content()) if item.kind == "file" else ""
+    for item in deadline.each(items):
+        digest = _digest(deadline.each(item.content())) if item.kind == "file" else ""
         group = groups.setdefault(item.inode, len(groups)) if item.inode else None
         whole.update(ascii((item.path, item.kind, *item.attributes, item.target, group, digest)).encode())
         kept.append(item._replace(content=_Pinned(item, digest)) if digest else item)

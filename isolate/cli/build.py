@@ -40,7 +40,7 @@ _FAILED = 1
 @click.option("--cpus", metavar="CORES", help="For each RUN.")
 @click.option("--processes", metavar="COUNT", help="For each RUN. [default: 4096]")
 @click.option("--disk", metavar="SIZE", help="What one RUN may write. [default: 3/4 of the default memory]")
-@click.option("--timeout", metavar="SECONDS", help="For each RUN, or none. [default: 3600]")
+@click.option("--timeout", metavar="SECONDS", help="For each step, or none. [default: 3600]")
 @click.option("--no-cache", is_flag=True, help="Do every step again.")
 @click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
 def build_command(context: str, file: str | None, no_cache: bool, quiet: bool, **flags: Any) -> None:
@@ -77,7 +77,7 @@ def build_command(context: str, file: str | None, no_cache: bool, quiet: bool, *
             on_progress=None if quiet else lambda line: click.echo(line, err=True),
         )
     except BuildError as error:
-        click.echo(f"isolate: {error}", err=True)
+        click.echo(f"isolate: {error if quiet else error._without_output}", err=True)
         sys.exit(_FAILED)
     click.echo(image)
 

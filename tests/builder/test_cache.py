@@ -145,6 +145,12 @@ def test_the_commands_build_tag_and_prune(project, monkeypatch):
     assert "<Dockerfile>:2: COPY failed" in failed.stderr
 
 
+@pytest.mark.parametrize("flags", [[], ["--quiet"]])
+def test_the_command_shows_a_failed_steps_output_once(project, flags):
+    failed = isolate("build", project.write("FROM base\nRUN echo $((111 * 7))x; exit 3"), *flags, code=1)
+    assert (failed.stderr.count("777x"), "exit code 3" in failed.stderr) == (1, True)
+
+
 def test_podman_loads_an_export_and_so_does_isolate(project):
     text = 'FROM base\nCOPY --chown=5:6 --chmod=4750 a.txt /\nCMD ["stat", "-c", "%u:%g %a", "/a.txt"]\n'
     project.build(text, tag="localhost/app:1")

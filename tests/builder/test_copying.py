@@ -2,11 +2,12 @@
 
 import lzma
 import os
+import tarfile
 import zlib
 
 import pytest
 
-from isolate import BuildError, build
+from isolate import BuildError, Limits, build
 from tests.support import archives
 
 from .cases import CASES
@@ -139,6 +140,29 @@ def test_an_xz_archive_may_have_several_streams_but_not_take_the_hosts_memory(pr
     (project.context / "z.txz").write_bytes(packed)
     with pytest.raises(BuildError, match="256 MiB of memory"):
         project.build("FROM base\nADD z.txz /")
+
+
+@pytest.mark.parametrize("step", ["COPY holes /", "ADD zeros.tar.xz /"])
+def test_a_copy_ends_at_the_timeout(project, step):
+    with open(project.context / "holes", "wb") as holes:
+        holes.truncate(2 << 30)
+    # The content of an entry of no known kind is passed over, so nothing reaches the disk.
+    header = tarfile.TarInfo("odd")
+    header.type, header.size = b"Z", 2 << 30
+    zeros = lzma.compress(bytes(4 << 20), preset=0)
+    (project.context / "zeros.tar.xz").write_bytes(lzma.compress(header.tobuf()) + zeros * 513)
+    with pytest.raises(BuildError, match=r"Dockerfile:2: .* more than 0.05 s.*limits.timeout"):
+        project.build(f"FROM scratch\n{step}\n", limits=Limits(timeout=0.05))
+
+
+def test_the_names_in_an_archive_are_bounded(project, monkeypatch):
+    monkeypatch.setenv("ISOLATE_IMAGE_MAX_SIZE", "16MiB")
+    for length in 1, 200:
+        entries = (archives.file("/".join(["d" * length] * 10 + [str(n)])) for n in range(100))
+        (project.context / f"{length}.tar").write_bytes(archives.tar(*entries))
+    project.build("FROM scratch\nADD 1.tar /\n")
+    with pytest.raises(BuildError, match=r"names take more than.*ISOLATE_IMAGE_MAX_SIZE"):
+        project.build("FROM scratch\nADD 200.tar /\n")
 
 
 def test_a_dockerfile_cannot_name_a_path_of_the_host_as_an_image(project):
