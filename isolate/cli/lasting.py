@@ -149,7 +149,8 @@ def cp_command(source: str, target: str, user: str | None) -> None:
                 )
                 sandbox.files.upload(source, target.rstrip("/") + "/" if is_directory else target, user=user)
         except OSError as error:
-            raise click.ClickException(printable(str(error))) from None
+            click.echo(f"isolate: {printable(str(error))}", err=True)
+            sys.exit(1)
 
 
 def _place(text: str) -> tuple[str, str]:

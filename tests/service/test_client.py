@@ -359,8 +359,14 @@ def test_the_server_installs_only_where_the_policy_allows(client):
         ("files.write", {"path": "a"}, 415, "then the content"),
         ("files.read", {"path": ["a"]}, 400, "path must be str"),
         ("process.wait", {"process": "none"}, 404, "no background process"),
-        ("changes", {"ignore": ["*a*a*a*a*b"]}, 403, "wildcards"),
-        ("changes", {"ignore": ["**/*.min.*", "a/**/*.b", "# * * *"]}, 200, "added"),
+        ("changes", {"ignore": ["a"] * 9000}, 413, "16000 characters"),
+        ("changes", {"ignore": ["report.[0-9]*.[0-9]*.[0-9]*.[0-9]*.json"]}, 200, "added"),
+        ("run", {"code": "1", "timeout": 301}, 403, "300 s at most"),
+        ("shell", {"script": "true", "timeout": None}, 403, "300 s at most"),
+        ("get", {"expression": "1", "timeout": "1h"}, 403, "300 s at most"),
+        ("interpreter.run", {"code": "1", "timeout": "none"}, 403, "300 s at most"),
+        ("install", {"timeout": 601}, 403, "600 s at most"),
+        ("install", {"timeout": 600}, 200, "result"),
         ("dial", {"port": 0}, 400, "from 1 to 65535"),
     ],
     ids=lambda value: str(value)[:20],
@@ -369,6 +375,20 @@ def test_a_request_gets_its_status_and_a_remedy(http, sb, operation, body, statu
     reply = http.post(f"/{operation}", content=body if isinstance(body, bytes) else json.dumps(body))
     assert (reply.status_code, words in reply.text) == (status, True), reply.text
     assert sb.run("6 * 7").value == 42
+
+
+def test_a_call_may_take_longer_than_the_clients_own_default(client):
+    with client.sandbox(limits=Limits(timeout=5)) as sandbox:
+        assert sandbox.run("6 * 7", timeout=300).value == 42
+
+
+def test_verify_confirms_no_guess_at_the_servers_variables(client):
+    # To the probe's reader, this is where one entry of /proc/self/environ ends and the next begins.
+    with client.sandbox(env={"GUESS": rf"\x00OTHER_TOKEN={OTHER}"}) as sandbox:
+        found = sandbox.verify()
+    assert "OTHER_TOKEN" not in str(found.to_dict())
+    assert "environment" in found.skipped.keys() - {check.name for check in found.checks}
+    assert "host files" in [check.name for check in found.checks]
 
 
 def test_a_stalled_upload_holds_up_nobody(http, sb):
@@ -481,8 +501,11 @@ def test_paths_follow_a_workdir_that_a_resume_moves(tmp_path):
     ):
         sandbox = client.sandbox("moved")
         sandbox.files.write_text("note", "kept")
+        first, other = sandbox.workdir, client.get("moved")
         sandbox.pause()
         assert sandbox.files.read_text("note") == "kept"
+        assert first != sandbox.workdir == other.shell("pwd").stdout.strip() == other.workdir
+        assert sandbox.files.read_text(f"{first}/note") == "kept"
         sandbox.files.download(".", tmp_path / "out")
         sandbox.files.upload(tmp_path / "out/note", "again")
         assert sandbox.shell("cat again").stdout == "kept"

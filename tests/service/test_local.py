@@ -108,6 +108,7 @@ def test_cp_copies_both_ways(chat, tmp_path):
     says("cp", "chat:tree/a:b", tmp_path)
     assert (tmp_path / "a:b").read_text() == "text"
     missing = isolate("cp", "chat:nothing", tmp_path)
+    assert missing.stderr.startswith(b"isolate: ")
     assert (missing.returncode, b"No such file" in missing.stderr, b"Traceback" in missing.stderr) == (
         1,
         True,

@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import operator
-import re
 import secrets
 import socket
 from typing import Any, cast
@@ -24,6 +24,7 @@ from ...session import ops
 from ...session.drivers.in_loop import run_async
 from ...session.ops.arguments import FROM_POLICY, Timeout
 from ...shared import frames
+from ...verify.verification import Verification
 from ..core import narrowing
 from ..core.refusal import Refusal, Widening
 from ..protocol.operations import METHODS, Method
@@ -33,6 +34,7 @@ from .tools import relayed_tools
 # Each takes memory or disk of the service's own.
 _MOST_INTERPRETERS, _MOST_MARKS, _MOST_CHANGES = 256, 64, 32
 _LONGEST_PATTERNS = 16_000
+_TELLING_CHECKS = ("environment", "secrets")
 
 
 async def _carry_out(
@@ -48,6 +50,8 @@ async def _carry_out(
 ) -> object:
     if not call.caller.trusted:
         _check_room(call, arguments)
+        if "timeout" in arguments:
+            _check_timeout(call, arguments["timeout"], method.parameters["timeout"].default)
         if name == "install" and not call.entry.policy.allow_install:
             raise Widening(
                 "install: the server fetches the packages, and its policy does not allow that. Pick a policy "
@@ -75,6 +79,8 @@ async def _carry_out(
         return attrs.evolve(result, state_lost=True)
     if isinstance(result, Description) and not call.caller.trusted:
         return _without_the_host(result)
+    if isinstance(result, Verification) and not call.caller.trusted:
+        return _without_guesses(result)
     return result
 
 
@@ -86,6 +92,32 @@ def _without_the_host(description: Description) -> Description:
         limits={name: limit | {"cgroup": None} for name, limit in description.limits.items()},
         network=description.network | {"hosts": {}},
     )
+
+
+def _without_guesses(verification: Verification) -> Verification:
+    """Two checks compare the guest's word with the server's secrets, and so would confirm a guess."""
+    checks = {check: check.name.partition(",")[0] for check in verification.checks}
+    withheld = [name for name in checks.values() if name in _TELLING_CHECKS]
+    why = "its outcome depends on the server's own values. Run `isolate verify` there"
+    return attrs.evolve(
+        verification,
+        checks=tuple(check for check, name in checks.items() if name not in withheld),
+        skipped={**verification.skipped, **dict.fromkeys(withheld, why)},
+    )
+
+
+def _check_timeout(call: Call, asked: object, usual: object = FROM_POLICY) -> None:
+    """The ceiling is the named policy's. What the client has made of that is only its own default."""
+    named = narrowing.pick(call.caller, call.service.policies, call.entry.arguments)
+    if (most := named.policy.limits.timeout) is None:
+        return
+    if isinstance(usual, int | float):  # as `install` has, whatever the policy
+        most = max(most, usual)
+    if (values.or_none(values.seconds, "timeout", asked) or math.inf) > most:
+        raise Widening(
+            f"timeout: the server's policy allows {most:g} s at most. Use spawn() for longer work, or have "
+            "limits.timeout raised in the server's configuration."
+        )
 
 
 def _check_room(call: Call, arguments: dict[str, Any]) -> None:
@@ -164,6 +196,8 @@ async def get(
     tools: bytes | None = None,
 ) -> None:
     """The value of a Python expression, as isolate/data encodes it. The guest's bytes are unchecked."""
+    if timeout is not FROM_POLICY and not call.caller.trusted:
+        _check_timeout(call, timeout)
     seconds = cast(Timeout, timeout)
     async with call.entry.use() as sandbox:
         with relayed_tools(call, sandbox, tools):
@@ -238,22 +272,11 @@ async def mark(call: Call) -> str:
         return _keep(call, "marks", taken, _MOST_MARKS)
 
 
-def _check_patterns(patterns: list[str]) -> None:
-    """They become regular expressions. Each wildcard multiplies the time for which one can hold us all up."""
-    lines = [line.lstrip("!").removeprefix("**/") for text in patterns for line in text.splitlines()]
-    if sum(map(len, lines)) + len(lines) > _LONGEST_PATTERNS:
-        raise Refusal(413, f"ignore: keep the patterns to {_LONGEST_PATTERNS} characters in all.")
-    for line in lines:
-        wildcards = [] if line.startswith("#") else re.findall(r"\*+", line.removesuffix("/**"))
-        if len(wildcards) > 2 or sum(len(each) > 1 for each in wildcards) > 1:
-            raise Widening(f"ignore: {line[:100]!r} has more than two wildcards, or two `**`. Simplify it.")
-
-
 @operation("changes")
 async def changes(call: Call, since: str | None = None, ignore: list[str] | None = None) -> dict[str, Any]:
     """What was `added`, `changed` and `deleted` since a mark or the start, and an `id` for its diff."""
-    if not call.caller.trusted:
-        _check_patterns(ignore or [])
+    if not call.caller.trusted and sum(len(text) + 1 for text in ignore or ()) > _LONGEST_PATTERNS:
+        raise Refusal(413, f"ignore: keep the patterns to {_LONGEST_PATTERNS} characters in all.")
     async with call.entry.use() as sandbox:
         start = None if since is None else _kept(call, "marks", since, _MOST_MARKS, "mark")
         found = await sandbox.changes(start, ignore=ignore or ())

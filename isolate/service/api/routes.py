@@ -57,6 +57,8 @@ class Routes:
             call.ended.set()
         if hasattr(call, "entry") and not lifecycle.is_alive(call.entry):
             last["alive"] = False
+        elif hasattr(call, "entry") and call.entry.has_moved:
+            last["workdir"] = call.entry.workdir
         return await exchange.finish(status, call.with_warnings(last))
 
     async def _carry_out(self, scope: Scope, call: Call) -> object:

@@ -102,8 +102,10 @@ class RemoteFileOperations(FileOperations):
 
     def _relative(self, inside: str) -> str:
         """The service says where the workdir is, since on some backends each resume moves it."""
-        before, workdir, rest = inside.partition(f"{self._remote.record['workdir']}/")
-        return (rest.lstrip("/") or ".") if workdir and not before else inside
+        for workdir in (self._remote.record["workdir"], *self._remote.earlier_workdirs):
+            if inside.startswith(f"{workdir}/"):
+                return inside[len(workdir) :].lstrip("/") or "."
+        return inside
 
     def _prepare(self) -> Op[None]:
         yield from self._remote.open()

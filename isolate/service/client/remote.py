@@ -37,6 +37,7 @@ class Remote:
         self.forwards: set[Callable[[], Op[None]]] = set()  # what closes each
         self.holds: weakref.WeakSet[Reply] = weakref.WeakSet()
         self.alive = True
+        self.earlier_workdirs: list[str] = []
         self._opening = opening
         self._lock = OpLock()
         self._record: dict[str, Any] = {}
@@ -116,7 +117,7 @@ class Remote:
         except BaseException as error:
             if reply:
                 reply.close()
-                self.alive &= reply.is_alive
+                self._take_news(reply)
             is_over = reply.is_answered if reply else isinstance(error, Exception)
             if not is_over and not isinstance(error, ConnectionLost):
                 yield from self.cancel(call, is_async)
@@ -125,8 +126,14 @@ class Remote:
         finally:
             if reply:
                 reply.close()
-        self.alive &= reply.is_alive
+        self._take_news(reply)
         return part["result"]
+
+    def _take_news(self, reply: Reply) -> None:
+        self.alive &= reply.is_alive
+        if reply.workdir and reply.workdir != self._record["workdir"]:
+            self.earlier_workdirs.append(self._record["workdir"])
+            self._record["workdir"] = reply.workdir
 
     @contextlib.contextmanager
     def closed_if_gone(self) -> Iterator[None]:

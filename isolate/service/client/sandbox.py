@@ -144,7 +144,7 @@ class _Base:
 
     @property
     def workdir(self) -> str:
-        """Where code starts, as a path in the sandbox."""
+        """Where code starts, as a path in the sandbox. Where a resume moves it, this follows at that call."""
         return str(self._core.record["workdir"])
 
     def __repr__(self) -> str:

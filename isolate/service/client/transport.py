@@ -140,6 +140,7 @@ class Reply:
         self._kind = response.headers.get("content-type", "").partition(";")[0].encode()
         self._ended = self.is_answered = False
         self.is_alive = True
+        self.workdir: str | None = None  # only if a resume has moved it
 
     def next(self) -> Op[streams.Part]:
         """The part that has `result` is the last. An `error` is raised."""
@@ -173,6 +174,7 @@ class Reply:
 
     def _finish(self, last: dict[str, Any]) -> Op[None]:
         self.is_answered, self.is_alive = True, last.get("alive") is not False
+        self.workdir = last.get("workdir")
         with contextlib.suppress(ConnectionLost):
             if not self._ended:
                 yield from self._read()

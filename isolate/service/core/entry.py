@@ -47,6 +47,7 @@ class Entry:
     Attributes:
         held: Whether it dies with the client that made it, and so has no record on disk.
         live: For a route set's things that belong to the present `AsyncSandbox`. A pause empties it.
+        has_moved: Whether a resume has changed the workdir, which open handles then have to be told.
     """
 
     def __init__(self, keeper: Keeper, stored: Record, settings: Settings | None, *, held: bool) -> None:
@@ -57,6 +58,7 @@ class Entry:
         self.processes = Processes()
         self.ended = asyncio.Event()
         self.takes_memory = stored.state != "paused"
+        self.has_moved = False
         self._keeper, self._settings = keeper, settings
         self._sandbox: AsyncSandbox | None = None
         self._changing = asyncio.Lock()
@@ -302,6 +304,7 @@ class Entry:
                 raise
             stored.state, stored.saved = "running", 0
             stored.state_lost |= not has_memory
+            self.has_moved |= stored.workdir != self._sandbox.workdir
             stored.backend, stored.workdir = settings.backend.name, self._sandbox.workdir
             self.touch()
             await asyncio.to_thread(store.drop_contents, self.id)
