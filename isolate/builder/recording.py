@@ -15,8 +15,8 @@ from ..session.calls.exchange import Feed
 from ..session.drivers.steps import Op
 from ..session.files import saving, transfer
 from ..session.running import RunningSandbox
-from ..shared import frames, plain
-from ..shared.messages import RestoreTask, SavedFile
+from ..shared import frames, saved
+from ..shared.messages import RestoreTask
 from ..snapshots import archive
 from ..snapshots.places import Places
 from .mounts import TOP, StepMount
@@ -39,18 +39,12 @@ def _frames(mounts: list[StepMount], points: list[str]) -> Iterator[bytes]:
             if any(is_within(mount.target + item.path, point) for point in inner):
                 continue
             uid, gid, mode, capabilities = item.attributes
-            record: SavedFile = {
-                "path": os.fsencode(mount.target + item.path),
-                "kind": item.kind,
-                "mode": mode,
-                "uid": uid,
-                "gid": gid,
-                "modified": item.modified * _SECOND,
-                "size": item.size,
-                "target": os.fsencode(mount.target * (item.kind == "hardlink") + item.target),
-                "capabilities": bytes.fromhex(capabilities),
-            }
-            yield frames.pack(frames.MESSAGE, payload=plain.encode(record))
+            path = os.fsencode(mount.target + item.path)
+            target = os.fsencode(mount.target * (item.kind == "hardlink") + item.target)
+            modified = item.modified * _SECOND
+            yield saved.pack(
+                item.kind, path, mode, uid, gid, modified, item.size, target, bytes.fromhex(capabilities)
+            )
             for chunk in item.content():
                 for at in range(0, len(chunk), frames.MAX_DATA):
                     yield frames.pack(frames.DATA, payload=chunk[at : at + frames.MAX_DATA])

@@ -67,9 +67,11 @@ def carry_out(task: FileTask, began: int) -> object:
     elif task["action"] == "save":
         write_all(1, Saver(path, task["skipped"], task["given"], began if task["layered"] else None).frames())
     elif task["action"] == "restore":
-        return Restorer(chunks(0), task["mount_points"]).run()
+        return Restorer(path, chunks(0), task["mount_points"]).run()
     elif task["action"] == "fingerprints":
-        return fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
+        return fingerprints.pack(
+            fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
+        )
     elif task["action"] == "contents":
         write_all(1, _contents(b"".join(chunks(0)).split(b"\0"), task["each"], task["in_all"]))
     elif task["action"] == "unpack":
@@ -242,7 +244,7 @@ def _remove(path: str, recursive: bool) -> None:
 
 def _unpack(task: UnpackTask) -> list[str]:
     top, file_top = os.path.realpath(task["path"]), os.path.realpath(task["file_path"])
-    unpacker = Unpacker(top, task["spare"], file_top=file_top, is_copy=task["is_copy"])
+    unpacker = Unpacker(top, task["spare"], file_top=file_top)
     try:
         for chunk in chunks(0):
             unpacker.feed(chunk)

@@ -1,6 +1,6 @@
 """The guest's part of a snapshot: the files of one writable place, as frames.
 
-Each is a MESSAGE frame, parents first, and then `size` bytes in DATA frames. A "listing" holds the names in
+Each is a record of `saved`, parents first, and then its content. A "listing" holds the names in
 a directory, from which the host works out what was deleted.
 """
 
@@ -11,13 +11,13 @@ import os
 import stat
 import time
 
-from ..shared import frames, plain, trees
+from ..shared import frames, saved, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from ..shared.messages import GivenEntry, SavedFile
+    from ..shared.messages import GivenEntry
 
 KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link", stat.S_IFIFO: "fifo"}
 
@@ -42,8 +42,20 @@ class Saver:
         self._given_parents = {os.path.dirname(path) for path in self._given}
         self._since = since
         self._first_names: dict[tuple[int, int], str] = {}
+        # Only root of a sandbox can have set any capabilities.
+        self._is_root = not os.geteuid()
 
     def frames(self) -> Iterator[bytes]:
+        """Joined, since each write wakes the agent."""
+        batch = bytearray()
+        for frame in self._frames():
+            if len(batch) + len(frame) > frames.MAX_DATA:
+                yield bytes(batch)
+                batch.clear()
+            batch += frame
+        yield bytes(batch)
+
+    def _frames(self) -> Iterator[bytes]:
         directory, name = os.path.split(self._top)
         parent = trees.reach(directory)
         try:
@@ -88,17 +100,43 @@ class Saver:
         with trees.Opened(parent, name, status, stat.S_IRUSR | stat.S_IXUSR):
             fd = trees.open_to_list(name, parent)
             try:
-                names = sorted(os.listdir(fd))
-                for child in names:
-                    if os.path.join(path, child) not in self._skipped:
-                        yield from self._visit(fd, child, os.path.join(path, child), depth + 1)
+                children, prefix = trees.listing(fd), os.path.join(path, "")
+                for child, is_file in children:
+                    inner = prefix + child
+                    if inner in self._skipped:
+                        continue
+                    if is_file and depth < trees.MAX_DEPTH and (whole := self._small_file(fd, child, inner)):
+                        yield whole
+                    else:
+                        yield from self._visit(fd, child, inner, depth + 1)
             finally:
                 os.close(fd)
         if path in self._given_parents or (is_recent and self._since is not None):
-            listing = os.fsencode("/".join(names))
+            listing = os.fsencode("/".join(child for child, _ in children))
             yield _record(path, "listing", status, len(listing))
             starts = range(0, len(listing), frames.MAX_DATA)
             yield from (frames.pack(frames.DATA, payload=listing[at : at + frames.MAX_DATA]) for at in starts)
+
+    def _small_file(self, parent: int, name: str, path: str) -> bytes:
+        """The usual file's frames, in four system calls. Any other gets none, and is left to `_visit`."""
+        if self._since is not None or path in self._given:
+            return b""
+        try:
+            fd = os.open(name, trees.READ_UNSEEN, dir_fd=parent)
+            try:
+                status = os.fstat(fd)
+                size = status.st_size
+                if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or size > frames.MAX_DATA:
+                    return b""
+                record = _record(path, "file", status, size, b"", _capabilities(fd) if self._is_root else b"")
+                data = os.read(fd, size)
+            finally:
+                os.close(fd)
+        except OSError:
+            return b""
+        if len(data) < size:
+            return b""
+        return record + frames.pack(frames.DATA, 0, 0, data) if size else record
 
     def _leaf(self, parent: int, name: str, path: str, status: os.stat_result, kind: str) -> Iterator[bytes]:
         given = self._given[path]["content"] if self._is_as_given(path, kind, status) else None
@@ -106,9 +144,9 @@ class Saver:
         if kind != "file":
             target = os.readlink(name, dir_fd=parent) if kind == "link" else ""
             if target != given:
-                yield _record(path, kind, status, target=target)
+                yield _record(path, kind, status, target=os.fsencode(target))
         elif status.st_nlink > 1 and identity in self._first_names:
-            yield _record(path, "hardlink", status, target=self._first_names[identity])
+            yield _record(path, "hardlink", status, target=os.fsencode(self._first_names[identity]))
         else:
             with trees.Opened(parent, name, status, stat.S_IRUSR):
                 fd = trees.open_regular(name, os.O_RDONLY | os.O_NOFOLLOW, parent)
@@ -117,34 +155,28 @@ class Saver:
                 if given is None or os.pread(fd, len(os.fsencode(given)) + 1, 0) != os.fsencode(given):
                     if status.st_nlink > 1:
                         self._first_names[identity] = path
-                    yield _record(path, kind, status, size, capabilities=_capabilities(fd))
+                    yield _record(path, kind, status, size, b"", _capabilities(fd) if self._is_root else b"")
                     yield from _content(fd, size)
             finally:
                 os.close(fd)
 
 
 def _record(
-    path: str, kind: str, status: os.stat_result, size: int = 0, target: str = "", capabilities: bytes = b""
+    path: str,
+    kind: str,
+    status: os.stat_result,
+    size: int = 0,
+    target: bytes = b"",
+    capabilities: bytes = b"",
 ) -> bytes:
-    record: SavedFile = {
-        "path": os.fsencode(path),
-        "kind": kind,
-        "mode": stat.S_IMODE(status.st_mode),
-        "uid": status.st_uid,
-        "gid": status.st_gid,
-        "modified": status.st_mtime_ns,
-        "size": size,
-        "target": os.fsencode(target),
-    }
-    if capabilities:
-        record["capabilities"] = capabilities
-    return frames.pack(frames.MESSAGE, payload=plain.encode(record))
+    mode, uid, gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+    return saved.pack(kind, os.fsencode(path), mode, uid, gid, status.st_mtime_ns, size, target, capabilities)
 
 
 def _capabilities(fd: int) -> bytes:
-    """In the second revision, which names no root. Only root of a sandbox can have set any."""
+    """In the second revision, which names no root."""
     try:
-        found = b"" if os.geteuid() else os.getxattr(fd, "security.capability")
+        found = os.getxattr(fd, "security.capability")
     except OSError as error:
         if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP, errno.EOVERFLOW):
             raise

@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..backends.base import WATCHDOG, Adapting, Backend, Checkpoint
 from ..errors import (
@@ -49,7 +49,7 @@ class ForkSource(NamedTuple):
 
 class Session:
     # Set before the start: the snapshot or sandbox to start from, and a network narrower than the policy's.
-    restore: str | IO[bytes] | None = None
+    restore: str | RunningSandbox | None = None
     source: ForkSource | None = None
     narrowed: Rules | None = None
 
@@ -190,10 +190,13 @@ class Session:
     def _open_snapshot(self, cleanup: ExitStack) -> Restoration | None:
         if self.restore is None:
             return None
-        from .files.restoring import Restoration
+        from .files.forking import FromSandbox
+        from .files.restoring import FromFile
 
         plan = self.plan.unpacked(cleanup) if self.policy.as_built else self.plan
-        return Restoration(self.restore, plan, cleanup)
+        if isinstance(self.restore, RunningSandbox):
+            return FromSandbox(self.restore, plan)
+        return FromFile(self.restore, plan, cleanup)
 
     def _prepare(
         self, running: RunningSandbox, restoration: Restoration | None, source: ForkSource | None

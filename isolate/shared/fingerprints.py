@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import struct
 
-from . import trees
+from . import Violation, trees
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
 # Begins the fingerprint of a directory whose files could not be seen. The error's number follows, and then
 # the directory's own fingerprint, if nothing in it can change while that stays the same.
 UNSEEN = "unseen"
+MOST_FILES = 700_000
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_NUMBERS = struct.Struct("!Iqqq")
 
 
 def survey(
@@ -48,9 +51,10 @@ def survey(
                     raise
 
     def visit_children(fd: int, path: str, depth: int) -> None:
+        prefix = path and f"{path}/"
         try:
             for child in os.listdir(fd):
-                inner = f"{path}/{child}" if path else child
+                inner = prefix + child
                 if inner not in skipped:
                     visit(fd, child, inner, depth)
         finally:
@@ -67,4 +71,37 @@ def survey(
         visit(parent, name or ".", "", 0)
     finally:
         os.close(parent)
+    return files
+
+
+def pack(files: dict[str, tuple[object, ...]]) -> tuple[str, bytes, dict[str, tuple[object, ...]]]:
+    """The names in one text, their numbers in one block, and what does not fit those.
+
+    As a dict, a survey would take longer to encode and decode than to make.
+    """
+    if len(files) > MOST_FILES:
+        raise OSError(errno.EFBIG, "Too many files to report")
+    names, numbers, rest = [], [], {}
+    for name, fingerprint in files.items():
+        try:
+            numbers.append(_NUMBERS.pack(*fingerprint))
+            names.append(name)
+        except struct.error:
+            rest[name] = fingerprint
+    return "\0".join(names), b"".join(numbers), rest
+
+
+def unpack(packed: object) -> dict[str, object]:
+    """A guest's survey, checked, since a caller may well apply it to a directory of its own."""
+    if type(packed) is not tuple or tuple(map(type, packed)) != (str, bytes, dict):
+        raise Violation("a survey of files is malformed")
+    names, numbers, rest = packed
+    count = names.count("\0") + 1 if names or numbers else 0
+    if count > MOST_FILES or len(numbers) != count * _NUMBERS.size or any("\0" in name for name in rest):
+        raise Violation("a survey of files is malformed")
+    files: dict[str, object] = dict(zip(names.split("\0"), _NUMBERS.iter_unpack(numbers)))
+    files.update(rest)
+    steps = "/".join(["", *filter(None, files), ""])
+    if not trees.is_path(steps) or "//" in steps or "/./" in steps or "/../" in steps:
+        raise Violation("a survey of files names a path outside its directory")
     return files

@@ -28,7 +28,8 @@ def take_back(name: str, parent: int | None) -> int:
 
 
 def close(fd: int) -> None:
-    for each in (fd, *(other for other in tuple(_set_aside) if _set_aside.pop(other, None))):
+    earlier = [other for other in tuple(_set_aside) if _set_aside.pop(other, None)] if _set_aside else ()
+    for each in (fd, *earlier):
         if _is_locked(each) and _is_open_elsewhere(each):
             _set_aside[each] = os.fstat(each)
         else:

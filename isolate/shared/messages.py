@@ -467,7 +467,6 @@ class UnpackTask(_Task):
     action: Literal["unpack"]
     file_path: str
     spare: str
-    is_copy: bool
 
 
 class StatTask(_Task):
@@ -513,6 +512,8 @@ class SaveTask(_Task):
 
 
 class RestoreTask(_Task):
+    """Records of `saved` come on stdin. Their paths are appended to `path`."""
+
     action: Literal["restore"]
     mount_points: list[str]
 
@@ -582,20 +583,6 @@ class TreeEntry(TypedDict):
     modified: int
     target: str
     group: int
-
-
-class SavedFile(TypedDict):
-    """Comes before each file of a snapshot, either way. To restore, `None` leaves the owner alone."""
-
-    path: bytes
-    kind: str
-    mode: int
-    uid: int | None
-    gid: int | None
-    modified: int
-    size: int
-    target: bytes
-    capabilities: NotRequired[bytes]
 
 
 # Mounts that are not live. Each task's `path` is the top of one mount.

@@ -24,6 +24,8 @@ MAX_DEPTH = 200
 HIDDEN = "Hidden by the `exclude` of its mount"
 # All that an excluded file of a live mount holds. As a comment, it leaves most settings files readable.
 HIDDEN_NOTICE = "# This file is hidden from the sandbox by the `exclude` of its mount.\n"
+# To open what may be anything by now, before `fstat` tells. Windows has none of these flags.
+READ_UNSEEN = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY"))
 
 _KINDS: dict[int, Literal["file", "directory", "link"]] = {
     stat.S_IFREG: "file",
@@ -56,13 +58,7 @@ def reach(directory: str, *, create: bool = False) -> int:
     fd = enter("/", None)
     try:
         for name in filter(None, directory.split("/")):
-            try:
-                child = enter(name, fd)
-            except FileNotFoundError:
-                if not create:
-                    raise
-                _make_directory(name, 0o777, fd)
-                child = enter(name, fd)
+            child = enter_or_make(name, fd) if create else enter(name, fd)
             os.close(fd)
             fd = child
     except OSError as error:
@@ -71,11 +67,16 @@ def reach(directory: str, *, create: bool = False) -> int:
     return fd
 
 
-def _make_directory(name: str, mode: int, parent: int) -> None:
+def enter_or_make(name: str, parent: int) -> int:
     try:
-        os.mkdir(name, mode, dir_fd=parent)
+        return enter(name, parent)
+    except FileNotFoundError:
+        pass
+    try:
+        os.mkdir(name, 0o777, dir_fd=parent)
     except FileExistsError:
         pass
+    return enter(name, parent)
 
 
 def open_top(top: str) -> int:
@@ -90,6 +91,12 @@ def open_top(top: str) -> int:
         raise OSError(error.errno, error.strerror, top) from None
     finally:
         os.close(parent)
+
+
+def listing(directory: int) -> list[tuple[str, bool]]:
+    """Each name in order, and whether it is a regular file's. Most file systems tell that with no `stat`."""
+    with os.scandir(directory) as entries:
+        return sorted([(entry.name, entry.is_file(follow_symlinks=False)) for entry in entries])
 
 
 def walk(

@@ -73,7 +73,6 @@ class Unpacker:
         file_top: Where it goes instead, if it is one file.
         on_host: The sender is not trusted. Links that lead out of the tree are left out, the umask applies,
             and the owner can use every new directory.
-        is_copy: The directories that are there already, other than `top`, get their modes too.
         spared: Paths beneath `top` that are not to be written.
         mount_sources: Files that have to keep their inodes.
         shared: Paths that the sender can write to. No file within one is linked to another.
@@ -91,7 +90,6 @@ class Unpacker:
         *,
         file_top: str | None = None,
         on_host: bool = False,
-        is_copy: bool = False,
         spared: Container[str] = (),
         mount_sources: Container[str] = (),
         shared: Iterable[str] = (),
@@ -103,7 +101,7 @@ class Unpacker:
         self.left_alone: list[str] = []
         self.prefix = drafts.new_prefix()
         self._top, self._file_top, self._spare = top, file_top or top, spare
-        self._on_host, self._is_copy = on_host, is_copy
+        self._on_host = on_host
         self._spared, self._mount_sources = spared, mount_sources
         self._shared = tuple(os.path.join(path, "") for path in shared)
         self._entries_left, self._bytes_left = max_entries, max_bytes
@@ -236,7 +234,7 @@ class Unpacker:
             directory.is_new = True
         except FileExistsError:
             pass
-        if entry and (directory.is_new or self._is_copy):
+        if entry and directory.is_new:
             directory.mode = None if self._on_host else entry["mode"] & 0o1777
             directory.modified = entry["modified"]
         return directory, trees.enter(name, fd)

@@ -5,6 +5,7 @@ It is read here, and not by `tarfile`, which accepts much more than we write, in
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import re
@@ -14,6 +15,7 @@ from typing import IO, Any
 
 import attrs
 
+from ..errors import SnapshotError, printable
 from ..plan.skeleton import SANDBOX_ID
 from ..shared.frames import MAX_DATA
 from ..shared.trees import MAX_DEPTH
@@ -29,6 +31,8 @@ _BLOCK = 512
 _TAIL = 3 * _BLOCK  # the checksum's text, and the two empty blocks that end a tar archive
 _LARGEST_HEADER = 200 * 1024
 _LONGEST_NAME, _LONGEST_PART, _LONGEST_LINK = 64 * 1024, 255, 4095
+_PART = rf"(?:/(?!\.\.?(?:/|\Z))[^/\0]{{1,{_LONGEST_PART}}})"
+_NAME = re.compile(rf"(?:{'|'.join(ROLES)}|{ROOT}(?=/)){_PART}{{0,{2 * MAX_DEPTH}}}".encode())
 _TYPES = {
     "file": tarfile.REGTYPE,
     "directory": tarfile.DIRTYPE,
@@ -49,6 +53,19 @@ class Defect(Exception):
     """Why this cannot be, or go into, a snapshot. It reads on from "the snapshot ..."."""
 
 
+@contextlib.contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Around the taking of one."""
+    try:
+        yield
+    except Defect as defect:
+        raise SnapshotError(printable(f"{subject} {defect}.")) from None
+    except OSError as error:
+        raise SnapshotError(
+            printable(f"{subject} cannot be written: {error}. Nothing has changed.")
+        ) from None
+
+
 def as_text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
@@ -63,17 +80,12 @@ def _damaged(detail: str) -> Defect:
 
 def is_name(name: object) -> bool:
     """Whether this is a role or `ROOT`, and then a path that stays beneath it."""
-    if not isinstance(name, str) or len(name) > _LONGEST_NAME or "\0" in name:
+    if not isinstance(name, str) or len(name) > _LONGEST_NAME:
         return False
     try:
-        top, *parts = as_bytes(name).split(b"/")
+        return _NAME.fullmatch(as_bytes(name)) is not None
     except UnicodeError:
         return False
-    return (
-        (as_text(top) in ROLES or (as_text(top) == ROOT and bool(parts)))
-        and len(parts) <= 2 * MAX_DEPTH
-        and all(0 < len(part) <= _LONGEST_PART and part not in (b".", b"..") for part in parts)
-    )
 
 
 @attrs.frozen
@@ -101,11 +113,13 @@ class Member:
         if not (
             is_name(self.name)
             and sound_target
-            and self.kind in (*_TYPES, "deleted")
-            and _CAPABILITIES.fullmatch(self.capabilities)
-            and (self.kind == "file" or not self.capabilities)
+            and (self.kind in _TYPES or self.kind == "deleted")
+            and (
+                not self.capabilities or (self.kind == "file" and _CAPABILITIES.fullmatch(self.capabilities))
+            )
             and 0 <= self.mode <= 0o7777
-            and all(0 <= id < 2**32 - 1 for id in (self.uid, self.gid))
+            and 0 <= self.uid < 2**32 - 1
+            and 0 <= self.gid < 2**32 - 1
             and -(2**63) <= self.modified < 2**63
             and 0 <= self.size < (2**63 if self.kind == "file" else 1)
         ):

@@ -7,6 +7,7 @@ import threading
 from isolate.backends.base import DescriptorStream, Guest
 from isolate.shared import frames, plain
 from isolate.shared.multiplexer import REPLY, WINDOW
+from isolate.shared.saved import pack as pack_saved
 from tests.waiting import seconds
 
 OUTCOME = {"exit_code": 0, "signal": 0, "cpu_time": 0.0, "peak_memory": 0}
@@ -25,9 +26,8 @@ def entry(*names, kind="file", target=""):
     return message({"names": names, "kind": kind, "mode": 0o4777, "modified": 0, "target": target})
 
 
-def saved(path, kind="file", size=0, target=b"", **more):
-    facts = {"mode": 0, "uid": 0, "gid": 0, "modified": 0, "size": size, "target": target}
-    return message({"path": path, "kind": kind, **facts, **more})
+def saved(path, kind="file", size=0, target=b""):
+    return pack_saved(kind, path, uid=0, gid=0, size=size, target=target)
 
 
 class Request:
@@ -60,7 +60,7 @@ class Request:
 class Impostor:
     """It answers the start, and the first survey of mirrored mounts, as a real one would.
 
-    Every later request goes to `act`, and with `from_the_start` those do too.
+    Every later request goes to `act`, and with `from_the_start` those do too. A fork of it is honest.
     """
 
     name = "impostor"
@@ -73,8 +73,12 @@ class Impostor:
         self._reply_timeout = reply_timeout
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._waiting = []
+        self._guest = None
+        self._ended = set()
 
     def launch(self, plan, cleanup):
+        if self._guest:
+            return Impostor(None).launch(plan, cleanup)
         ours, self.socket = socket.socketpair()
         thread = threading.Thread(target=self._serve)
         cleanup.callback(self.socket.close)
@@ -103,6 +107,8 @@ class Impostor:
         for kind, id, lane, payload in self._decoder.feed(data):
             if kind == frames.OPEN:
                 self._waiting.append(Request(self, id, plain.decode(payload)))
+            elif kind in (frames.END, frames.MESSAGE):
+                self._ended.add(id)
             elif kind == frames.CREDIT:
                 self.credits[id, lane] = self.credits.get((id, lane), 0) + int.from_bytes(payload)
 
@@ -113,6 +119,9 @@ class Impostor:
                     self.listen()
                 request = self._waiting.pop(0)
                 if self._is_honest:
+                    is_restore = request.fields.get("task", {}).get("action") == "restore"
+                    while is_restore and request.id not in self._ended:
+                        self.listen()
                     _answer_honestly(request)
                 else:
                     self.acted.set()

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from isolate import InstallError, Mount, Network, ProtocolError, SandboxError, SnapshotError
-from isolate.shared import frames, plain
+from isolate.shared import fingerprints, frames, plain
 from isolate.shared.constants import MOST_CONNECTIONS, MOST_LOOKUPS
 from isolate.shared.multiplexer import QUESTIONS, STDIN, STDOUT
 from tests.host import memory_below
@@ -30,12 +30,16 @@ def replying(reply, stream=b""):
     return lambda request: (request.write(STDOUT, stream), request.finish(reply))
 
 
+def surveyed(name, fingerprint=(1, 2, 3, 4)):
+    return {"value": fingerprints.pack({name: fingerprint})}
+
+
 def with_content(stream):
     """It lists one file, and then sends this as its content."""
 
     def act(request):
         is_survey = request.fields["task"]["action"] == "fingerprints"
-        (replying({"value": {"a": (1, 2, 3, 4)}}) if is_survey else replying({}, stream))(request)
+        (replying(surveyed("a")) if is_survey else replying({}, stream))(request)
 
     return act
 
@@ -64,8 +68,10 @@ LIES = {
     "a listing with a path": ("list", replying({"value": [{**INFO, "name": "../canary"}]})),
     "a size": ("list", replying({"value": [{**INFO, "size": HUGE}]})),
     "names that are numbers": ("upload", replying({"value": [HUGE]})),
-    "a change outside": ("changes", replying({"value": {"../canary": 1}})),
-    "an absolute change": ("changes", replying({"value": {"/canary": 1}})),
+    "a change outside": ("changes", replying(surveyed("../canary"))),
+    "an absolute change": ("changes", replying(surveyed("/canary"))),
+    "an unseen change outside": ("changes", replying(surveyed("a/../../canary", ("unseen", 13)))),
+    "more changes than numbers": ("changes", replying({"value": ("a\0b", bytes(28), {})})),
     "a download that climbs": ("download", replying({}, TOP + entry("..", "canary") + CONTENT + END + CLOSE)),
     "a download with a path": ("download", replying({}, TOP + entry("../canary") + CONTENT + END + CLOSE)),
     "a download through a link": (
@@ -91,6 +97,13 @@ LIES = {
         lambda r: replying({}, saved(r.fields["task"]["path"].encode(), size=1) + CONTENT)(r),
     ),
     "half a snapshot": ("snapshot", replying({})),
+    "a fork of elsewhere": ("fork", replying({}, saved(b"/etc/passwd") + CLOSE)),
+    "a fork that empties": (
+        "fork",
+        lambda r: replying({}, saved(r.fields["task"]["path"].encode(), "emptied") + CLOSE)(r),
+    ),
+    "half a record": ("fork", replying({}, frames.pack(frames.MESSAGE, payload=b"\0") + CLOSE)),
+    "half a fork": ("fork", replying({})),
 }
 
 

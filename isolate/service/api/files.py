@@ -20,6 +20,7 @@ from ...session.files.mounted import Mounted
 from ...session.ops.arguments import guest_user
 from ...shared import frames
 from ...shared.messages import FileTask
+from ...snapshots.archive import explained
 from ..core.refusal import Refusal
 from .calls import Call, operation
 from .exchange import Exchange
@@ -114,7 +115,6 @@ async def unpack(call: Call, path: str, file_path: str | None = None, user: User
             "path": files._absolute(path),
             "file_path": files._absolute(file_path or path),
             "spare": files._plan.tmp,
-            "is_copy": False,
         }
         return list(await run_async(files.receive(task, user, _Body(call.exchange, is_framed=True))))
 
@@ -132,7 +132,7 @@ async def snapshot(call: Call) -> None:
     with contextlib.ExitStack() as cleanup:
         async with call.entry.use() as sandbox:
             cleanup.enter_context(call.service.reserving(call.entry.owner, sandbox.policy.limits.disk))
-            with ops.snapshot.explained("snapshot: the service's copy"):
+            with explained("snapshot: the service's copy"):
                 # Not in /tmp, which may be held in memory.
                 file = cleanup.enter_context(tempfile.TemporaryFile(dir=cache_directory()))
                 await run_async(ops.snapshot.save(sandbox._core, file))

@@ -17,12 +17,12 @@ from ...errors import ProtocolError, SnapshotError, printable
 from ...handles.files import FileInfo, FileOperations, User, _content
 from ...policy import values
 from ...policy.mount import StrPath
-from ...session import ops
 from ...session.drivers.methods import awaitable, blocking
 from ...session.drivers.steps import Op, offload
 from ...session.files import transfer
 from ...session.files.mounted import Mounted
 from ...shared import Violation, trees
+from ...snapshots.archive import explained
 from ..protocol.values import path_text
 from . import portable_files
 from .calls import from_afar
@@ -80,7 +80,7 @@ class RemoteFileOperations(FileOperations):
         yield from self._prepare()
         kind = AtomicFile if _IS_LINUX else portable_files.AtomicFile
         with (
-            ops.snapshot.explained(f"snapshot: {destination}"),
+            explained(f"snapshot: {destination}"),
             contextlib.closing(kind(self._resolve(destination))) as draft,
         ):
 

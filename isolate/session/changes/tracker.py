@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...plan.layout import Bind, Scratch, is_within
-from ...shared import Violation, fingerprints, trees
+from ...shared import fingerprints, trees
 from ...snapshots.places import NOT_FILES
 from ..drivers.steps import Op, offload
 from ..files import transfer
@@ -28,11 +28,6 @@ class Found(NamedTuple):
     added: list[str]
     changed: list[str]
     deleted: list[str]
-
-
-def _stays_beneath(name: str) -> bool:
-    """A caller may well apply the changes to a directory of its own."""
-    return not name or (trees.is_path(name) and {"", ".", ".."}.isdisjoint(name.split("/")))
 
 
 def _unseen(survey: dict[str, Any]) -> _Unseen:
@@ -162,17 +157,17 @@ class ChangeTracker:
         found: dict[str, object] = {}
         for top in _tops(plan):
             mount, skipped = plan.layout.mount_at(top), _skipped(plan, top)
-            files: object = {}
+            files: Mapping[str, object] = {}
             if isinstance(mount, Bind):
                 if mount.writable:  # read on the host, which is quicker and cannot be lied to
                     source = mount.source + top[len(mount.path) :]
                     files = yield from offload(lambda: fingerprints.survey(source, set(skipped)))  # noqa: B023
             elif self._needs_asking(plan, top, at_start):
-                files = yield from transfer.request(
+                answer = yield from transfer.request(
                     running, {"action": "fingerprints", "path": top, "skipped": skipped}, user=user
                 )
-            if not isinstance(files, dict) or not all(map(_stays_beneath, files)):
                 with transfer.checking_reply(running):
-                    raise Violation("a survey of files is malformed, or names a path outside its directory")
-            found.update((posixpath.join(top, name) if name else top, value) for name, value in files.items())
+                    files = fingerprints.unpack(answer)
+            prefix = posixpath.join(top, "")
+            found.update({prefix + name if name else top: value for name, value in files.items()})
         return found

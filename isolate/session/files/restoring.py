@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import IO
 
 from ...errors import InstallError, SnapshotError, printable
 from ...host import caller
 from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, ancestors, is_within
 from ...plan.skeleton import SANDBOX_ID
-from ...shared import frames, plain, trees
-from ...shared.messages import RestoreTask, SavedFile
-from ...snapshots.archive import Defect, Member, Reader, as_bytes
+from ...shared import frames, trees
+from ...shared.messages import RestoreTask
+from ...shared.saved import NO_ID, pack
+from ...snapshots.archive import Defect, Manifest, Member, Reader, as_bytes
 from ...snapshots.excluded import Excluded
 from ...snapshots.places import NOT_FILES, Places
 from ..calls.exchange import Feed
@@ -24,60 +25,44 @@ from . import transfer
 
 _PAGE = 4096
 _MORE_ROOM = "Raise limits.disk and limits.memory"
-_EMPTIED: SavedFile = {
-    "path": b"",
-    "kind": "emptied",
-    "mode": 0,
-    "uid": None,
-    "gid": None,
-    "modified": 0,
-    "size": 0,
-    "target": b"",
-}
 
 
-class Restoration:
-    """Making one reads all of the file, so that a bad one is refused before anything starts.
-
-    A path is a snapshot of any sandbox, so what this one's mounts exclude is left out. An open file is a
-    fork's, and what it has under such a name is the sandbox's own work.
+class Restoration(abc.ABC):
+    """Puts members in place, wherever they come from.
 
     Attributes:
         replaced: The targets of the "copy" mounts that the snapshot fills instead of their sources.
     """
 
-    def __init__(self, source: str | IO[bytes], plan: Plan, cleanup: contextlib.ExitStack) -> None:
-        self._title = f"the snapshot {source}" if isinstance(source, str) else "the snapshot"
+    def __init__(self, title: str, plan: Plan) -> None:
+        self._title = title
         self._plan = plan
         self._places = Places(plan)
         self._mounts = {mount.path: mount for mount in plan.layout.mounts}
         self._fixed = {path for point in self._mounts for path in (point, *ancestors(point))}
         self.has_packages = False
         self._excluded = Excluded(plan)
-        may_hide = isinstance(source, str) and any(m.exclude for m in plan.policy.mounts if m.mode == "copy")
-        with self._explained():
-            if isinstance(source, str):
-                source = cleanup.enter_context(open(trees.open_regular(source, os.O_RDONLY), "rb"))  # noqa: SIM115
-            self._file = source
-            reader = self._reader()
-            self._manifest = reader.manifest
-            self._check_image(plan)
-            if may_hide:
-                members = reader.members()
-                self._excluded.find(
-                    (self._places.path_of(m.name), m.kind, self._leads_to(m)) for m in members
-                )
-                reader = self._reader()
-            for _ in self._records(reader):
-                pass
-        self.replaced = set(map(self._places.path_of, self._manifest.copies))
+        # Files in a directory of the host take none of the sandbox's memory.
+        self._room = plan.policy.limits.disk if plan.own_root else plan.storage_size
+        self._used = 0
+        self._package_directory = plan.package_directory
+        self._writable: str | None = None  # the directory in which a file was last found to be
+
+    def _begin(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._check_image(self._plan)
+        self.replaced = set(map(self._places.path_of, manifest.copies))
+
+    @abc.abstractmethod
+    def _feed(self, plan: Plan) -> Feed:
+        """The frames of `_emptying`, and then each member's record and content."""
 
     def carry_out(self, running: RunningSandbox) -> Op[None]:
         plan = running.plan
         user = "0" if plan.policy.allow_root else None
         with self._explained():
             self._check_image(plan)
-            feed = Feed(self._frames(plan), blocks=True)
+            feed = self._feed(plan)
             task: RestoreTask = {"action": "restore", "path": "/", "mount_points": list(self._mounts)}
             try:
                 stripped = yield from transfer.request(running, task, user=user, feed=feed)
@@ -109,10 +94,6 @@ class Restoration:
         except OSError as error:
             raise SnapshotError(f"restore: cannot read {self._title}: {error.strerror}.") from None
 
-    def _reader(self) -> Reader:
-        self._file.seek(0)
-        return Reader(self._file)
-
     def _check_image(self, plan: Plan) -> None:
         """An image's id is known only once the backend has unpacked it."""
         saved = self._manifest
@@ -127,49 +108,36 @@ class Restoration:
                 f"{workdir[:500]!r}. Give that `image` and `workdir`"
             )
 
-    def _frames(self, plan: Plan) -> Iterator[bytes]:
-        """Every check is made again, since the file may have been rewritten meanwhile."""
-        reader = self._reader()
-        if reader.manifest != self._manifest:
-            raise Defect("changed while it was being read")
+    def _emptying(self, plan: Plan) -> Iterator[bytes]:
         for mount in plan.layout.mounts:
             is_copy = any(copy.target == mount.path for copy in plan.policy.mounts)
             is_filled = isinstance(mount, Scratch) and not is_copy and not plan.starts_empty(mount)
             if is_filled and mount.path in self.replaced:
-                yield _message({**_EMPTIED, "path": as_bytes(mount.path)})
-        for record in self._records(reader):
-            yield _message(record)
-            yield from (frames.pack(frames.DATA, payload=data) for data in reader.content())
+                yield pack("emptied", as_bytes(mount.path))
 
-    def _records(self, reader: Reader) -> Iterator[SavedFile]:
-        # Files in a directory of the host take none of the sandbox's memory.
-        room = self._plan.policy.limits.disk if self._plan.own_root else self._plan.storage_size
-        used = 0
-        for member in reader.members():
-            path = self._places.path_of(member.name)
-            if path in self._excluded or path == "/":
-                continue
-            used += -(-member.size // _PAGE) * _PAGE
-            if used > room:
-                raise Defect(
-                    f"needs more than the {room:,} bytes that this sandbox has for files. {_MORE_ROOM}"
-                )
-            if member.kind == "directory" and path in self._fixed and not self._is_writable(path):
-                continue  # it is there already, and is not the sandbox's to change
-            self._check_place(path, member.kind)
-            self.has_packages |= member.name.startswith("packages/")
-            uid, gid = self._owner(member, path)
-            yield {
-                "path": as_bytes(path),
-                "kind": member.kind,
-                "mode": member.mode,
-                "modified": member.modified,
-                "size": member.size,
-                "target": as_bytes(self._target(member)),
-                "uid": uid,
-                "gid": gid,
-                "capabilities": bytes.fromhex(member.capabilities) if self._plan.built else b"",
-            }
+    def record_of(self, member: Member) -> bytes:
+        """What tells the guest of it, or nothing if it is left out. Raise `Defect` if it is not allowed."""
+        path, kind = self._places.path_of(member.name), member.kind
+        if path in self._excluded or path == "/":
+            return b""
+        self._used += -(-member.size // _PAGE) * _PAGE
+        if self._used > self._room:
+            raise Defect(
+                f"needs more than the {self._room:,} bytes that this sandbox has for files. {_MORE_ROOM}"
+            )
+        is_fixed, directory = path in self._fixed, path.rpartition("/")[0]
+        if is_fixed and kind == "directory" and not self._is_writable(path):
+            return b""  # it is there already, and is not the sandbox's to change
+        if is_fixed or directory != self._writable or path in NOT_FILES:
+            self._check_place(path, kind)
+            self._writable = None if is_fixed else directory
+        self.has_packages |= member.name.startswith("packages/")
+        uid, gid = self._owner(member, path)
+        target = as_bytes(self._target(member)) if member.target else b""
+        capabilities = bytes.fromhex(member.capabilities) if self._plan.built else b""
+        return pack(
+            kind, as_bytes(path), member.mode, uid, gid, member.modified, member.size, target, capabilities
+        )
 
     def _is_writable(self, path: str) -> bool:
         holder = next((self._mounts[step] for step in (path, *ancestors(path)) if step in self._mounts), None)
@@ -199,8 +167,8 @@ class Restoration:
             self._check_place(target, "hardlink")
         return target
 
-    def _owner(self, member: Member, path: str) -> tuple[int | None, int | None]:
-        is_package = is_within(path, self._plan.package_directory)
+    def _owner(self, member: Member, path: str) -> tuple[int, int]:
+        is_package = is_within(path, self._package_directory)
         if self._plan.policy.allow_root:
             # As after an install, `sandbox` must not be able to change what root then runs.
             if is_package:
@@ -214,8 +182,44 @@ class Restoration:
             )
         if not is_package and (member.uid, member.gid) != (SANDBOX_ID, SANDBOX_ID):
             raise Defect(f"has {path[:500]!r}, which belongs to another user or group. Give allow_root=True")
-        return None, None
+        return NO_ID, NO_ID
 
 
-def _message(record: SavedFile) -> bytes:
-    return frames.pack(frames.MESSAGE, payload=plain.encode(record))
+class FromFile(Restoration):
+    """Making one reads all of the file, so that a bad one is refused before anything starts.
+
+    It is a snapshot of any sandbox, so what this one's mounts exclude is left out.
+    """
+
+    def __init__(self, path: str, plan: Plan, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(f"the snapshot {path}", plan)
+        with self._explained():
+            self._file = cleanup.enter_context(open(trees.open_regular(path, os.O_RDONLY), "rb"))  # noqa: SIM115
+            reader = self._reader()
+            self._begin(reader.manifest)
+            if any(mount.exclude for mount in plan.policy.mounts if mount.mode == "copy"):
+                members = reader.members()
+                self._excluded.find(
+                    (self._places.path_of(m.name), m.kind, self._leads_to(m)) for m in members
+                )
+                reader = self._reader()
+            for member in reader.members():
+                self.record_of(member)
+
+    def _reader(self) -> Reader:
+        self._file.seek(0)
+        return Reader(self._file)
+
+    def _feed(self, plan: Plan) -> Feed:
+        return Feed(self._frames(plan), blocks=True)
+
+    def _frames(self, plan: Plan) -> Iterator[bytes]:
+        """Every check is made again, since the file may have been rewritten meanwhile."""
+        reader, self._used = self._reader(), 0
+        if reader.manifest != self._manifest:
+            raise Defect("changed while it was being read")
+        yield from self._emptying(plan)
+        for member in reader.members():
+            if record := self.record_of(member):
+                yield record
+                yield from (frames.pack(frames.DATA, payload=data) for data in reader.content())

@@ -7,40 +7,40 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import IO, Protocol
+from typing import IO, TYPE_CHECKING, Protocol
 
 from ...errors import UnsupportedError
 from ...plan import Plan, proxy_settings
 from ...plan.layout import Scratch, is_within
 from ...plan.skeleton import SANDBOX_ID
-from ...shared import Violation, frames, plain, trees
-from ...shared.checking import checked
-from ...shared.messages import GivenEntry, SavedFile, SaveTask
+from ...shared import Violation, frames, saved, trees
+from ...shared.messages import GivenEntry, SaveTask
 from ...snapshots.archive import MOST_MEMBERS, Defect, Manifest, Member, Writer, as_bytes, as_text, is_name
 from ...snapshots.places import NOT_FILES, Places
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from . import transfer
 
+if TYPE_CHECKING:
+    from ...shared.saved import Record
+
 _LARGEST_LISTING = 16 * 1024 * 1024
 _ROOM_FOR_NAMES = 256 * 1024 * 1024
+_OUTSIDE = "a snapshot names a file outside the place that was asked for"
 _NAMES = re.compile(rb"[^/]+")
 
 
 def save(running: RunningSandbox, file: IO[bytes]) -> Op[None]:
     """Raise `Defect` or `OSError` if it cannot be done."""
-    plan = running.plan
-    if plan.has_writable_root and plan.image_root is None:
-        raise UnsupportedError(
-            "snapshot: with allow_root, the root is saved as changes to the image, which a remote engine "
-            "does not show. Use an engine on this machine, or fetch the results with files.download()."
-        )
-    areas = list(_areas(plan))
-    writer = Writer(file, _manifest(plan, areas))
-    recorder = Recorder(plan, writer)
-    for area in areas:
-        yield from save_area(running, area, recorder)
+    writer = Writer(file, manifest_of(running.plan))
+    yield from record(running, writer)
     yield from offload(writer.finish)
+
+
+def record(running: RunningSandbox, writer: MemberWriter) -> Op[None]:
+    recorder = Recorder(running.plan, writer)
+    for area in _areas(running.plan):
+        yield from save_area(running, area, recorder)
     transfer.warn_left_out(recorder.left_out, "the sandbox", "sockets, which are dead without their process")
 
 
@@ -64,8 +64,13 @@ def _areas(plan: Plan) -> Iterator[Scratch]:
     )
 
 
-def _manifest(plan: Plan, areas: list[Scratch]) -> Manifest:
-    places = Places(plan)
+def manifest_of(plan: Plan) -> Manifest:
+    if plan.has_writable_root and plan.image_root is None:
+        raise UnsupportedError(
+            "snapshot: with allow_root, the root is saved as changes to the image, which a remote engine "
+            "does not show. Use an engine on this machine, or fetch the results with files.download()."
+        )
+    places, areas = Places(plan), list(_areas(plan))
     copies = [mount.target for mount in plan.policy.mounts if mount.mode == "copy"]
     if plan.image and not plan.image_root and Scratch(plan.policy.workdir) in areas:
         copies.append(plan.policy.workdir)  # a remote engine copies the image's files there
@@ -133,7 +138,7 @@ class Recorder:
             elif kind == frames.CLOSE:
                 self.complete = True
             else:
-                self._take_record(checked(SavedFile, plain.decode(payload)))
+                self._take_record(saved.unpack(payload))
             if self._listing and not self._awaited:
                 self._note_deletions(*self._listing)
                 self._listing = None
@@ -147,43 +152,39 @@ class Recorder:
         else:
             self.writer.write(data)
 
-    def _take_record(self, record: SavedFile) -> None:
-        path, kind, size = self._path(record["path"]), record["kind"], record["size"]
+    def _take_record(self, record: Record) -> None:
+        kind, told, mode, uid, gid, modified, size, target, capabilities = record
         if kind == "other":
             self._count()
-            self.left_out += [path] * (len(self.left_out) < 100)
+            self.left_out += [self._path(told)] * (len(self.left_out) < 100)
         elif kind == "listing":
             self._count()
             if not 0 <= size <= _LARGEST_LISTING:
-                raise OSError(errno.EFBIG, "Too many files in one directory", path)
-            self._listing, self._awaited = (path, bytearray()), size
+                raise OSError(errno.EFBIG, "Too many files in one directory", self._path(told))
+            self._listing, self._awaited = (self._path(told), bytearray()), size
         else:
-            self._add(self._member(path, kind, size, record))
+            if not self._plan.policy.allow_root:
+                uid = gid = SANDBOX_ID  # with one user, its numbers differ between backends
+            name, leads_to = self._name(told), self._name(target) if kind == "hardlink" else as_text(target)
+            in_hex = capabilities.hex() if capabilities and self._plan.built else ""
+            try:
+                member = Member(name, kind, mode, uid, gid, modified, size, leads_to, in_hex)
+            except Defect:
+                raise Violation("a file's name or description is malformed") from None
+            self._add(member)
             self._awaited = size
 
-    def _path(self, told: bytes) -> str:
+    def _name(self, told: bytes) -> str:
+        """Whether it stays beneath its role is still to be checked, as `Member` does."""
         path = as_text(told)
-        if not is_within(path, self._area.path) or not (path == "/" or is_name(self._places.name_of(path))):
-            raise Violation("a snapshot names a file outside the place that was asked for")
-        return path
+        if not is_within(path, self._area.path):
+            raise Violation(_OUTSIDE)
+        return self._places.name_of(path)
 
-    def _member(self, path: str, kind: str, size: int, record: SavedFile) -> Member:
-        mode, modified = record["mode"], record["modified"]
-        # With one user, its numbers differ between backends.
-        uid, gid = (record["uid"], record["gid"]) if self._plan.policy.allow_root else (SANDBOX_ID,) * 2
-        if uid is None or gid is None:
-            raise Violation("a file's description names no owner")
-        target = as_text(record["target"])
-        if kind == "hardlink":
-            target = self._places.name_of(self._path(record["target"]))
-        modified = max(-(2**63), min(modified, 2**63 - 1))
-        capabilities = record.get("capabilities", b"").hex() if self._plan.built else ""
-        try:
-            return Member(
-                self._places.name_of(path), kind, mode, uid, gid, modified, size, target, capabilities
-            )
-        except Defect:
-            raise Violation("a file's description is malformed") from None
+    def _path(self, told: bytes) -> str:
+        if not is_name(self._name(told)) and told != b"/":
+            raise Violation(_OUTSIDE)
+        return as_text(told)
 
     def _count(self) -> None:
         self._records_left -= 1

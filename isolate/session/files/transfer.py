@@ -68,8 +68,12 @@ def request(
     limits = running.plan.policy.limits
     if task["action"] in _SMALL and not feed and (limits.processes or math.inf) >= _LEAST_PROCESSES_TO_KEEP:
         wanted["keep_below"] = int(limits.memory * _SHARE_OF_MEMORY_TO_KEEP) if limits.memory else 2**63
-    timeout = limits.timeout
-    return (yield from ask_worker(running, wanted, timeout and max(timeout, _LEAST_TIMEOUT), feed, reader))
+    return (yield from ask_worker(running, wanted, timeout_of(running.plan), feed, reader))
+
+
+def timeout_of(plan: Plan) -> float | None:
+    timeout = plan.policy.limits.timeout
+    return timeout and max(timeout, _LEAST_TIMEOUT)
 
 
 def ask_worker(
@@ -140,8 +144,6 @@ def upload(
     target: str,
     *,
     file_target: str | None = None,
-    skipped: Container[str] = (),
-    is_copy: bool = False,
     user: str | None = None,
 ) -> Op[list[str]]:
     """Copy a host file or tree in. Return what was left out for being neither file, directory nor link."""
@@ -150,9 +152,8 @@ def upload(
         "path": target,
         "file_path": file_target or target,
         "spare": running.plan.tmp,
-        "is_copy": is_copy,
     }
-    with closing(trees.pack(source, skipped)) as chunks:
+    with closing(trees.pack(source)) as chunks:
         left_out = yield from request(running, task, user=user, feed=Feed(chunks, blocks=True))
     return checked_names(running, left_out)
 
@@ -217,6 +218,16 @@ def _fill(running: RunningSandbox, source: str, target: str) -> Op[None]:
         lock_keeping.close(fd)
 
 
+def _fill_tree(running: RunningSandbox, source: str, target: str, skipped: Container[str]) -> Op[None]:
+    from .copying import Copier
+
+    copier, points = Copier(source, skipped), [mount.path for mount in running.plan.layout.mounts]
+    with closing(copier.frames()) as chunks:
+        feed = Feed(chunks, blocks=True)
+        yield from request(running, {"action": "restore", "path": target, "mount_points": points}, feed=feed)
+    warn_left_out(copier.left_out, source, "special files")
+
+
 def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
     """Fill the "copy" mounts, but for those whose targets are in `replaced`."""
     plan = running.plan
@@ -229,9 +240,7 @@ def copy_in(running: RunningSandbox, replaced: Container[str] = ()) -> Op[None]:
             if os.path.realpath(source) != source:
                 raise OSError(errno.ELOOP, "It has been replaced by a link")
             if mount.source.is_dir():
-                skipped = plan.not_copied(grant)
-                left_out = yield from upload(running, source, mount.target, skipped=skipped, is_copy=True)
-                warn_left_out(left_out, source, "special files")
+                yield from _fill_tree(running, source, mount.target, plan.not_copied(grant))
             else:
                 yield from _fill(running, source, mount.target)
         except OSError as error:

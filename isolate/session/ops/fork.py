@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
-
 import attrs
 
-from ...host.paths import cache_directory
 from ..calls.tools import Toolbox
 from ..drivers.steps import Op
 from ..running import RunningSandbox
 from ..session import Session
-from . import fork_memory, snapshot
+from . import fork_memory
 
 
 def fork(session: Session, *, memory: bool) -> Op[Session]:
@@ -32,14 +28,14 @@ def fork(session: Session, *, memory: bool) -> Op[Session]:
         return twin
     running = yield from session.running()
     yield from running.after_call()
-    with contextlib.ExitStack() as cleanup:
-        with snapshot.explained("fork: the copy"):
-            # Not in /tmp, which may be held in memory.
-            file = cleanup.enter_context(tempfile.TemporaryFile(dir=cache_directory()))
-            yield from snapshot.save(session, file)
-        twin = twin_of(session, running)
-        twin.restore = file
+    twin = twin_of(session, running)
+    twin.restore = running
+    yield from session.installing.acquire()  # half an install would be copied as broken packages
+    try:
         yield from twin.open()
+    finally:
+        twin.restore = None
+        session.installing.release()
     return twin
 
 

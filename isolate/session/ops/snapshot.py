@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import IO
 
 from ...errors import SnapshotError, printable
@@ -21,6 +20,7 @@ def snapshot(session: Session, path: StrPath) -> Op[None]:
     The file is private, and appears whole or not at all. Variables and processes are not saved.
     """
     from ...host.atomic_file import AtomicFile
+    from ...snapshots.archive import explained
 
     destination = os.path.abspath(spelled := values.path("path", path))
     if spelled.endswith("/"):
@@ -42,17 +42,3 @@ def save(session: Session, file: IO[bytes]) -> Op[None]:
         yield from saving.save(running, file)
     finally:
         session.installing.release()
-
-
-@contextlib.contextmanager
-def explained(subject: str) -> Iterator[None]:
-    from ...snapshots.archive import Defect
-
-    try:
-        yield
-    except Defect as defect:
-        raise SnapshotError(printable(f"{subject} {defect}.")) from None
-    except OSError as error:
-        raise SnapshotError(
-            printable(f"{subject} cannot be written: {error}. Nothing has changed.")
-        ) from None

@@ -1,0 +1,57 @@
+"""The record that comes before each file that is saved or put in place: a fixed head, and three strings.
+
+There is one for every file of a tree, and `plain` would take longer over it than the kernel over the file.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from . import Violation, frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    # The arguments of `pack`.
+    Record = tuple[str, bytes, int, int, int, int, int, bytes, bytes]
+
+KINDS = ("file", "directory", "link", "hardlink", "fifo", "other", "listing", "deleted", "emptied")
+# As an owner: leave it alone.
+NO_ID = -1
+# As a file's size: its content goes on until an END frame.
+UNTIL_END = -1
+
+_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
+_HEAD = struct.Struct("!BHqqqqII")
+_HEAD_SIZE = _HEAD.size
+_EARLIEST, _LATEST = -(2**63), 2**63 - 1
+
+
+def pack(
+    kind: str,
+    path: bytes,
+    mode: int = 0,
+    uid: int = NO_ID,
+    gid: int = NO_ID,
+    modified: int = 0,
+    size: int = 0,
+    target: bytes = b"",
+    capabilities: bytes = b"",
+) -> bytes:
+    """A MESSAGE frame, which `size` bytes in DATA frames have to follow. `modified` is in nanoseconds."""
+    if not _EARLIEST <= modified <= _LATEST:
+        modified = _EARLIEST if modified < 0 else _LATEST
+    head = _HEAD.pack(_NUMBERS[kind], mode, uid, gid, modified, size, len(path), len(target))
+    return frames.pack(frames.MESSAGE, 0, 0, head + path + target + capabilities)
+
+
+def unpack(payload: bytes) -> Record:
+    """Only its shape is checked."""
+    if len(payload) < _HEAD_SIZE:
+        raise Violation("a file's description is cut short")
+    number, mode, uid, gid, modified, size, path_size, target_size = _HEAD.unpack_from(payload)
+    middle = _HEAD_SIZE + path_size
+    end = middle + target_size
+    if number >= len(KINDS) or end > len(payload):
+        raise Violation("a file's description is malformed")
+    path, target, capabilities = payload[_HEAD_SIZE:middle], payload[middle:end], payload[end:]
+    return KINDS[number], path, mode, uid, gid, modified, size, target, capabilities

@@ -1,0 +1,59 @@
+"""A large tree: copied in at the start, and copied again by a fork. The peer is `cp -a` on the host."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from isolate import Mount, Sandbox
+
+from .measure import Row, benchmark
+
+_FILES, _SIZE = 20_000, 5000
+
+
+def _plant(top):
+    for number in range(_FILES):
+        directory = top / f"package{number // 1000}" / f"part{number // 50}"
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / f"{number}.py").write_bytes(os.urandom(_SIZE))
+
+
+def _timed(samples, work):
+    start = time.perf_counter()
+    result = work()
+    samples.append((time.perf_counter() - start) * 1000)
+    return result
+
+
+def _rows(backend, turns, start_at_most, fork_at_most):
+    """No side is timed while it removes its copy."""
+    copies, starts, forks = [], [], []
+    with Sandbox(backend):
+        pass  # one-off costs, such as starting the fork server
+    with tempfile.TemporaryDirectory() as host:
+        source, copy = Path(host, "source"), Path(host, "copy")
+        _plant(source)
+        kind = subprocess.check_output(["findmnt", "-nfo", "FSTYPE", "-T", host], text=True).strip()
+        mounts = [Mount(source, "/workspace/tree", mode="copy")]
+        for _ in range(turns):
+            _timed(copies, lambda: subprocess.check_call(["cp", "-a", source, copy]))
+            shutil.rmtree(copy)
+            sb = Sandbox(backend, mounts=mounts)
+            with _timed(starts, sb.__enter__), _timed(forks, lambda: sb.fork(memory=False)) as twin:  # noqa: B023
+                assert twin.shell("find tree -type f -size 10 | wc -l").stdout == f"{_FILES}\n"
+    peer = f"`cp -a` on {kind}"
+    yield Row(f"`{backend}`: start with a copy of {_FILES:,} files", starts, peer, copies, start_at_most)
+    yield Row(f"`{backend}`: `fork(memory=False)` of that", forks, peer, copies, fork_at_most)
+
+
+@benchmark
+def trees_process():
+    yield from _rows("process", 10, 1, 1.5)
+
+
+@benchmark
+def trees_gvisor():
+    yield from _rows("gvisor", 10, 2, 4)
