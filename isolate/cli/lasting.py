@@ -35,7 +35,10 @@ def connect() -> Client:
     """ISOLATE_URL and ISOLATE_TOKEN choose the service. A flag would show the token to other users."""
     from ..service.client.client import Client
 
-    return Client()
+    try:
+        return Client()
+    except ImportError as error:  # It names the extra.
+        raise SandboxError(str(error)) from None
 
 
 @contextlib.contextmanager

@@ -80,3 +80,10 @@ Client()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stderr.strip().endswith("pip install 'isolate-sandbox[client]'")
+
+
+def test_a_command_without_httpx_names_the_extra_in_one_line():
+    script = "import sys; sys.modules['httpx'] = None; from isolate.cli import main; main(['ps'])"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert done.stderr.endswith("pip install 'isolate-sandbox[client]'\n")
