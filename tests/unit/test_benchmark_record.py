@@ -19,3 +19,18 @@ def test_the_page_has_the_table():
 def test_a_run_without_the_charts_rows_leaves_the_chart_alone(tmp_path):
     record.draw([str(Row("`process`: a warm `run`", [1], "peer", [2]))], tmp_path / "chart.svg")
     assert not (tmp_path / "chart.svg").exists()
+
+
+def test_the_chart_groups_the_episodes_by_depth(tmp_path):
+    rows = [
+        str(Row("`process`: an episode", [1100], "no sandbox", [1000], 1.15)),
+        str(Row("`process`: an episode", [1100], "a peer", [2500], 1)),
+        str(Row("`gvisor`: an episode", [4000], "no sandbox", [1000])),
+    ]
+    assert record.episodes(rows) == {
+        "": {"no sandbox": 1},
+        "process": {"isolate": 1.1, "a peer": 2.5},
+        "gvisor": {"isolate": 4},
+    }
+    record.draw(rows, tmp_path / "chart.svg")
+    assert ">2.5 s<" in (tmp_path / "chart.svg").read_text()

@@ -11,12 +11,14 @@ from isolate import Sandbox
 from . import peers
 from .measure import Absent, Row, benchmark, timed
 
+SANDLOCK_READS = [*peers.PROGRAMS, "/lib", "/lib64", "/dev/urandom"]
+
 
 @contextlib.contextmanager
 def sandlock():
     import sandlock
 
-    with sandlock.Sandbox(fs_readable=[*peers.PROGRAMS, "/lib", "/lib64", "/dev/urandom"], cwd="/usr") as sb:
+    with sandlock.Sandbox(fs_readable=SANDLOCK_READS, cwd="/usr") as sb:
 
         def run(code):
             result = sb.run([sys.executable, "-c", code])
@@ -26,24 +28,33 @@ def sandlock():
         yield run
 
 
-@contextlib.contextmanager
-def llm_sandbox():
+def llm_sandbox_session(**options):
     """On bubblewrap, and without the venv that it would make at each start, which takes seconds."""
     from llm_sandbox.bubblewrap import BubblewrapSession
     from llm_sandbox.local.config import DEFAULT_READ_ONLY_PATHS, LocalSandboxConfig
 
     shown = (*DEFAULT_READ_ONLY_PATHS, *peers.PROGRAMS)
     config = LocalSandboxConfig(read_only_paths=shown, python_executable=sys.executable, network="none")
-    with BubblewrapSession(sandbox_config=config, skip_environment_setup=True) as session:
+    return BubblewrapSession(sandbox_config=config, skip_environment_setup=True, **options)
+
+
+@contextlib.contextmanager
+def llm_sandbox():
+    with llm_sandbox_session() as session:
         yield lambda code: session.run(code).stdout
+
+
+def gvisor_mounts():
+    import gvisor
+
+    return [gvisor.Mount.bind(path, path, readonly=True) for path in peers.PROGRAMS if path != "/usr"]
 
 
 @contextlib.contextmanager
 def gvisor_bindings():
     import gvisor
 
-    mounts = [gvisor.Mount.bind(path, path, readonly=True) for path in peers.PROGRAMS if path != "/usr"]
-    with gvisor.Sandbox(network="none", mounts=mounts) as sb:
+    with gvisor.Sandbox(network="none", mounts=gvisor_mounts()) as sb:
         yield lambda code: sb.exec(sys.executable, "-c", code)[0]
 
 

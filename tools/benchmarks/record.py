@@ -8,15 +8,13 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
-CHART = PAGE.with_suffix(".svg")
+CHART = PAGE.with_name("episode.svg")
 HEADER = "| Work | Median (p99) | Peer | Its median (p99) | Ratio |\n|---|---|---|---|---|\n"
 
-# The title of each panel, and the rows that it shows.
-_PANELS = {
-    "Open, run print(6 * 7), close": r"`(process|gvisor)`: open, run, close",
-    "The same with pandas, which isolate preloads": r"`(process|gvisor)`, pandas preloaded: open, run, close",
-    "One more run in an open sandbox": r"`(process|gvisor)`: a warm `run`",
-}
+# The chart has a background of its own, so that it reads the same on light and dark pages.
+_OURS, _PEER, _TEXT = "#1f6feb", "#afb8c1", "#1f2328"
+_TITLE = "An AI agent's episode, in seconds (median; shorter is better)"
+_STEPS = "Start, copy a repository in, 50 commands, 50 file operations, pytest, the diff, close"
 
 
 def cells(line):
@@ -33,41 +31,43 @@ def merged(table, rows):
     return [new.get(tuple(cells(row)[:3:2]), row) for row in table]
 
 
-def medians(rows, pattern):
-    """Milliseconds by name. Ours come from the row that has a target, where there are several."""
-    found = {}
-    for work, ours, peer, theirs, ratio, target in map(cells, rows):
-        if ratio and (match := re.fullmatch(pattern, work)):
-            name = f"isolate, {match[1]}"
-            if target or name not in found:
-                found[name] = float(ours.split()[0])
-            found[peer.replace("`", "")] = float(theirs.split()[0])
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
+def episodes(rows):
+    """Seconds by side, for each depth in the order printed. No sandbox comes first, with no depth."""
+    found = {"": {}}
+    for work, ours, peer, theirs, ratio, _ in map(cells, rows):
+        if ratio and (match := re.fullmatch(r"`(\w+)`: an episode", work)):
+            found.setdefault(match[1], {})["isolate"] = float(ours.split()[0]) / 1000
+            found["" if peer == "no sandbox" else match[1]][peer] = float(theirs.split()[0]) / 1000
+    return found
 
 
 def draw(rows, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = {title: medians(rows, pattern) for title, pattern in _PANELS.items()}
-    if not all(panels.values()):
-        print(f"{path} stays as it is: this run lacks some of its rows.", file=sys.stderr)
+    depths = episodes(rows)
+    if not depths[""]:
+        print(f"{path} stays as it is: this run has no episode.", file=sys.stderr)
         return
-    heights = [len(times) + 0.5 for times in panels.values()]
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "isolate", "font.size": 9}):
-        figure = Figure((7, 0.2 * sum(heights) + 1.4), layout="constrained")
-        plots = figure.subplots(len(panels), sharex=True, height_ratios=heights)
-        for plot, (title, times) in zip(plots, panels.items(), strict=True):
-            for name, time in times.items():
-                plot.plot(time, name, "o", color="#1f6feb" if name.startswith("isolate") else "#8c959f")
-                plot.annotate(f"{time:g} ms", (time, name), (7, -3), textcoords="offset points")
-            plot.set(xscale="log", xlim=(0.1, 20_000), ylim=(-0.7, len(times) - 0.3))
-            plot.set_title(title, loc="left", fontweight="bold", fontsize=9)
-            plot.grid(axis="x", color="#eaeef2")
-            plot.minorticks_off()
-            plot.spines[["top", "right"]].set_visible(False)
-        plots[-1].xaxis.set_major_formatter("{x:g}")
-        plots[-1].set_xlabel("Median time in milliseconds, on a logarithmic scale")
+    style = {"svg.fonttype": "none", "svg.hashsalt": "isolate", "font.size": 9, "text.color": _TEXT}
+    with matplotlib.rc_context({**style, "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"]}):
+        figure = Figure((7.4, 3.9), facecolor="white")
+        figure.text(0.02, 0.935, _TITLE, fontweight="bold", fontsize=10.5)
+        figure.text(0.02, 0.885, _STEPS)
+        plot = figure.add_axes((0.38, 0.08, 0.59, 0.77))
+        beside, row = plot.get_yaxis_transform(), 0
+        for depth, sides in depths.items():
+            plot.text(-0.61, row, depth, transform=beside, va="center", fontweight="bold")
+            for name, seconds in sides.items():
+                bar = plot.barh(row, seconds, 0.8, color=_OURS if name == "isolate" else _PEER)
+                plot.bar_label(bar, fmt="{:.3g} s", padding=3)
+                plot.text(-0.015, row, name, transform=beside, ha="right", va="center")
+                row += 1
+            row += 0.6
+        plot.margins(x=0.12, y=0.02)
+        plot.invert_yaxis()
+        plot.set_yticks([])
+        plot.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
