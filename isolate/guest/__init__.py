@@ -1,7 +1,7 @@
 """The agent that runs as PID 1 in every sandbox, and what it starts.
 
     agent ─┬─ interpreter          runs cells, and keeps their state
-           ├─ subreaper ─ command  one per command, so that a timeout finds all that it started
+           ├─ subreaper ─ command  one command at a time, so that a timeout finds all that it started
            └─ file worker          one per file operation
 
 It imports nothing of ours but `isolate.shared`, whose note on imports holds here too.

@@ -9,10 +9,11 @@ import struct
 from ..shared import Violation, frames, libc, plain, processes
 from ..shared.c_modules import signal
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
-from . import debugging, files, mirror, own_terminal, script, workload
+from . import debugging, files, mirror, own_terminal, script, subreaper, workload
 from .job import Context, Job, exited, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
+from .subreaper import Subreaper
 from .tool_router import ToolRouter
 
 TYPE_CHECKING = False
@@ -32,17 +33,25 @@ class Worker(Job):
         super().__init__(context, channel)
         self._childs_ends: list[int] = []
         try:
-            stdio = self.open_stdio()
-            private = self.open_private()
-            self.begin(leader_is_new=True)
-            self.leader = workload.fork(self.main, stdio, private)
-            context.children[self.leader] = self.on_leader_exit
+            self.start(self.open_stdio())
         except OSError as error:
-            self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
-            self.finish(exited(workload.CANNOT_EXECUTE))
-        finally:
-            for fd in self._childs_ends:
-                os.close(fd)
+            self.fail_to_start(error)
+
+    def start(self, stdio: list[int]) -> None:
+        private = self.open_private()
+        self.begin(leader_is_new=True)
+        self.leader = workload.fork(self.main, stdio, private)
+        self.context.children[self.leader] = self.on_leader_exit
+        self.close_childs_ends()
+
+    def fail_to_start(self, error: OSError) -> None:
+        self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
+        self.finish(exited(workload.CANNOT_EXECUTE))
+        self.close_childs_ends()
+
+    def close_childs_ends(self) -> None:
+        while self._childs_ends:
+            os.close(self._childs_ends.pop())
 
     def main(self) -> int:
         # Not in the agent itself: a link planted by the workload could aim a write at /proc/self/mem.
@@ -105,7 +114,10 @@ class MirrorWorker(Worker):
 
 
 class Command(Worker):
-    """A program or script under its subreaper, which stays for as long as any descendant does."""
+    """A program or script under its subreaper, which stays for as long as any descendant does.
+
+    That is a `Subreaper` where one will do. Otherwise it is forked for this command alone, and forks again.
+    """
 
     request: CommandRequest | ScriptRequest
 
@@ -114,6 +126,8 @@ class Command(Worker):
         self._terminal = -1
         self._reports = -1
         self._decoder = frames.Decoder(frames.MAX_DATA)
+        self._subreaper: Subreaper | None = None
+        self._stdio: list[int] = []
         self._subreaper_adopts = False
         self._signals: list[int] = []
         self._tool_router: ToolRouter | None = None
@@ -122,12 +136,7 @@ class Command(Worker):
     # In the children.
 
     def main(self) -> int:
-        libc.prctl(libc.PR_SET_NAME, b"isolate-subreaper")
-        try:
-            libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-            adopts = True
-        except OSError:  # gVisor before 2023
-            adopts = False
+        adopts = subreaper.adopt_orphans()
         # A handle is given out only after the exec, when a signal or a typed Ctrl-C reaches the program.
         until_exec = os.pipe() if self.request.get("follow") and self.request["op"] != "script" else None
         pid = os.fork()
@@ -164,6 +173,46 @@ class Command(Worker):
         return workload.execute(request["programs"], request["arguments"], environment)
 
     # In the agent.
+
+    def start(self, stdio: list[int]) -> None:
+        request = self.request
+        if request["op"] != "command" or not subreaper.can_start(self.context.setup, request):
+            super().start(stdio)
+            return
+        self._subreaper = Subreaper.for_user(self.context, request.get("user"))
+        self._stdio, self._subreaper_adopts = stdio, True  # until it says otherwise
+        self.leader = self._subreaper.pid
+        self.context.children[self.leader] = self.on_leader_exit
+        try:
+            self.begin(leader_is_new=False)
+        except OSError:
+            self._subreaper.end()
+            raise
+        self._subreaper.order(request, stdio, self._on_report)
+
+    def _on_report(self, report: Any) -> None:
+        assert self._subreaper
+        if "pid" in report:
+            self.close_childs_ends()
+            self._on_started(report["pid"], report["adopts"])
+            return
+        its, self._subreaper = self._subreaper, None
+        if report.pop("left", False):
+            its.leave()
+        else:
+            self.leader = 0  # what is beneath it from now on is another call's
+            its.release(keep=not report.get("unfit"))
+        if "declined" in report:
+            self._fork_after_all()
+        else:
+            self.finish(report)
+
+    def _fork_after_all(self) -> None:
+        self.leader, self._subreaper_adopts = 0, False
+        try:
+            super().start(self._stdio)
+        except OSError as error:
+            self.fail_to_start(error)
 
     def open_stdio(self) -> list[int]:
         size = self.request.get("terminal")
@@ -220,12 +269,22 @@ class Command(Worker):
         if self._pid and not self.finished:  # later, its number may be another's
             # A group is killed in one step, which no fork outruns. The search is for those that left it.
             processes.send(-self._pid, signal.SIGKILL)
-        if self._pid and (self.leader or not self._subreaper_adopts):
+        # A `Subreaper` cannot name a child that was stopped before its exec.
+        if self._subreaper or self._may_have_members():
             self.kill_members()
         if self.leader:
             processes.send(self.leader, signal.SIGCONT)
 
+    def _may_have_members(self) -> bool:
+        return bool(self._pid and (self.leader or not self._subreaper_adopts))
+
     def on_leader_exit(self, status: int, usage: Any) -> None:
+        if self._subreaper:
+            self._subreaper.read_last_reports()
+            self._subreaper = None
+            if self.leader in self.context.children:  # it had run nothing, and another has taken over
+                return
+        self.close_childs_ends()
         self._read_reports()
         self.leader = 0
         if not self.finished:
@@ -236,7 +295,7 @@ class Command(Worker):
             self.close()  # not every kernel tells a terminal's reader that its writers have gone
 
     def finish(self, outcome: Outcome) -> None:
-        if self.request.get("ends_children") and self.leader:
+        if self.request.get("ends_children") and self._may_have_members():
             self.kill_members()
         self.report(outcome)
         self._stop_reading_reports()

@@ -9,7 +9,7 @@ import resource
 import struct
 
 from ..shared import landlock, libc, swapped_ids
-from . import debugging, label, other_ids, own_terminal, rename_filter, storage
+from . import debugging, label, oom_score, other_ids, own_terminal, rename_filter, storage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def apply(setup: StartRequest) -> None:
     allow_root, built = setup["allow_root"], setup.get("as_built")
     if setup.get("proc_options"):
         libc.mount("proc", "/proc", "proc", 0, setup["proc_options"])
+    oom_score.open_agents()
     for path, value in setup.get("own_kernel_settings", {}).items():
         if os.path.exists(path):
             libc.write_setting(path, value)

@@ -11,11 +11,11 @@ import sys
 from ..shared import libc
 from ..shared.c_modules import signal
 from ..shared.constants import GEMS_AT_HOME, HOME, PROGRAMS_AT_HOME
-from . import confine, debugging, packages, preload
+from . import confine, debugging, oom_score, packages, preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterable, Iterator, Mapping
     from typing import NoReturn
 
     from ..shared.messages import StartRequest
@@ -112,8 +112,7 @@ def enter(
     built = setup.get("as_built")
     if built and name is None:
         _become(**built["user"])
-    elif setup["allow_root"]:
-        user = User(name or "sandbox")
+    elif user := account(setup, name):
         if user.uid != (built["user"]["uid"] if built else confine.SANDBOX_ID):
             environment.update(HOME=user.home, USER=user.name, LOGNAME=user.name)
             _move_home(environment, user.home)
@@ -129,6 +128,12 @@ def enter(
     return environment
 
 
+def account(setup: StartRequest, name: str | None) -> User | None:
+    """None where the user is settled without a look at /etc/passwd."""
+    is_settled = not setup["allow_root"] or (setup.get("as_built") and name is None)
+    return None if is_settled else User(name or "sandbox")
+
+
 def _move_home(environment: dict[str, str], home: str) -> None:
     """`sandbox` must not be able to plant what a root then runs."""
     moved = {f"{HOME}/{folder}": f"{home}/{folder}" for folder in (*PROGRAMS_AT_HOME, GEMS_AT_HOME)}
@@ -136,12 +141,16 @@ def _move_home(environment: dict[str, str], home: str) -> None:
         environment[name] = ":".join(moved.get(path, path) for path in environment[name].split(":"))
 
 
-def _become(uid: int, gid: int, groups: list[int]) -> None:
-    for fd in (0, 1, 2):
+def give_streams(fds: Iterable[int], uid: int) -> None:
+    for fd in fds:
         try:
             os.fchown(fd, uid, -1)  # so that the user can reopen it as /dev/stdout
         except OSError:
             pass  # /dev/null is not ours, and is open to all
+
+
+def _become(uid: int, gid: int, groups: list[int]) -> None:
+    give_streams((0, 1, 2), uid)
     os.setgroups(groups)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
@@ -168,19 +177,18 @@ def expose(setup: StartRequest) -> None:
     libc.prctl(libc.PR_SET_DUMPABLE, 1)
     if setup["debug"]:
         debugging.admit_tracers()
-    libc.write_setting("/proc/self/oom_score_adj", "1000")
+    oom_score.raise_own()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    if setup["cores"]:
-        _keep_to_cores(setup["cores"], setup["first_core"])
+    keep_to_cores(setup)
     if setup["workload_seccomp"]:
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)  # a filter takes it, and `as_built` has not set it
         confine.install_filter(setup["workload_seccomp"])
 
 
-def _keep_to_cores(count: int, first: int) -> None:
+def keep_to_cores(setup: StartRequest) -> None:
     """Most runtimes size their pools of threads by this. It enforces nothing: the code may widen it again."""
-    cores = sorted(os.sched_getaffinity(0))
-    if count < len(cores):
+    count, first = setup["cores"], setup["first_core"]
+    if count and count < len(cores := sorted(os.sched_getaffinity(0))):
         os.sched_setaffinity(0, [cores[(first + step) % len(cores)] for step in range(count)])
 
 
@@ -189,17 +197,22 @@ def execute(programs: list[str], arguments: list[str], environment: dict[str, st
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would pass that on
     refusal = None
-    for program in programs:
-        directories = [""] if "/" in program else environment.get("PATH", "").split(":")
-        for directory in directories if program else ():
-            try:
-                os.execve(os.path.join(directory, program), [program, *arguments], environment)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                refusal = refusal or error.strerror
+    for program, path in candidates(programs, environment):
+        try:
+            os.execve(path, [program, *arguments], environment)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            refusal = refusal or error.strerror
     complain(f"{programs[0]}: {refusal or 'command not found'}")
     return CANNOT_EXECUTE if refusal else NOT_FOUND
+
+
+def candidates(programs: list[str], environment: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Each program with each path that it may have, in the order in which they are tried."""
+    for program in filter(None, programs):
+        for directory in [""] if "/" in program else environment.get("PATH", "").split(":"):
+            yield program, os.path.join(directory, program)
 
 
 def run_python(setup: StartRequest, environment: dict[str, str], main: Callable[[], int]) -> int:
