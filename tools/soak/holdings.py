@@ -6,8 +6,10 @@ import mmap
 import os
 import re
 import tempfile
+import threading
 import time
 
+from isolate.session.drivers import in_loop
 from tests import census, host
 
 _MIB = 1024 * 1024
@@ -79,8 +81,12 @@ def _of_owner(owner, ids=(), spared=()):
 
 def of_this_program(backend, ids, spared):
     gc.collect()
+    held = _of_owner(os.getpid(), ids, spared)
+    # This pool starts threads as it needs them, up to its size, which a warm-up need not reach.
+    pooled = sum(thread.name.startswith("isolate-async") for thread in threading.enumerate())
     return {
-        **_of_owner(os.getpid(), ids, spared),
+        **held,
+        "threads": held["threads"] - min(pooled, in_loop._MOST_THREADS),
         "descriptors": census.descriptors(),
         "containers": len(census.containers(backend)),
         "objects": len(gc.get_objects()),
