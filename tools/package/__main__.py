@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import urllib.parse
 import zipfile
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def main():
         (folder := Path(name)).chmod(0o755)
         check(built_wheel(folder / "dist").as_uri(), folder / "wheel")
         commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
-        check(f"git+{Path.cwd().as_uri()}@{commit}", folder / "git")
+        # An older pip refuses a git URL that names no host.
+        check(f"git+file://localhost{urllib.parse.quote(os.getcwd())}@{commit}", folder / "git")
     say("Each install works")
 
 
