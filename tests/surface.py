@@ -13,13 +13,14 @@ from isolate.backends import toolkit
 from isolate.cli import main
 from isolate.handles import spawned
 from isolate.policy.flags import sandbox_options
+from isolate.service import client
+from isolate.service.client import processes
 from tests.host import CHECKOUT
 
 PAGE = CHECKOUT / "docs/reference.md"
 # The classes that a caller makes. The others are handed out, and their constructors are private.
-MADE = {"Sandbox", "Client", "Pool", "Policy", "Limits", "Mount", "Network", "Secret", *backends.__all__} - {
-    "Backend"
-}
+MADE = {"Sandbox", "Client", "Compose", "Pool", "Policy", "Limits", "Mount", "Network", "Secret"}
+MADE |= {*backends.__all__} - {"Backend"}
 # These have no public name, but their methods are public.
 PARTS = {"Spawned": {"stdin": spawned.Input, "stdout": spawned.Output}}
 
@@ -33,7 +34,7 @@ def signature(function, is_method=True):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters]
     bare = bare[1:] if inspect.isfunction(function) and is_method else bare
-    return re.sub(r"<function \w+ at \w+>|NOTHING", "...", str(inspect.Signature(bare)))
+    return re.sub(r"<function \w+ at \w+>|NOTHING|Ellipsis", "...", str(inspect.Signature(bare)))
 
 
 def members(kind):
@@ -81,6 +82,17 @@ def classes(module, first=()):
     return [row for name in names for row in rows_of_class(name, getattr(module, name))]
 
 
+def remote():
+    """What a client hands out has beyond its embedded twin. These classes have no public name."""
+    for name, kind, twin in (
+        ("sb", client.RemoteSandbox, isolate.Sandbox),
+        ("spawned", processes.RemoteSpawned, isolate.Spawned),
+    ):
+        own = ((member, doc) for member, doc in members(kind) if not hasattr(twin, member.partition("(")[0]))
+        yield from ((f"{name}.{member}", summary(member, doc)) for member, doc in own)
+    yield from rows_of_class("record", client.SandboxInfo)
+
+
 def integrations():
     """They are read, not imported, since their frameworks may be missing."""
     for path in sorted((CHECKOUT / "isolate/integrations").glob("[a-z]*")):
@@ -119,6 +131,7 @@ def table(head, rows):
 def sections():
     return {
         "isolate": table("Name | Meaning", classes(isolate, ["Sandbox", "AsyncSandbox", "Result", "Policy"])),
+        "remote": table("Name | Meaning", remote()),
         "backends": table("Name | Meaning", classes(backends)),
         "toolkit": ", ".join(f"`{name}`" for name in toolkit.__all__) + ".\n",
         "integrations": table("Name | Meaning", integrations()),

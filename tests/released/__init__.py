@@ -1,1 +1,1 @@
-"""What the last release promised: its public surface, and the files that it wrote."""
+"""What each release promised: its public surface, and the files that it wrote."""

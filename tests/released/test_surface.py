@@ -1,12 +1,11 @@
-"""A program written against the release keeps working. surface.txt is what its reference listed."""
+"""A program written against a release keeps working. Each surface*.txt is what one of them had."""
 
 import ast
-import re
 from pathlib import Path
 
 import pytest
 
-from tests import surface
+from . import listing
 
 
 def parse(section, name, parts):
@@ -15,21 +14,20 @@ def parse(section, name, parts):
     return (section, name), (arguments, {word for part in parts for word in part.split("/")})
 
 
-def released():
-    for line in Path(__file__).with_name("surface.txt").read_text().splitlines():
+def rows(lines):
+    for line in lines:
         section, name, parts = map(str.strip, line.split("|"))
         yield parse(section, name, parts.split())
 
 
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("surface*.txt")), ids=lambda path: path.name)
+def released(request):
+    return list(rows(request.param.read_text().splitlines()))
+
+
 @pytest.fixture(scope="module")
 def today():
-    found = []
-    for section, text in surface.sections().items():
-        rows = re.findall(r"^\| `(.*?)` \| (.*) \|$", text, re.MULTILINE)
-        for name, meaning in rows or ((name, "") for name in re.findall(r"`(\w+)`", text)):
-            listed = meaning if section == "commands" else meaning.partition("Fields: ")[2]
-            found.append(parse(section, name, re.findall(r"`(.*?)`", listed)))
-    return dict(found)
+    return dict(rows(listing.lines()))
 
 
 def defaults(arguments):
@@ -39,13 +37,13 @@ def defaults(arguments):
     return {parameter.arg: default and ast.unparse(default) for parameter, default in pairs}
 
 
-def test_every_name_field_and_flag_is_still_there(today):
-    assert [key for key, _ in released() if key not in today] == []
-    assert {key: lost for key, (_, parts) in released() if (lost := parts - today[key][1])} == {}
+def test_every_name_field_and_flag_is_still_there(released, today):
+    assert [key for key, _ in released if key not in today] == []
+    assert {key: lost for key, (_, parts) in released if (lost := parts - today[key][1])} == {}
 
 
-def test_every_call_still_means_the_same(today):
-    calls = [(key, then, today[key][0]) for key, (then, _) in released() if then]
+def test_every_call_still_means_the_same(released, today):
+    calls = [(key, then, today[key][0]) for key, (then, _) in released if then]
     assert len(calls) > 50
     for key, then, now in calls:
         assert [a.arg for a in now.args][: len(then.args)] == [a.arg for a in then.args], key

@@ -78,7 +78,7 @@ def test_the_file_gives_tokens_policies_and_ceilings(read, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 2", "reads version 1, not 2"),
+        ("version = 2\nlater = true", "reads version 1, not 2"),
         ("[token.a]", "Did you mean 'tokens'"),
         ("[[tokens]]", r"as \[tokens.NAME\]"),
         (f"[tokens.a]\ntoken = '{ADA}'", "never holds a token"),

@@ -71,9 +71,9 @@ def read_config(path: Path) -> Config:
 
 
 def config_of(fields: dict[str, Any], directory: Path) -> Config:
-    _check_keys("the file", fields, ("version", "hosts", "ceilings", "requests", "policies", "tokens"))
     if (version := values.count("version", fields.get("version", VERSION))) != VERSION:
         raise PolicyError(f"version: this release reads version {VERSION}, not {version}. Upgrade isolate.")
+    _check_keys("the file", fields, ("version", "hosts", "ceilings", "requests", "policies", "tokens"))
     with _within("ceilings"):
         given = table("ceilings", fields.get("ceilings", {}))
         _check_keys("ceilings", given, attrs.fields_dict(Ceilings))
