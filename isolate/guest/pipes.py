@@ -121,9 +121,9 @@ class Sink:
         if self._open and self._is_narrow and len(lane.buffer) > _NARROW_PIPE:
             self._is_narrow = False
             _widen(self._fd)
-        while self._open and lane.buffer:
+        if self._open:
             try:
-                self._channel.skip(STDIN, os.write(self._fd, lane.buffer))
+                self._channel.pass_on(STDIN, lambda data: os.write(self._fd, data))
             except BlockingIOError:
                 self._loop.watch(self._fd, WRITE, self.flush)
                 return
@@ -134,7 +134,7 @@ class Sink:
         if self._open:
             self._loop.unwatch(self._fd, WRITE)
         else:  # Nobody reads any more. Taking the data keeps the host's writes from blocking.
-            self._channel.skip(STDIN)
+            self._channel.pass_on(STDIN, len)
 
     def close(self) -> None:
         if self._open:

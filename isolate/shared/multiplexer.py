@@ -33,23 +33,26 @@ WINDOW = 1024 * 1024
 MAX_MESSAGE = 16 * 1024
 MAX_UNREAD_MESSAGES = 64
 _MOST_ARRIVALS = 16 * 1024
+_NOTHING = memoryview(b"")
 
 
 class Lane:
     """One direction of bytes. `buffer` holds what is unsent at the writer, and unread at the reader."""
 
-    __slots__ = ("buffer", "credit", "ended", "ending")
+    __slots__ = ("aside", "buffer", "credit", "ended", "ending")
 
     def __init__(self) -> None:
         self.buffer = bytearray()
         self.credit = WINDOW
         self.ending = False
         self.ended = False
+        # What is left of `write_last`, which follows `buffer`, or of `pass_on`, which precedes it.
+        self.aside = _NOTHING
 
     @property
     def owed(self) -> int:
         """At the reader: the credit that is worth a frame. It is derived, so Ctrl-C cannot lose any."""
-        taken = WINDOW - self.credit - len(self.buffer)
+        taken = WINDOW - self.credit - len(self.buffer) - len(self.aside)
         return taken if taken >= WINDOW // 4 else 0
 
 
@@ -74,6 +77,11 @@ class Channel:
             self.lanes[lane].buffer += data
             self._multiplexer._sending[self.id] = self
 
+    def write_last(self, lane: int, data: bytes) -> None:
+        """Queue the rest of a lane, however long, and end it. It is sent from where it lies."""
+        self.lanes[lane].aside = memoryview(data)
+        self.end(lane)
+
     def end(self, lane: int) -> None:
         if not self.closed:
             self.lanes[lane].ending = True
@@ -84,6 +92,16 @@ class Channel:
         data = bytes(memoryview(self.lanes[lane].buffer)[:size])
         self.skip(lane, size)
         return data
+
+    def pass_on(self, number: int, write: Callable[[memoryview], int]) -> None:
+        """Give what has arrived to `write`, which says how much it took. If it raises, the rest stays."""
+        lane = self.lanes[number]
+        while lane.aside or lane.buffer:
+            if not lane.aside:  # a buffer that grows at one end and shrinks at the other is copied each time
+                lane.aside, lane.buffer = memoryview(lane.buffer), bytearray()
+            lane.aside = lane.aside[write(lane.aside) :] or _NOTHING
+            if not self.closed:
+                self._multiplexer._sending[self.id] = self
 
     def skip(self, lane: int, size: int = WINDOW) -> None:
         """The same, for bytes that have been used where they lay, or are not wanted."""
@@ -122,8 +140,14 @@ class Channel:
             if lane.buffer and lane.credit:
                 size = min(len(lane.buffer), lane.credit, frames.MAX_DATA)
                 lane.credit -= size
-                frames.move_data(lane.buffer, size, out, self.id, number)
-            if lane.buffer:
+                frames.add_data(memoryview(lane.buffer)[:size], out, self.id, number)
+                del lane.buffer[:size]
+            elif lane.aside and lane.credit:
+                size = min(len(lane.aside), lane.credit, frames.MAX_DATA)
+                lane.credit -= size
+                frames.add_data(lane.aside[:size], out, self.id, number)
+                lane.aside = lane.aside[size:] or _NOTHING
+            if lane.buffer or lane.aside:
                 waiting = True
                 more = more or lane.credit > 0
             elif lane.ending and not lane.ended:
@@ -179,7 +203,7 @@ class Multiplexer:
         self._is_host = is_host
         self.max_accepted = max_accepted
         self._accepted = 0
-        self._decoder = frames.Decoder(frames.MAX_DATA if is_host else frames.MAX_REQUEST)
+        self._decoder = frames.StreamDecoder(frames.MAX_DATA if is_host else frames.MAX_REQUEST)
         self._next_id = 1 if is_host else 2
         self._last_peer_id = 0
         self._queued = bytearray()
@@ -279,6 +303,7 @@ class Multiplexer:
             channel.closed = True
             for lane in channel.lanes:
                 lane.buffer.clear()
+                lane.aside = _NOTHING
             self._forget(channel)
         self._queued.clear()
         self._next_id, self._last_peer_id = 2, 0

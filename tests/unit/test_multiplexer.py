@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -231,3 +233,49 @@ def test_arbitrary_frames_cause_nothing_worse_than_a_violation(sent):
             pair.host.receive(pack(*frame))
         pair.host.data_to_send()
     assert len(pair.host.channels) <= 2
+
+
+@quick
+@given(
+    st.lists(st.sampled_from([1, 100, 16383, 16384, 70_000, frames.MAX_DATA]), max_size=6),
+    st.lists(st.sampled_from([1, 9, 10, 16384, 16393, 100_000, 300_000]), min_size=1),
+)
+def test_bulk_is_the_same_and_in_order_however_the_stream_is_cut(sizes, cuts):
+    sent = []
+    for number, size in enumerate(sizes):
+        sent += [(DATA, number, STDOUT, os.urandom(size)), *[(MESSAGE, number, 0, RECORD)] * (number % 2)]
+    stream, decoder = b"".join(pack(*frame) for frame in sent), frames.StreamDecoder(frames.MAX_DATA)
+    steps, pieces = itertools.cycle([*cuts, 20_000]), []
+    while stream:
+        step = next(steps)
+        pieces += decoder.feed(stream[:step])
+        stream = stream[step:]
+    groups = itertools.groupby(pieces, lambda piece: piece[:3])
+    assert [(*head, b"".join(piece[3] for piece in group)) for head, group in groups] == sent
+
+
+def test_bulk_past_the_cap_is_refused():
+    with pytest.raises(Violation, match="exceeds the cap"):
+        frames.StreamDecoder(frames.MAX_DATA).feed(pack(DATA, 1, STDOUT, bytes(frames.MAX_DATA + 1)))
+
+
+def test_the_last_write_and_a_slow_taker_keep_to_the_window():
+    pair, data, taken = Pair(100_000), os.urandom(3 * WINDOW), bytearray()
+    ours, theirs = pair.open()
+    lane = theirs.lanes[STDIN]
+    ours.write(STDIN, b"first")
+    ours.write_last(STDIN, data)
+
+    def take_a_little(piece):
+        if len(taken) >= room:
+            raise BlockingIOError
+        taken.extend(piece[:50_000])
+        return len(piece[:50_000])
+
+    while not lane.ended or lane.buffer or lane.aside:
+        room = len(taken) + 200_000
+        pair.settle()
+        assert len(lane.buffer) + len(lane.aside) <= WINDOW
+        with contextlib.suppress(BlockingIOError):
+            theirs.pass_on(STDIN, take_a_little)
+    assert taken == b"first" + data

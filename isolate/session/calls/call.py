@@ -99,7 +99,12 @@ class Call:
             self.running.watchdog.forget(self._catch_up)
         if self._timer and self.over:
             self._connection.loop.call_soon_threadsafe(self._timer.cancel)
-        self.notifier.notify()
+        if not self.channel.lanes[STDIN].aside or self._has_news():
+            self.notifier.notify()
+
+    def _has_news(self) -> bool:
+        """Besides that more of stdin has gone, for which nobody waits after `write_last`."""
+        return bool(self.outcome or self.over or any(lane.buffer for lane in self.channel.lanes))
 
     def _take(self, message: dict[str, Any]) -> None:
         if self.outcome:
@@ -159,6 +164,12 @@ class Call:
                 self.channel.write(STDIN, data)
             else:
                 self.channel.end(STDIN)
+        self._connection.send_soon()
+
+    def write_last(self, data: bytes) -> None:
+        """Queue all the rest of stdin. It is not copied."""
+        with self._connection.held():
+            self.channel.write_last(STDIN, data)
         self._connection.send_soon()
 
     def send(self, message: Control) -> None:

@@ -91,6 +91,19 @@ class Feed:
         return batch[0] if len(batch) == 1 else b"".join(batch)
 
 
+class WholeFeed(Feed):
+    """Stdin that is all at hand. The reactor sends it, with no need of the caller's thread."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(iter(()), blocks=False)
+        self._data = data
+
+    def pass_on(self, call: Call) -> Op[None]:
+        self.done = True
+        call.write_last(self._data)
+        yield from ()
+
+
 def write_all(call: Call, data: bytes, deadline: float | None = None) -> Op[bool]:
     """Send stdin as fast as the guest takes it. Return whether all of it went."""
     for at in range(0, len(data), frames.MAX_DATA):

@@ -28,7 +28,7 @@ from ...shared.messages import (
 )
 from ...shared.multiplexer import REPLY, STDERR, STDOUT
 from ..calls.call import Call
-from ..calls.exchange import Capture, Feed, Reader, exchange
+from ..calls.exchange import Capture, Feed, Reader, WholeFeed, exchange
 from ..drivers.steps import Op, offload
 from ..running import RunningSandbox
 from .mounted import Mounted, rw_sources
@@ -129,10 +129,11 @@ def _framed(pieces: Iterable[bytes]) -> Iterator[bytes]:
 def write(running: RunningSandbox, path: str, content: bytes | Iterator[bytes], user: str | None) -> Op[None]:
     """Replace a guest's file whole. An iterator may block."""
     task: WriteTask = {"action": "write", "path": path, "spare": running.plan.tmp}
+    feed: Feed | None
     if not isinstance(content, bytes):
         feed = Feed(_framed(content), blocks=True)
     elif len(content) > SMALL_FILE:
-        task["size"], feed = len(content), Feed.of(content)
+        task["size"], feed = len(content), WholeFeed(content)
     else:
         task["content"], feed = content, None
     yield from request(running, task, user=user, feed=feed)
