@@ -47,6 +47,7 @@ class Interpreter:
         # A further interpreter is the child of `pid`, and names itself before any of the code runs.
         self.child = 0
         self.adopts = False
+        self.has_answered = False
         self.sources: list[Source] = []
         self._control, theirs = socket.socketpair()
         self.tool_router = ToolRouter(self._loop)
@@ -113,6 +114,7 @@ class Interpreter:
             for kind, number, lane, payload in self._decoder.feed(data):
                 if self._cells.current is None:
                     raise Violation("a reply to no cell")
+                self.has_answered = True
                 if self._cells.first and not self.child:
                     self.child = self._cells.current.leader = number
                     self.adopts = bool(lane)
@@ -145,6 +147,7 @@ class Interpreter:
 
     def close(self) -> None:
         self.adopts = False
+        self.has_answered = False
         self._drop_unsent_fd()
         for event in (READ, WRITE):
             self._loop.unwatch(self._control.fileno(), event)
@@ -312,11 +315,14 @@ class Cells:
 
     def _on_exit(self, status: int, usage: Any) -> None:
         outcome = outcome_of(status, usage)
+        # One that could not be started, as in an image with no Python, had no state.
+        never_ran = outcome["exit_code"] in (workload.CANNOT_EXECUTE, workload.NOT_FOUND)
         if self._interpreter:
+            never_ran &= not self._interpreter.has_answered
             outcome["cpu_time"] = max(0.0, outcome["cpu_time"] - self._interpreter.cpu_reported)
             self._interpreter.close()
         self._interpreter = None
-        self._state_lost = True
+        self._state_lost |= not never_ran
         if self.current:
             self.current.finish(outcome)
 

@@ -34,6 +34,7 @@ def test_a_node_program_runs_in_an_image_with_no_python(make, tmp_path):
     missing = sb.run("1 + 1")
     assert (missing.exit_code, "python3: command not found" in missing.stderr) == (127, True)
     assert "The image has no python3" in str(missing)
+    assert (missing.state_lost, "replaced" in str(missing)) == (False, False)
     with pytest.raises(UnsupportedError, match="package python3 in the image"):
         sb.interpreter()
     with sb.interpreter("javascript") as node:
