@@ -6,7 +6,7 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Self, Unpack
 
 import attrs
 
@@ -18,7 +18,7 @@ from ..session import ops
 from ..session.calls.tools import Toolbox, Tools
 from ..session.drivers.in_loop import run_async
 from ..session.drivers.in_thread import run_blocking
-from ..session.drivers.methods import awaitable, blocking
+from ..session.drivers.methods import awaitable, blocking, with_handle
 from ..session.drivers.reactor import tool_loop
 from ..session.drivers.steps import Op
 from ..session.session import Session
@@ -28,28 +28,6 @@ from .files import AsyncFiles, FileOperations, Files
 from .forward import AsyncForward, Forward
 from .interpreter import AsyncInterpreter, Interpreter
 from .spawned import AsyncSpawned, Spawned
-
-P = ParamSpec("P")
-Core = TypeVar("Core")
-Handle = TypeVar("Handle")
-
-
-def _with_handle(
-    operation: Callable[Concatenate[Session, P], Op[Core]],
-    handle: type[Handle],
-    make: Callable[[Session, Core], Handle],
-) -> Callable[Concatenate[Session, P], Op[Handle]]:
-    """The same operation, giving a handle of the sync or the async kind."""
-
-    def finish(session: Session, steps: Op[Core]) -> Op[Handle]:
-        return make(session, (yield from steps))
-
-    @functools.wraps(operation)
-    def wrapped(session: Session, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        return finish(session, operation(session, *arguments, **keywords))
-
-    wrapped.__annotations__ = {**operation.__annotations__, "return": handle.__name__}
-    return wrapped
 
 
 def _image_reference(image: StrPath) -> str:
@@ -166,17 +144,17 @@ class Sandbox(_Base):
     get = blocking(ops.get.get)
     exec = blocking(ops.commands.exec)
     shell = blocking(ops.commands.shell)
-    spawn = blocking(_with_handle(ops.spawn.spawn, Spawned, Spawned))
-    interpreter = blocking(_with_handle(ops.interpreter.interpreter, Interpreter, Interpreter))
+    spawn = blocking(with_handle(ops.spawn.spawn, Spawned, Spawned))
+    interpreter = blocking(with_handle(ops.interpreter.interpreter, Interpreter, Interpreter))
     reset = blocking(ops.run.reset)
     mark = blocking(ops.changes.mark)
-    changes = blocking(_with_handle(ops.changes.changes, Changes, lambda _, found: Changes._of(found)))
+    changes = blocking(with_handle(ops.changes.changes, Changes, lambda _, found: Changes._of(found)))
     sync = blocking(ops.sync.sync)
     describe = blocking(ops.describe.describe)
     verify = blocking(verify_sandbox)
     restrict = blocking(ops.restrict.restrict)
     install = blocking(ops.install.install)
-    forward = blocking(_with_handle(ops.forward.forward, Forward, lambda _, forwarding: Forward(forwarding)))
+    forward = blocking(with_handle(ops.forward.forward, Forward))
     snapshot = blocking(ops.snapshot.snapshot)
     close = blocking(Session.close)
 
@@ -209,21 +187,19 @@ class AsyncSandbox(_Base):
     get = awaitable(ops.get.get)
     exec = awaitable(ops.commands.exec)
     shell = awaitable(ops.commands.shell)
-    spawn = awaitable(_with_handle(ops.spawn.spawn, AsyncSpawned, AsyncSpawned))
-    interpreter = awaitable(_with_handle(ops.interpreter.interpreter, AsyncInterpreter, AsyncInterpreter))
+    spawn = awaitable(with_handle(ops.spawn.spawn, AsyncSpawned, AsyncSpawned))
+    interpreter = awaitable(with_handle(ops.interpreter.interpreter, AsyncInterpreter, AsyncInterpreter))
     reset = awaitable(ops.run.reset)
     mark = awaitable(ops.changes.mark)
     changes = awaitable(
-        _with_handle(ops.changes.changes, AsyncChanges, lambda _, found: AsyncChanges._of(found))
+        with_handle(ops.changes.changes, AsyncChanges, lambda _, found: AsyncChanges._of(found))
     )
     sync = awaitable(ops.sync.sync)
     describe = awaitable(ops.describe.describe)
     verify = awaitable(verify_sandbox)
     restrict = awaitable(ops.restrict.restrict)
     install = awaitable(ops.install.install)
-    forward = awaitable(
-        _with_handle(ops.forward.forward, AsyncForward, lambda _, forwarding: AsyncForward(forwarding))
-    )
+    forward = awaitable(with_handle(ops.forward.forward, AsyncForward))
     snapshot = awaitable(ops.snapshot.snapshot)
     close = awaitable(Session.close)
 

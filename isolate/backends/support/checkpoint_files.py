@@ -17,10 +17,10 @@ from typing import Self
 from ...errors import BackendUnavailableError
 from ...host.locks import locked
 from ...host.paths import cache_directory
+from ...linux.sparse import pieces_with_data
 from ...plan.layout import Bind
 
 _PIECE = 256 * 1024
-_ZEROS = bytes(_PIECE)
 
 
 class CheckpointFiles:
@@ -106,18 +106,10 @@ class CheckpointFiles:
 def copy_sparsely(source: int, target: int, size: int) -> None:
     """Most of a guest's memory and disk is zeros, which take no room in the copy."""
     os.ftruncate(target, size)
-    at = 0
-    while at < size:
-        try:
-            at = os.lseek(source, at, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        piece = os.pread(source, max(0, min(_PIECE, size - at)), at)
-        if not piece:
-            return
-        at += len(piece) if piece == _ZEROS[: len(piece)] else os.pwrite(target, piece, at)
+    for at, piece in pieces_with_data(source, size, _PIECE):
+        done = 0
+        while done < len(piece):
+            done += os.pwrite(target, piece[done:], at + done)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -31,19 +31,31 @@ _LONGEST_PLAIN = 4 << 20
 _RUNS_PYTHON, _RESETS = ("run", "interpreter.run", "get"), ("reset", "interpreter.reset")
 
 
-def from_afar(
-    name: str, operation: Callable[Concatenate[Any, P], Op[T]]
+def like(
+    operation: Callable[Concatenate[Any, P], Op[Any]], work: Callable[[Any, dict[str, Any]], Op[T]]
 ) -> Callable[Concatenate[Any, P], Op[T]]:
-    """The operation of that name on the service, with the embedded one's signature and documentation."""
+    """`work`, which takes its arguments by name, with an embedded operation's signature and documentation."""
     method = Method(operation)
 
     @functools.wraps(operation)
-    def remote(core: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Op[T]:
+    def wrapped(core: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Op[T]:
         operation(None, *arguments, **keywords)  # it checks the arguments' names, and runs nothing
-        remote, fixed = _target(core)
-        return _carry_out(remote, name, method.callbacks, {**method.by_name(arguments, keywords), **fixed})
+        return work(core, method.by_name(arguments, keywords))
 
-    return remote
+    return wrapped
+
+
+def from_afar(
+    name: str, operation: Callable[Concatenate[Any, P], Op[T]]
+) -> Callable[Concatenate[Any, P], Op[T]]:
+    """The operation of that name on the service."""
+    callbacks = Method(operation).callbacks
+
+    def work(core: Any, arguments: dict[str, Any]) -> Op[T]:
+        remote, fixed = _target(core)
+        return _carry_out(remote, name, callbacks, {**arguments, **fixed})
+
+    return like(operation, work)
 
 
 def _target(core: Any) -> tuple[Remote, dict[str, Any]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Generator
+from typing import Any, Self
 
 import attrs
 
@@ -16,19 +16,15 @@ from ...session import ops
 from ...session.changes.tracker import Found
 from ...session.drivers.in_loop import run_async
 from ...session.drivers.in_thread import run_blocking
-from ...session.drivers.methods import awaitable, blocking
+from ...session.drivers.methods import awaitable, blocking, with_handle
 from ...session.drivers.steps import Op
 from ...verify.operation import verify as verify_sandbox
-from ..protocol.operations import Method, new_call_id
-from .calls import from_afar, get
+from ..protocol.operations import new_call_id
+from .calls import from_afar, get, like
 from .files import AsyncRemoteFiles, RemoteFileOperations, RemoteFiles
 from .interpreter import AsyncRemoteInterpreter, RemoteCells, RemoteInterpreter
 from .processes import AsyncRemoteSpawned, Process, RemoteSpawned
 from .remote import Remote, first_part
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Handle = TypeVar("Handle")
 
 
 @attrs.frozen
@@ -39,28 +35,7 @@ class RemoteMark:
     id: str
 
 
-def _like(
-    operation: Callable[Concatenate[Any, P], Op[Any]],
-    work: Callable[[Remote, dict[str, Any]], Op[T]],
-    handle: Callable[[T], Handle],
-) -> Callable[Concatenate[Remote, P], Op[Handle]]:
-    """`work` with the arguments and documentation of an embedded operation, and a handle for its result."""
-    method = Method(operation)
-
-    def finish(steps: Op[T]) -> Op[Handle]:
-        return handle((yield from steps))
-
-    @functools.wraps(operation)
-    def wrapped(remote: Remote, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
-        operation(None, *arguments, **keywords)  # it checks the arguments' names, and runs nothing
-        return finish(work(remote, method.by_name(arguments, keywords)))
-
-    name = getattr(handle, "__self__", handle).__name__
-    wrapped.__annotations__ = {**operation.__annotations__, "return": name}
-    return wrapped
-
-
-def _spawn(remote: Remote, arguments: dict[str, Any]) -> Op[Process]:
+def _ask_to_spawn(remote: Remote, arguments: dict[str, Any]) -> Op[Process]:
     reply = yield from remote.start("spawn", {**arguments, "hold": True}, call=new_call_id())
     with remote.closed_if_gone():
         record, _ = yield from first_part(reply)
@@ -72,7 +47,7 @@ def _processes(remote: Remote) -> Op[list[Process]]:
     return [Process(remote, record) for record in (yield from remote.call("processes", {}))]
 
 
-def _forward(remote: Remote, arguments: dict[str, Any]) -> Op[Any]:
+def _ask_to_forward(remote: Remote, arguments: dict[str, Any]) -> Op[Any]:
     from .forwards import Forwarding
 
     port, host_port = arguments["port"], arguments.get("host_port", 0)
@@ -87,7 +62,7 @@ def _mark(remote: Remote) -> Op[RemoteMark]:
     return RemoteMark(remote.record["id"], id)
 
 
-def _changes(remote: Remote, arguments: dict[str, Any]) -> Op[ops.changes.Comparison]:
+def _ask_for_changes(remote: Remote, arguments: dict[str, Any]) -> Op[ops.changes.Comparison]:
     since, ignore = arguments.get("since"), arguments.get("ignore", ())
     if not isinstance(since, RemoteMark | None):
         raise TypeError(f"since must come from mark(), not be a {type(since).__name__}")
@@ -115,6 +90,21 @@ def _fork(remote: Remote, memory: bool) -> Op[Remote]:
     with remote.closed_if_gone():
         yield from twin.open()
     return twin
+
+
+_run = from_afar("run", ops.run.run)
+_exec = from_afar("exec", ops.commands.exec)
+_shell = from_afar("shell", ops.commands.shell)
+_reset = from_afar("reset", ops.run.reset)
+_sync = from_afar("sync", ops.sync.sync)
+_describe = from_afar("describe", ops.describe.describe)
+_verify = from_afar("verify", verify_sandbox)
+_restrict = from_afar("restrict", ops.restrict.restrict)
+_install = from_afar("install", ops.install.install)
+_spawn = like(ops.spawn.spawn, _ask_to_spawn)
+_forward = like(ops.forward.forward, _ask_to_forward)
+_interpreter = like(ops.interpreter.interpreter, RemoteCells.start)
+_changes = like(ops.changes.changes, _ask_for_changes)
 
 
 class _Base:
@@ -156,21 +146,21 @@ class _Base:
 class RemoteSandbox(_Base):
     """What `Client` gives: the methods of `Sandbox`, and `pause`, `destroy` and `processes`."""
 
-    run = blocking(from_afar("run", ops.run.run))
+    run = blocking(_run)
     get = blocking(get)
-    exec = blocking(from_afar("exec", ops.commands.exec))
-    shell = blocking(from_afar("shell", ops.commands.shell))
-    reset = blocking(from_afar("reset", ops.run.reset))
-    sync = blocking(from_afar("sync", ops.sync.sync))
-    describe = blocking(from_afar("describe", ops.describe.describe))
-    verify = blocking(from_afar("verify", verify_sandbox))
-    restrict = blocking(from_afar("restrict", ops.restrict.restrict))
-    install = blocking(from_afar("install", ops.install.install))
-    spawn = blocking(_like(ops.spawn.spawn, _spawn, RemoteSpawned))
-    forward = blocking(_like(ops.forward.forward, _forward, Forward))
-    interpreter = blocking(_like(ops.interpreter.interpreter, RemoteCells.start, RemoteInterpreter))
+    exec = blocking(_exec)
+    shell = blocking(_shell)
+    reset = blocking(_reset)
+    sync = blocking(_sync)
+    describe = blocking(_describe)
+    verify = blocking(_verify)
+    restrict = blocking(_restrict)
+    install = blocking(_install)
+    spawn = blocking(with_handle(_spawn, RemoteSpawned))
+    forward = blocking(with_handle(_forward, Forward))
+    interpreter = blocking(with_handle(_interpreter, RemoteInterpreter))
     mark = blocking(_mark)
-    changes = blocking(_like(ops.changes.changes, _changes, Changes._of))
+    changes = blocking(with_handle(_changes, Changes, lambda _, found: Changes._of(found)))
     snapshot = blocking(_snapshot)
     pause = blocking(Remote.pause)
     destroy = blocking(Remote.destroy)
@@ -205,21 +195,21 @@ class RemoteSandbox(_Base):
 class AsyncRemoteSandbox(_Base):
     """What `AsyncClient` gives. It is opened by `await`, by `async with`, or by its first use."""
 
-    run = awaitable(from_afar("run", ops.run.run))
+    run = awaitable(_run)
     get = awaitable(get)
-    exec = awaitable(from_afar("exec", ops.commands.exec))
-    shell = awaitable(from_afar("shell", ops.commands.shell))
-    reset = awaitable(from_afar("reset", ops.run.reset))
-    sync = awaitable(from_afar("sync", ops.sync.sync))
-    describe = awaitable(from_afar("describe", ops.describe.describe))
-    verify = awaitable(from_afar("verify", verify_sandbox))
-    restrict = awaitable(from_afar("restrict", ops.restrict.restrict))
-    install = awaitable(from_afar("install", ops.install.install))
-    spawn = awaitable(_like(ops.spawn.spawn, _spawn, AsyncRemoteSpawned))
-    forward = awaitable(_like(ops.forward.forward, _forward, AsyncForward))
-    interpreter = awaitable(_like(ops.interpreter.interpreter, RemoteCells.start, AsyncRemoteInterpreter))
+    exec = awaitable(_exec)
+    shell = awaitable(_shell)
+    reset = awaitable(_reset)
+    sync = awaitable(_sync)
+    describe = awaitable(_describe)
+    verify = awaitable(_verify)
+    restrict = awaitable(_restrict)
+    install = awaitable(_install)
+    spawn = awaitable(with_handle(_spawn, AsyncRemoteSpawned))
+    forward = awaitable(with_handle(_forward, AsyncForward))
+    interpreter = awaitable(with_handle(_interpreter, AsyncRemoteInterpreter))
     mark = awaitable(_mark)
-    changes = awaitable(_like(ops.changes.changes, _changes, AsyncChanges._of))
+    changes = awaitable(with_handle(_changes, AsyncChanges, lambda _, found: AsyncChanges._of(found)))
     snapshot = awaitable(_snapshot)
     pause = awaitable(Remote.pause)
     destroy = awaitable(Remote.destroy)

@@ -16,6 +16,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Method = TypeVar("Method", bound=Callable[..., object])
 Core = TypeVar("Core")
+Handle = TypeVar("Handle")
 Core_co = TypeVar("Core_co", covariant=True)
 
 
@@ -42,6 +43,25 @@ def awaitable(
         return await run_async(_begin(method, operation, self._core, arguments, keywords))
 
     return _as_method(method, operation)
+
+
+def with_handle(
+    operation: Callable[Concatenate[Core, P], Op[T]],
+    handle: Callable[..., Handle],
+    make: Callable[[Core, T], Handle] | None = None,
+) -> Callable[Concatenate[Core, P], Op[Handle]]:
+    """The same operation, giving a sync or an async handle. By default that is made of the result alone."""
+
+    def finish(core: Core, steps: Op[T]) -> Op[Handle]:
+        result = yield from steps
+        return make(core, result) if make else handle(result)
+
+    @functools.wraps(operation)
+    def wrapped(core: Core, /, *arguments: P.args, **keywords: P.kwargs) -> Op[Handle]:
+        return finish(core, operation(core, *arguments, **keywords))
+
+    wrapped.__annotations__ = {**operation.__annotations__, "return": handle.__name__}
+    return wrapped
 
 
 def _begin(

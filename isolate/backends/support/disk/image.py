@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from ....errors import BackendUnavailableError, printable
+from ....linux.sparse import pieces_with_data
 from ....plan import Plan
 from ....shared import libc
 from . import place
@@ -71,23 +71,9 @@ def _empty_ext4(room: int) -> tuple[int, list[tuple[int, bytes]]]:
                 f"mke2fs could not make the sandbox's disk: {printable(os.fsdecode(done.stderr).strip())}",
                 "Install e2fsprogs 1.43 or later, or pass storage='memory'.",
             )
-        return size, list(_blocks_in_use(fd))
+        return size, list(pieces_with_data(fd, size, _BLOCK))
     finally:
         os.close(fd)
-
-
-def _blocks_in_use(fd: int) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while True:
-        try:
-            at = os.lseek(fd, at, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        if any(block := os.pread(fd, _BLOCK, at)):
-            yield at, block
-        at += _BLOCK
 
 
 def fault_of(path: str) -> Callable[[], str]:
