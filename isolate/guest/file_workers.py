@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
-    from ..shared.messages import FileRequest, Outcome, StartRequest
+    from ..shared.messages import FileRequest, Outcome
 
 _SOCKET_FD = workload.PRIVATE_FD + 1
 _MOST_IDLE = 3
@@ -157,7 +157,7 @@ class Resident:
                 outputs.append(output)
                 self._sources.append(Source(self._loop, ours, lane))
             stdio, private = [workers.context.null, *outputs[:2]], [outputs[2], self._theirs.fileno()]
-            self._pid = workload.fork(lambda: _serve(workers.context.setup, first.request), stdio, private)
+            self._pid = workload.fork(lambda: _serve(workers.context, first.request), stdio, private)
         except OSError:
             self._close()
             raise
@@ -260,7 +260,8 @@ class Resident:
 # In the worker.
 
 
-def _serve(setup: StartRequest, request: FileRequest) -> int:
+def _serve(context: Context, request: FileRequest) -> int:
+    setup = context.setup
     libc.prctl(libc.PR_SET_NAME, b"isolate-files")
     name = request["user"]
     has_account = setup["allow_root"] and not (name is None and setup.get("as_built"))
@@ -272,7 +273,7 @@ def _serve(setup: StartRequest, request: FileRequest) -> int:
     while True:
         if setup.get("supervised"):
             libc.prctl(libc.PR_SET_DUMPABLE, 1)  # the supervisor reads a call's arguments from our memory
-        if not _carry_out(request, agent):
+        if not _carry_out(request, context.began, agent):
             return 0
         if setup.get("supervised"):
             libc.prctl(libc.PR_SET_DUMPABLE, 0)
@@ -298,7 +299,7 @@ def _is_current(name: str | None, account: tuple[int, int, list[int]]) -> bool:
         return False  # a new worker will say what is wrong
 
 
-def _carry_out(request: FileRequest, agent: socket.socket) -> bool:
+def _carry_out(request: FileRequest, began: int, agent: socket.socket) -> bool:
     """Return whether this worker is to stay."""
     held: list[bytes] = []
     is_small = True
@@ -315,7 +316,7 @@ def _carry_out(request: FileRequest, agent: socket.socket) -> bool:
                 held.clear()
                 files.write_all(1, pieces)
 
-    answer = files.answer_of(request, lambda: files.carry_out_small(request["task"], send))
+    answer = files.answer_of(request, lambda: files.carry_out_small(request["task"], began, send))
     content = b"".join(held)
     is_light = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < request["keep_below"]
     if is_small and is_light and len(content) + len(answer) <= frames.MAX_DATA:

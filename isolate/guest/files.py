@@ -39,7 +39,7 @@ def answer_of(request: WorkerOptions, work: Callable[[], object]) -> bytes:
         return plain.encode(answer)
 
 
-def carry_out_small(task: FileTask, send: Callable[[Iterable[bytes]], None]) -> object:
+def carry_out_small(task: FileTask, began: int, send: Callable[[Iterable[bytes]], None]) -> object:
     """These leave nothing behind in the process, so that it can do one after another."""
     path = task["path"]
     if task["action"] == "read":
@@ -54,6 +54,11 @@ def carry_out_small(task: FileTask, send: Callable[[Iterable[bytes]], None]) -> 
         _mkdir(path, task["parents"], task["exist_ok"])
     elif task["action"] == "remove":
         _remove(path, task["recursive"])
+    elif task["action"] == "save":
+        send(Saver(path, task["skipped"], task["given"], began if task["layered"] else None).frames())
+    elif task["action"] == "fingerprints":
+        files = fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
+        return fingerprints.pack(files)
     return None
 
 
@@ -64,20 +69,14 @@ def carry_out(task: FileTask, began: int) -> object:
         _fill(path, task["mode"], task["modified"])
     elif task["action"] == "pack":
         _pack(path, task["hidden"], task["skipped"], task["drafts"])
-    elif task["action"] == "save":
-        write_all(1, Saver(path, task["skipped"], task["given"], began if task["layered"] else None).frames())
     elif task["action"] == "restore":
         return Restorer(path, chunks(0), task["mount_points"]).run()
-    elif task["action"] == "fingerprints":
-        return fingerprints.pack(
-            fingerprints.survey(os.path.realpath(path), set(task["skipped"]), in_guest=True)
-        )
     elif task["action"] == "contents":
         write_all(1, _contents(b"".join(chunks(0)).split(b"\0"), task["each"], task["in_all"]))
     elif task["action"] == "unpack":
         return _unpack(task)
     else:
-        return carry_out_small(task, lambda pieces: write_all(1, pieces))
+        return carry_out_small(task, began, lambda pieces: write_all(1, pieces))
     return None
 
 

@@ -39,6 +39,7 @@ class Restorer:
         # Whether a new file there gets the mode that it asks for. The umask or a default ACL may narrow it.
         self._gets_mode: dict[int, bool] = {}
         self._lost_set_id: list[str] = []
+        self._closer = trees.Closer()
 
     def run(self) -> list[str]:
         """Return the first files whose set-id bits the sandbox may not set."""
@@ -55,6 +56,7 @@ class Restorer:
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
         finally:
+            self._closer.flush()
             for _, fd in self._way:
                 os.close(fd)
         return self._lost_set_id[:100]
@@ -72,7 +74,7 @@ class Restorer:
         return way[-1][1], name
 
     def _put(self, path: str, record: Record) -> None:
-        kind, _, mode, _, _, _, size, target, capabilities = record
+        kind, _, mode, _, _, _, _, target, capabilities, _ = record
         parent, name = self._parent(path)
         if kind == "directory":
             self._make_directory(parent, name, path)
@@ -82,10 +84,10 @@ class Restorer:
         if is_usual and self._put_new_file(parent, name, record):
             return
         self._remove(parent, name, path)
-        if kind == "file" and not (target and self._link_instead(target, parent, name, size)):
+        if kind == "file" and not (target and self._link_instead(target, parent, name, record)):
             fd = trees.open_regular(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, parent)
             try:
-                self._write(fd, size)
+                self._write(fd, record)
             finally:
                 os.close(fd)
         elif kind == "link":
@@ -98,14 +100,14 @@ class Restorer:
             self._describe(path, record)
 
     def _put_new_file(self, parent: int, name: str, record: Record) -> bool:
-        """In four system calls, as a rule. Return false if something is in its place."""
-        _, _, mode, uid, gid, modified, size, _, _ = record
+        """In three system calls, as a rule. Return false if something is in its place."""
+        _, _, mode, uid, gid, modified, _, _, _, _ = record
         try:
             fd = os.open(name, _NEW, mode, dir_fd=parent)
         except FileExistsError:
             return False
         try:
-            self._write(fd, size)
+            self._write(fd, record)
             if uid != saved.NO_ID:
                 os.fchown(fd, uid, gid)
             if mode not in self._gets_mode:
@@ -114,7 +116,7 @@ class Restorer:
                 os.fchmod(fd, mode)
             os.utime(fd, ns=(modified, modified))
         finally:
-            os.close(fd)
+            self._closer.add(fd)
         return True
 
     def _make_directory(self, parent: int, name: str, path: str) -> None:
@@ -152,16 +154,16 @@ class Restorer:
             os.rmdir(name, dir_fd=parent)
             self._directories.pop(path, None)
 
-    def _write(self, fd: int | None, size: int) -> None:
+    def _write(self, fd: int | None, record: Record) -> None:
         """Without a descriptor, the content is dropped."""
-        if not size:
-            return
-        for kind, _, _, data in self._frames:
+        kind, size, data = frames.MESSAGE, record[6], record[9]
+        while kind:
             if fd is not None:
                 drafts.write_all(fd, data)
             size -= len(data)  # `UNTIL_END` never comes to zero
             if not size or kind == frames.END:
                 return
+            kind, _, _, data = next(self._frames, (0, 0, 0, b""))
         raise OSError(errno.EIO, "The content was cut short")
 
     def _link(self, target: bytes, parent: int, name: str) -> None:
@@ -172,16 +174,16 @@ class Restorer:
         finally:
             os.close(fd)
 
-    def _link_instead(self, target: bytes, parent: int, name: str, size: int) -> bool:
+    def _link_instead(self, target: bytes, parent: int, name: str, record: Record) -> bool:
         try:
             self._link(target, parent, name)
         except OSError:
             return False  # this file system, or this wall, has no hard links
-        self._write(None, size)
+        self._write(None, record)
         return True
 
     def _describe(self, path: str, record: Record) -> None:
-        kind, _, mode, uid, gid, modified, _, _, capabilities = record
+        kind, _, mode, uid, gid, modified, _, _, capabilities, _ = record
         parent, name = self._parent(path)
         if uid != saved.NO_ID:
             os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)

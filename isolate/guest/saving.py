@@ -44,6 +44,7 @@ class Saver:
         self._first_names: dict[tuple[int, int], str] = {}
         # Only root of a sandbox can have set any capabilities.
         self._is_root = not os.geteuid()
+        self._closer = trees.Closer()
 
     def frames(self) -> Iterator[bytes]:
         """Joined, since each write wakes the agent."""
@@ -61,6 +62,7 @@ class Saver:
         try:
             yield from self._visit(parent, name or ".", self._top, 0)
         finally:
+            self._closer.flush()
             os.close(parent)
         yield frames.pack(frames.CLOSE)
 
@@ -118,7 +120,7 @@ class Saver:
             yield from (frames.pack(frames.DATA, payload=listing[at : at + frames.MAX_DATA]) for at in starts)
 
     def _small_file(self, parent: int, name: str, path: str) -> bytes:
-        """The usual file's frames, in four system calls. Any other gets none, and is left to `_visit`."""
+        """The usual file's frame, in three system calls. Any other gets none, and is left to `_visit`."""
         if self._since is not None or path in self._given:
             return b""
         try:
@@ -126,17 +128,15 @@ class Saver:
             try:
                 status = os.fstat(fd)
                 size = status.st_size
-                if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or size > frames.MAX_DATA:
+                if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or size > saved.MOST_INLINE:
                     return b""
-                record = _record(path, "file", status, size, b"", _capabilities(fd) if self._is_root else b"")
+                capabilities = _capabilities(fd) if self._is_root else b""
                 data = os.read(fd, size)
             finally:
-                os.close(fd)
+                self._closer.add(fd)
         except OSError:
             return b""
-        if len(data) < size:
-            return b""
-        return record + frames.pack(frames.DATA, 0, 0, data) if size else record
+        return _record(path, "file", status, size, b"", capabilities, data) if len(data) == size else b""
 
     def _leaf(self, parent: int, name: str, path: str, status: os.stat_result, kind: str) -> Iterator[bytes]:
         given = self._given[path]["content"] if self._is_as_given(path, kind, status) else None
@@ -168,9 +168,12 @@ def _record(
     size: int = 0,
     target: bytes = b"",
     capabilities: bytes = b"",
+    data: bytes = b"",
 ) -> bytes:
     mode, uid, gid = stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
-    return saved.pack(kind, os.fsencode(path), mode, uid, gid, status.st_mtime_ns, size, target, capabilities)
+    return saved.pack(
+        kind, os.fsencode(path), mode, uid, gid, status.st_mtime_ns, size, target, capabilities, data
+    )
 
 
 def _capabilities(fd: int) -> bytes:

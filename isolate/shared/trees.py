@@ -27,6 +27,7 @@ HIDDEN_NOTICE = "# This file is hidden from the sandbox by the `exclude` of its 
 # To open what may be anything by now, before `fstat` tells. Windows has none of these flags.
 READ_UNSEEN = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY"))
 
+_LONGEST_RUN = 32
 _KINDS: dict[int, Literal["file", "directory", "link"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "directory",
@@ -142,6 +143,26 @@ class Opened:
     def __exit__(self, *exception: object) -> None:
         if self._is_shut:
             os.chmod(self._name, self._mode, dir_fd=self._parent)
+
+
+class Closer:
+    """Closes each run of descriptors in one system call, since gVisor's are dear. Call `flush` last."""
+
+    def __init__(self) -> None:
+        self._first = self._next = 0
+
+    def add(self, fd: int) -> None:
+        if fd != self._next:
+            self.flush()
+            self._first = fd
+        self._next = fd + 1
+        if self._next - self._first == _LONGEST_RUN:
+            self.flush()
+
+    def flush(self) -> None:
+        first, self._first = self._first, self._next
+        if first < self._next:
+            os.closerange(first, self._next)
 
 
 def open_regular(path: str, flags: int, directory: int | None = None) -> int:

@@ -7,6 +7,7 @@ import pytest
 
 from isolate import Limits, Mount, SnapshotError
 from isolate.shared.frames import MAX_DATA
+from isolate.shared.saved import MOST_INLINE
 
 SURVEY = """
 import hashlib, os, stat
@@ -29,12 +30,12 @@ def survey(top):
 def test_a_copy_and_its_fork_have_every_size_mode_time_and_link(make, tmp_path):
     (tmp_path / "a/b/c").mkdir(parents=True)
     (tmp_path / "a/bc").mkdir()
-    for size in 0, 1, MAX_DATA - 1, MAX_DATA, MAX_DATA + 1, 3 * MAX_DATA:
+    for size in 0, 1, MOST_INLINE - 1, MOST_INLINE, MOST_INLINE + 1, MAX_DATA + 1, 3 * MAX_DATA:
         (tmp_path / f"a/b/c/{size}").write_bytes(random.Random(size).randbytes(size))
-    for number, mode in enumerate((0o666, 0o666, 0o644, 0o444, 0o777, 0o400, 0o644)):
+    for number, mode in enumerate((0o666, 0o666, 0o644, 0o444, 0o777, 0o400, 0o644) * 10):
         (path := tmp_path / f"a/bc/{number}").write_text(str(number))
         path.chmod(mode)
-        os.utime(path, ns=(0, number * 123_456_789_123_456_789))
+        os.utime(path, ns=(0, number * 12_345_678_912_345_678))
     (tmp_path / os.fsdecode(b"a/\xff \n")).write_text("odd")
     os.link(tmp_path / f"a/b/c/{MAX_DATA + 1}", tmp_path / "a/b/c/same")
     os.link(tmp_path / "a/bc/3", tmp_path / "a/bc/same")

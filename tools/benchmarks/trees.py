@@ -1,7 +1,7 @@
 """A large tree: copied in at the start, and copied again by a fork. The peer is `cp -a` on the host."""
 
+import functools
 import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -29,20 +29,21 @@ def _timed(samples, work):
 
 
 def _rows(backend, turns, start_at_most, fork_at_most):
-    """No side is timed while it removes its copy."""
+    """The host's copies stay to the end: ext4 is slow to reuse the inodes that were just freed."""
     copies, starts, forks = [], [], []
     with Sandbox(backend):
         pass  # one-off costs, such as starting the fork server
     with tempfile.TemporaryDirectory() as host:
-        source, copy = Path(host, "source"), Path(host, "copy")
+        source = Path(host, "source")
         _plant(source)
         kind = subprocess.check_output(["findmnt", "-nfo", "FSTYPE", "-T", host], text=True).strip()
         mounts = [Mount(source, "/workspace/tree", mode="copy")]
-        for _ in range(turns):
-            _timed(copies, lambda: subprocess.check_call(["cp", "-a", source, copy]))
-            shutil.rmtree(copy)
-            sb = Sandbox(backend, mounts=mounts)
-            with _timed(starts, sb.__enter__), _timed(forks, lambda: sb.fork(memory=False)) as twin:  # noqa: B023
+        for turn in range(turns):
+            _timed(copies, functools.partial(subprocess.check_call, ["cp", "-a", source, f"{host}/{turn}"]))
+            with (
+                _timed(starts, lambda: Sandbox(backend, mounts=mounts).__enter__()) as sb,
+                _timed(forks, functools.partial(sb.fork, memory=False)) as twin,
+            ):
                 assert twin.shell("find tree -type f -size 10 | wc -l").stdout == f"{_FILES}\n"
     peer = f"`cp -a` on {kind}"
     yield Row(f"`{backend}`: start with a copy of {_FILES:,} files", starts, peer, copies, start_at_most)

@@ -74,16 +74,13 @@ class Copier:
                 first = self._first_names.get((status.st_dev, status.st_ino), b"")
                 self._first_names.setdefault((status.st_dev, status.st_ino), told)
             # Asking for one byte more shows, with no second call, that there is no more.
-            data = os.read(fd, min(status.st_size + 1, frames.MAX_DATA))
-            is_whole = len(data) == status.st_size < frames.MAX_DATA
-            size = len(data) if is_whole else saved.UNTIL_END
-            yield saved.pack(
-                "file", told, status.st_mode & 0o777, NO_ID, NO_ID, status.st_mtime_ns, size, first
-            )
-            while data:
-                yield frames.pack(frames.DATA, 0, 0, data)
-                data = b"" if is_whole else os.read(fd, frames.MAX_DATA)
-            if not is_whole:
+            data = os.read(fd, min(status.st_size + 1, saved.MOST_INLINE))
+            size = len(data) if len(data) == status.st_size < saved.MOST_INLINE else saved.UNTIL_END
+            mode, modified = status.st_mode & 0o777, status.st_mtime_ns
+            yield saved.pack("file", told, mode, NO_ID, NO_ID, modified, size, first, b"", data)
+            if size == saved.UNTIL_END:
+                while data := os.read(fd, frames.MAX_DATA):
+                    yield frames.pack(frames.DATA, 0, 0, data)
                 yield frames.pack(frames.END)
         finally:
             lock_keeping.close(fd)

@@ -153,7 +153,7 @@ class Recorder:
             self.writer.write(data)
 
     def _take_record(self, record: Record) -> None:
-        kind, told, mode, uid, gid, modified, size, target, capabilities = record
+        kind, told, mode, uid, gid, modified, size, target, capabilities, data = record
         if kind == "other":
             self._count()
             self.left_out += [self._path(told)] * (len(self.left_out) < 100)
@@ -173,6 +173,8 @@ class Recorder:
                 raise Violation("a file's name or description is malformed") from None
             self._add(member)
             self._awaited = size
+        if data:
+            self._take_content(data)
 
     def _name(self, told: bytes) -> str:
         """Whether it stays beneath its role is still to be checked, as `Member` does."""

@@ -41,7 +41,7 @@ _ROOM_FOR_LISTING, _ROOM_FOR_ANSWER = (64 << 20, 4_000_000), (16 << 20, 100_000)
 # A file operation is not the workload, so a short `limits.timeout` meant for that does not cut it off.
 _LEAST_TIMEOUT = 300.0
 # After one of these the worker stays, unless it would take a noticeable part of the sandbox's limits.
-_SMALL = ("read", "write", "stat", "list", "mkdir", "remove")
+_SMALL = ("read", "write", "stat", "list", "mkdir", "remove", "save", "fingerprints")
 _LEAST_PROCESSES_TO_KEEP, _SHARE_OF_MEMORY_TO_KEEP = 64, 0.1
 
 
