@@ -109,4 +109,4 @@ def test_each_link_leads_somewhere_and_each_page_is_linked():
 def test_the_reference_is_the_public_surface():
     assert surface.PAGE.read_text() == surface.page(), "If it is meant, run `python -m tests.surface`."
     source = "".join(path.read_text() for path in (CHECKOUT / "isolate").rglob("*.py"))
-    assert set(re.findall(r"ISOLATE_[A-Z_]+", source)) == set(re.findall(r"ISOLATE_\w+", surface.page()))
+    assert set(re.findall(r"\bISOLATE_[A-Z_]+", source)) == set(re.findall(r"ISOLATE_\w+", surface.page()))

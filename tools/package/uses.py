@@ -53,7 +53,7 @@ def remote_service(server_command):
 
 
 def local_service():
-    os.environ["ISOLATE_LINGER"] = "2"
+    os.environ["_ISOLATE_LINGER"] = "2"
     with isolate.Client() as client, client.sandbox("chat", backend="process") as sb:
         work_in(sb)
         sb.pause()
