@@ -112,10 +112,12 @@ def expiring(user, backend):
 def dropping_a_call(user, backend):
     with user.sandbox(backend, named=False) as sb:
         code = "open('begun', 'w').close(); import time; time.sleep(3000)"
-        with user.dropped_request(f"/{sb.id}/run", {"code": code, "timeout": 3000}):
+        with user.dropped_request(f"/{sb.id}/run", {"code": code}):
             assert eventually(lambda: sb.files.exists("begun"), _PATIENCE)
+        dropped = time.monotonic()
         with user.dropped_request(f"/{sb.id}/run", {"code": "1"}, missing_bytes=10):
-            assert sb.run("6 * 7", timeout=_PATIENCE).check().value == 42
+            assert sb.run("6 * 7").check().value == 42
+        assert time.monotonic() - dropped < _PATIENCE, "The dropped call ran on."
 
 
 def dropping_a_sandbox(user, backend):

@@ -16,6 +16,7 @@ from .client_loads import USES, User
 
 SECONDS = 3600
 CLIENTS = 4
+CONFIG = '[policies.default]\nlimits = { timeout = "10m" }'  # The machine may be busy.
 # What a client rests on average between two sandboxes, which keeps the load near a tenth of a core.
 _SECONDS_OF_REST = 8
 _SECONDS_BETWEEN_COUNTS = 300
@@ -62,7 +63,7 @@ def soak(scale):
     census.adopt_orphans()
     with tempfile.TemporaryDirectory() as folder:
         env = {"TMPDIR": tempfile.gettempdir(), "ISOLATE_CACHE": f"{folder}/cache"}
-        with serving(Path(folder), env=env) as server:
+        with serving(Path(folder), CONFIG, env=env) as server:
             before, began = _holdings_after(_warm_up, server), time.monotonic()
             yield f"service: after its warm-up it holds {before}", True
             for period in range(1, periods + 1):
