@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
-    from ..shared.messages import FileRequest, Outcome
+    from ..shared.messages import FileRequest, Outcome, StartRequest
 
 _SOCKET_FD = workload.PRIVATE_FD + 1
 _MOST_IDLE = 3
@@ -264,9 +264,6 @@ def _serve(context: Context, request: FileRequest) -> int:
     setup = context.setup
     libc.prctl(libc.PR_SET_NAME, b"isolate-files")
     name = request["user"]
-    has_account = setup["allow_root"] and not (name is None and setup.get("as_built"))
-    # Before the change of user: if the files change in between, this worker is only replaced once too often.
-    account = _account(name) if has_account else None
     workload.enter(setup, name, "/")
     agent = socket.socket(fileno=_SOCKET_FD)
     decoder = frames.Decoder(frames.MAX_REQUEST)
@@ -278,7 +275,7 @@ def _serve(context: Context, request: FileRequest) -> int:
         if setup.get("supervised"):
             libc.prctl(libc.PR_SET_DUMPABLE, 0)
         # Only a look: a process that is killed while it waits may still take what comes.
-        if not agent.recv(1, socket.MSG_PEEK) or (account and not _is_current(name, account)):
+        if not agent.recv(1, socket.MSG_PEEK) or not _is_still(setup, name):
             return 0
         while not (taken := decoder.feed(data := agent.recv(frames.MAX_DATA))):
             if not data:
@@ -286,17 +283,13 @@ def _serve(context: Context, request: FileRequest) -> int:
         request = marshal.loads(taken[0][3])
 
 
-def _account(name: str | None) -> tuple[int, int, list[int]]:
-    user = workload.User(name or "sandbox")
-    return user.uid, user.gid, user.groups
-
-
-def _is_current(name: str | None, account: tuple[int, int, list[int]]) -> bool:
-    """Root may change a user's groups at any time, and the next operation has to have those."""
+def _is_still(setup: StartRequest, name: str | None) -> bool:
+    """Whether we are that user as it is now. Root may change its number or its groups at any time."""
     try:
-        return _account(name) == account
+        user = workload.account(setup, name)
     except (OSError, ValueError, workload.Refused):
         return False  # a new worker will say what is wrong
+    return not user or (user.uid, user.gid, {*user.groups}) == (os.getuid(), os.getgid(), {*os.getgroups()})
 
 
 def _carry_out(request: FileRequest, began: int, agent: socket.socket) -> bool:

@@ -162,6 +162,7 @@ def test_each_operation_has_the_rights_that_its_user_has_just_then(make):
     assert eventually(lambda: len(workers(sb)) == 3)
     sb.files.write_text("/etc/group", f"{groups}club:x:4242:sandbox\n", user="root")
     assert may_read(None)
+    assert worker_of(sb) == worker_of(sb)
     sb.files.write_text("/etc/group", groups, user="root")
     assert not may_read(None)
     with pytest.raises(OSError, match="unknown user"):
