@@ -22,6 +22,8 @@ _HELPERS = (
     "backends.support.disk.watchdog",
     "container/reaper.py",
 )
+# Of each fork server: a blank one, and a furnished one.
+MOST_SPARES = 2
 
 
 def adopt_orphans():
@@ -33,10 +35,18 @@ def parent(pid):
     return int(host.status(pid).get("PPid", [0])[0])
 
 
-def children(pid):
-    """Zombies too."""
+def _all_children(pid):
     tasks = (os.path.basename(path) for path in glob.glob(f"/proc/{pid}/task/*"))
     return [int(child) for task in tasks for child in host.read_process(pid, f"task/{task}/children").split()]
+
+
+def children(pid):
+    """Zombies too, but no spares."""
+    return [child for child in _all_children(pid) if not host.is_spare(child)]
+
+
+def spares(server):
+    return [child for child in _all_children(server) if host.is_spare(child)]
 
 
 def helpers():
@@ -82,6 +92,7 @@ def remains(backend, id, spared=()):
     processes = host.descendants(id=id) - helpers() - set(spared)
     found = {
         "processes": {pid: host.read_process(pid, "cmdline")[-200:] for pid in processes},
+        "spares": [pid for server in helpers() for pid in spares(server)[MOST_SPARES:]],
         "threads": [thread for thread in threading.enumerate() if thread.name == "isolate-destroy"],
         "cgroups": host.cgroups_named(id),
         "mounts": [line for line in host.read_process("self", "mountinfo").splitlines() if id in line],

@@ -58,8 +58,14 @@ def is_running(pid):
     return status(pid).get("State", ["Z"])[0] not in "ZX"
 
 
+def is_spare(pid):
+    """A child that the fork server has made ahead of need. It belongs to no sandbox."""
+    found = status(pid)
+    return found.get("Name") == ["isolate-spare"] and found["NSpid"][-1] == "1"
+
+
 def descendants(ancestor=None, id=None):
-    """The living processes beneath `ancestor`, or beneath this one.
+    """The living processes beneath `ancestor`, or beneath this one, but for the fork server's spares.
 
     A runtime may start a sandbox's processes elsewhere, so those that carry its `id`, and theirs, count too.
     """
@@ -68,7 +74,7 @@ def descendants(ancestor=None, id=None):
     generation = {ancestor or os.getpid(), *found}
     while generation := {pid for pid, parent in parents.items() if parent and int(parent[0]) in generation}:
         found |= generation
-    return set(filter(is_running, found))
+    return {pid for pid in found if is_running(pid) and not is_spare(pid)}
 
 
 def cgroups_named(part):

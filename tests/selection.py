@@ -40,6 +40,7 @@ AS_ROOT_TOO = (
     "backends/test_hardening",
     "backends/test_launcher",
     "backends/test_process",
+    "backends/test_spares",
     "describe/",
     "faults/test_kills",
     "faults/test_power_cut",

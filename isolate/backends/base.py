@@ -158,6 +158,13 @@ class Guest:
         self.reply_timeout = self.patience or self.reply_timeout
 
 
+@attrs.define(kw_only=True)
+class GuestWithErrand(Guest):
+    """Its backend has other work, `errand`, for the time in which the caller would wait for the agent."""
+
+    errand: Callable[[], None]
+
+
 @runtime_checkable
 class Adapting(Protocol):
     """A backend that cannot give the guest the usual world."""

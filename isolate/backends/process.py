@@ -19,7 +19,7 @@ from ..plan.sizing import sized
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
-from .base import Backend, DescriptorStream, Guest
+from .base import Backend, DescriptorStream, Guest, GuestWithErrand
 from .support import bundle
 from .support.launcher import installation
 from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
@@ -56,7 +56,8 @@ class Process(Backend):
         with theirs:
             compartment = launch(launch_spec, theirs.fileno(), theirs.fileno(), cleanup)
         abi = landlock.abi()
-        guest = Guest(
+        guest = GuestWithErrand(
+            errand=compartment.prepare_next,
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
             plan=plan,
             preamble=bundle.pack() if launch_spec.argv else b"",
@@ -67,6 +68,7 @@ class Process(Backend):
             last_words=compartment.last_words,
         )
         meter = Meter(compartment.root, cleanup, storage=ON_DISK if disk else None)
+        cleanup.callback(meter.hasten_end)
         hold_limits(guest, plan.policy.limits, compartment.cgroups, meter)
         if disk:
             disk.hold(guest, compartment.cgroup, cleanup)
@@ -117,10 +119,18 @@ def _launch_spec(plan: Plan) -> LaunchSpec:
         image=image and attrs.evolve(image, writable=plan.has_writable_root),
         image_ids=image_ids,
         preload=plan.shared_preload,
+        is_reusable=_has_only_system_files(plan),
         memory=limits.memory,
         processes=limits.processes and limits.processes + SPARE_PROCESSES,
         cpus=limits.cpus,
     )
+
+
+def _has_only_system_files(plan: Plan) -> bool:
+    """Whether its root has nothing that was granted, and nothing that only one sandbox may have."""
+    policy = plan.policy
+    is_granted = plan.granted_binds or policy.devices or plan.gpus or plan.image_can_change or plan.service
+    return not (is_granted or plan.on_disk or policy.allow_root or policy.as_built)
 
 
 def _with_new_python(launch_spec: LaunchSpec, plan: Plan) -> LaunchSpec:

@@ -11,6 +11,7 @@ import sys
 from ..shared import libc
 from ..shared.c_modules import signal
 from ..shared.constants import GEMS_AT_HOME, HOME, PROGRAMS_AT_HOME
+from ..shared.constants import PRIVATE_FD as PRIVATE_FD
 from . import confine, debugging, oom_score, packages, preload
 
 TYPE_CHECKING = False
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from ..shared.messages import StartRequest
-
-# Above the low numbers, which scripts take for their own redirections.
-PRIVATE_FD = 200
 
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127

@@ -14,6 +14,7 @@ from .process_tree import ProcessTree
 
 # A process can make its list of mappings very long. What is not read of it stays counted twice.
 _MOST_MAPPING_TEXT = 8 * 1024 * 1024
+_MOST_HASTENED = 8
 # For `storage`, where the files take no memory.
 ON_DISK = -1
 
@@ -153,6 +154,11 @@ class Meter:
         table = self.table().values()
         if candidates := [process for process in table if process.running and process.pid != self._agent]:
             self._signal([max(candidates, key=lambda process: process.resident).pid], signal.SIGKILL)
+
+    def hasten_end(self) -> None:
+        """Kill them together. The kernel would free the agent's memory first, and then kill the others."""
+        with contextlib.suppress(OSError):
+            self._signal(self.pids()[:_MOST_HASTENED], signal.SIGKILL)
 
     def _signal(self, pids: list[int], number: int) -> None:
         if pids and os.getpid() in self.pids() and os.access("self", os.F_OK, dir_fd=self.proc):

@@ -9,6 +9,9 @@ HOME = "/home/sandbox"
 PROGRAMS_AT_HOME = (".local/bin", ".gem/bin", ".cargo/bin", "go/bin")
 GEMS_AT_HOME = ".gem"
 
+# A worker's own descriptors begin above the low numbers, which scripts take for their redirections.
+PRIVATE_FD = 200
+
 # A reply holds the outputs, and a value or an error's name, message and traceback.
 REPLY_PARTS = 4
 

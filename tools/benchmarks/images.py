@@ -26,8 +26,8 @@ def start_image():
         ours, theirs = in_turns(lambda: command(image=image), command, count=200)
         yield Row("`process`, cached image: open, `exec`, close", ours, "no image", theirs, 1.2)
         works = [lambda given=given: peers.open_run_close("process", image=given) for given in (image, None)]
-        ours, theirs = in_turns(*works, count=50)
-        yield Row("`process`, cached image: open, `run`, close", ours, "no image", theirs)
+        ours, theirs = in_turns(*works, count=200, turns=1)
+        yield Row("`process`, cached image: open, `run`, close", ours, "no image", theirs, 2)
 
 
 @benchmark

@@ -31,7 +31,7 @@ MIB = 2**20
 @benchmark
 def start_process():
     ours, theirs = in_turns(lambda: peers.open_run_close("process"), peers.bubblewrap, count=400, turns=2)
-    yield Row("`process`: open, run, close", ours, "bubblewrap", theirs, 0.8)
+    yield Row("`process`: open, run, close", ours, "bubblewrap", theirs, 0.6)
 
 
 @benchmark
@@ -44,7 +44,7 @@ def start_process_with_pandas():
 
     ours()
     before, samples, after = timed(bare, 10), timed(ours, 200), timed(bare, 10)
-    yield Row("`process`, pandas preloaded: open, run, close", samples, "bubblewrap", before + after, 1 / 15)
+    yield Row("`process`, pandas preloaded: open, run, close", samples, "bubblewrap", before + after, 0.05)
 
 
 @benchmark
@@ -126,7 +126,7 @@ def idle():
     threads, before = threading.active_count(), mebibytes_in_use()
     with ExitStack() as sandboxes:
         starts = timed(lambda: sandboxes.enter_context(Sandbox("process")).run(peers.CODE).check(), 500)
-        yield Row("`process`: the last 20 of 500 starts", starts[-20:], "the first 20", starts[:20], 2)
+        yield Row("`process`: the last 20 of 500 starts", starts[-20:], "the first 20", starts[:20], 1.2)
         yield Row(
             "`process`: caller's threads, 500 open", [threading.active_count()], "none open", [threads], 1, ""
         )

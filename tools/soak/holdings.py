@@ -59,8 +59,11 @@ def _of_owner(owner, ids=(), spared=()):
     pids = filter(str.isdigit, os.listdir("/proc"))
     elsewhere = [pid for pid in pids if host.read_process(pid, "cmdline")[-17:-1] in ids]
     of_our_launchers = tuple(f"isolate-{pid:06x}" for pid in (owner, *living))
+    # A fork server may or may not have its spares just now. It holds two descriptors for each.
+    spares = [len(census.spares(pid)) for pid in living]
     return {
-        "helpers' descriptors": sum(map(_descriptors, living)),
+        "helpers' descriptors": sum(map(_descriptors, living)) - 2 * sum(spares),
+        "surplus spares": sum(max(0, count - census.MOST_SPARES) for count in spares),
         "threads": len(os.listdir(f"/proc/{owner}/task")),
         "processes": len({*living, *map(int, elsewhere)}),
         "zombies": len(ours) - len(living),

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 _ROOT = __name__.partition(".")[0]
 
+# Many images have no .pyc files, and would compile `__future__` at each start. Hence the stand-in.
 # Once glibc has freed the block of 1 MiB, it stops mapping and unmapping a buffer for each large read.
 _LOADER = """\
 import marshal, os, sys
@@ -40,7 +41,11 @@ class Finder:
         exec(marshal.loads(code) if same else compile(source, module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Finder())
 module, function = ("_isolate." + sys.argv[1]).split(":")
+future = type(sys)("__future__")
+future.annotations = None
+sys.modules.setdefault("__future__", future)
 __import__(module)
+if sys.modules["__future__"] is future: del sys.modules["__future__"]
 del sys.meta_path[0]
 bytes(1 << 20)
 vars(sys.modules["_isolate"]).update(bundle=bundle, loader=loader)

@@ -42,10 +42,15 @@ class Preloaded(TypedDict):
 
 
 class SpawnRequest(TypedDict):
-    """It comes with the child's end of a setup socket. The answer repeats `number`."""
+    """It comes with the child's end of a setup socket. The answer repeats `number`.
+
+    With `ahead`, the server keeps the child as its furnished spare. `furnished` asks for that, by its pid.
+    """
 
     flags: int
     number: int
+    ahead: NotRequired[bool]
+    furnished: NotRequired[int]
 
 
 @final
@@ -150,13 +155,20 @@ class RootOrders(StorageOrders):
     as_built: NotRequired[bool]
 
 
-class ChildOrders(RootOrders):
+class Joining(TypedDict):
+    """It comes with a sandbox's stdio, and the descriptors that it indexes."""
+
+    cgroup_entrances: list[int]
+
+
+class ChildOrders(RootOrders, Joining):
     """For a child of the fork server. They come with its stdio, and the descriptors that they index.
 
     With no `argv`, it becomes the agent. With `parent_uid`, it stays under that id as the parent of `argv`.
+    Orders that come `ahead` have no stdio and no cgroup, and get no answer. A `Joining` follows.
     """
 
-    cgroup_entrances: list[int]
+    ahead: NotRequired[bool]
     id: int
     may_set_groups: bool
     argv: list[str]
@@ -289,6 +301,7 @@ Record = (
     | NotSpawned
     | Marshalled
     | ChildOrders
+    | Joining
     | SupervisorOrders
     | Supervising
     | WatchDirectory

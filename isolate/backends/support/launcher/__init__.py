@@ -9,7 +9,9 @@ The server is handed descriptors only, since whatever passed through its heap co
 sandboxes. Each child reads its own orders from the setup socket. The server is also the lifeline: when
 the caller dies, it kills every child and removes their cgroups.
 
+The server keeps up to two children ready, as `children` describes.
+
 Where AppArmor restricts user namespaces, the server is `trusted`, a copy that root has installed.
 
-`server`, `priming`, `trusted`, `child` and `wire` run in the server; the other modules run in the caller.
+`server`, `children`, `priming`, `trusted`, `child` and `records` run in the server; the others in the caller.
 """

@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ..messages import ChildOrders, HostMount, RootOrders
+    from ..messages import ChildOrders, HostMount, Joining, RootOrders
 
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
 _STORAGE = "/tmp"
@@ -24,6 +24,8 @@ _BARE_STAGE = f"{_STORAGE}/bare"
 _SAFE = mounts.MS_NOSUID | mounts.MS_NODEV
 # Among the sources, the index of the disk.
 _DISK = -1
+
+SPARE_NAME, USUAL_NAME = b"isolate-spare", b"python"
 
 
 def _agent_or_runtime(orders: ChildOrders) -> Callable[[], int]:
@@ -42,9 +44,42 @@ def main(
         orders, fds = receive(setup)
     except EOFError:
         return 0  # only the namespace was wanted
+    return _start(setup, orders, lambda: choose(orders), lambda: _prepare(orders, fds))
+
+
+def stand_by(line_fd: int) -> int:
+    """A spare. Given orders `ahead`, it builds their root, and waits again for a sandbox to take it."""
+    line = socket.socket(fileno=line_fd)
+    libc.close_all_but(0, 1, 2, line_fd)
     try:
-        become = choose(orders)
-        _prepare(orders, fds)
+        setup = socket.socket(fileno=records.receive(line)[1][0])
+        orders, fds = records.receive_orders(setup)
+        if not orders.get("ahead"):
+            line.close()
+            libc.prctl(libc.PR_SET_NAME, USUAL_NAME)
+            return _start(
+                setup, orders, lambda: _agent_or_runtime(orders), lambda: _prepare(orders, fds, True)
+            )
+        setup.close()
+        _enter_root(orders, fds, needs_namespace=True)
+        setup = socket.socket(fileno=records.receive(line)[1][0])
+        line.close()
+        libc.prctl(libc.PR_SET_NAME, USUAL_NAME)
+        joining, fds = records.receive(setup)
+    except EOFError:
+        return 0
+    return _start(setup, orders, lambda: agent.main, lambda: _join_sandbox(joining, fds))
+
+
+def _start(
+    setup: socket.socket,
+    orders: ChildOrders,
+    choose: Callable[[], Callable[[], int]],
+    prepare: Callable[[], None],
+) -> int:
+    try:
+        become = choose()
+        prepare()
         root = os.open("/", os.O_PATH)
     except OSError as error:
         records.send(setup, records.failure_of(error))
@@ -65,13 +100,23 @@ def _outlast_runtime(id: int) -> int:
     return 0
 
 
-def _prepare(orders: ChildOrders, fds: list[int]) -> None:
+def _prepare(orders: ChildOrders, fds: list[int], needs_namespace: bool = False) -> None:
+    _join_sandbox(orders, fds)
+    _enter_root(orders, fds, needs_namespace)
+
+
+def _join_sandbox(orders: Joining, fds: list[int]) -> None:
     for target in (0, 1, 2):
         os.dup2(fds[target], target)
     for index in orders["cgroup_entrances"]:
         os.write(fds[index], b"0")
     libc.call("unshare", namespaces.CLONE_NEWCGROUP)
     os.setsid()
+
+
+def _enter_root(orders: ChildOrders, fds: list[int], needs_namespace: bool) -> None:
+    if needs_namespace:
+        libc.call("unshare", namespaces.CLONE_NEWNS, doing="create namespaces")
     libc.mount("", "/", flags=mounts.MS_REC | mounts.MS_PRIVATE)
     trees = open_sources(orders, fds)
     _take_id(orders["id"], orders["may_set_groups"])

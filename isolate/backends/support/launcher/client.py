@@ -14,14 +14,15 @@ import attrs
 
 from ....errors import BackendUnavailableError, preload_error, printable
 from ....host import lifeline, sockets
-from ....linux import pidfds
+from ....linux import namespaces, pidfds
 from ....linux.cgroups import CgroupParent
 from ....plan.host import python_environment
 from .. import bundle
 from . import records
+from .spare import SpareRecord
 
 if TYPE_CHECKING:
-    from ..messages import NotSpawned, Preloaded, Spawned
+    from ..messages import NotSpawned, Preloaded, Spawned, SpawnRequest
 
 # Generous, since a loaded or emulated machine is slow rather than broken.
 SECONDS_TO_ANSWER = 120
@@ -29,7 +30,7 @@ SECONDS_TO_ANSWER = 120
 MODULES = (
     "linux.mounts",
     "linux.namespaces",
-    *(f"backends.support.launcher.{name}" for name in ("records", "child", "priming", "server")),
+    *(f"backends.support.launcher.{name}" for name in ("records", "child", "children", "priming", "server")),
     "linux.process_tree",
     "linux.disk_usage",
     *(
@@ -66,6 +67,7 @@ class ForkServer(lifeline.Helper):
     def __init__(self, preload: tuple[str, ...], launcher: str | None = None) -> None:
         self._lock = threading.Lock()
         self._exchanges = 0
+        self.spare = SpareRecord()
         self._control, theirs = sockets.pair()
         with ExitStack() as on_failure, theirs:
             on_failure.callback(self._control.close)
@@ -112,12 +114,26 @@ class ForkServer(lifeline.Helper):
 
     def spawn(self, flags: int, cleanup: ExitStack) -> Child:
         """A child in the new namespaces that `flags` name. With none, it is a supervisor."""
+        child = self._ask({"flags": flags, "number": 0}, cleanup)
+        cleanup.callback(child.kill)
+        return child
+
+    def spawn_ahead(self, cleanup: ExitStack) -> Child:
+        """A child that outlasts `cleanup` as the server's furnished spare, if it has its orders by then."""
+        return self._ask({"flags": namespaces.SANDBOX, "number": 0, "ahead": True}, cleanup)
+
+    def take_furnished(self, pid: int, cleanup: ExitStack) -> Child:
+        child = self._ask({"flags": namespaces.SANDBOX, "number": 0, "furnished": pid}, cleanup)
+        cleanup.callback(child.kill)
+        return child
+
+    def _ask(self, request: SpawnRequest, cleanup: ExitStack) -> Child:
         setup, theirs = sockets.pair()
         cleanup.enter_context(setup).settimeout(SECONDS_TO_ANSWER)
         with theirs, self._lock:
             # An exchange that is abandoned would leave its answer for the next. Hence the numbering.
-            number = self._exchanges = self._exchanges + 1
-            records.send(self._control, {"flags": flags, "number": number}, [theirs.fileno()])
+            number = request["number"] = self._exchanges = self._exchanges + 1
+            records.send(self._control, request, [theirs.fileno()])
             answer: Spawned | NotSpawned
             while True:
                 answer, fds = records.receive(self._control)
@@ -129,7 +145,6 @@ class ForkServer(lifeline.Helper):
             raise records.error_of(answer)
         child = Child(answer["pid"], fds[0], setup, answer["ending"])
         cleanup.callback(os.close, child.pidfd)
-        cleanup.callback(child.kill)
         return child
 
 

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -26,11 +26,11 @@ from ....plan.layout import Bind, Layout
 from ....shared import libc
 from ...base import Wall
 from . import installation, records
-from .client import ForkServer, NamespacesForbidden, fork_server, no_namespaces
+from .client import Child, ForkServer, NamespacesForbidden, fork_server, no_namespaces
 from .orders import disk_step, mount_step, root_orders, unreachable_mount
 
 if TYPE_CHECKING:
-    from ..messages import ChildOrders, DevptsMount, ProcMount
+    from ..messages import ChildOrders, DevptsMount, Joining, ProcMount
 
 # A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
 _FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
@@ -54,6 +54,7 @@ class LaunchSpec:
         keeps_root: Whether `argv` starts as the host's root: a jailer does, and gives that up itself.
         environment: The variables for `argv`.
         is_runsc: Whether the installed launcher is to leave `argv` its capabilities.
+        is_reusable: Whether a root like this one may be built ahead, for a later launch. It has no grants.
     """
 
     name: str
@@ -73,19 +74,28 @@ class LaunchSpec:
     keeps_root: bool = False
     environment: Mapping[str, str] = attrs.field(factory=dict)
     is_runsc: bool = False
+    is_reusable: bool = False
     memory: int | None
     processes: int | None
     cpus: float | None
 
 
+# Each sandbox has a cgroup and ids of its own, whichever root it is given.
+_OF_THE_ROOT = sorted(attrs.fields_dict(LaunchSpec).keys() - {"name", "ids", "memory", "processes", "cpus"})
+
+
 @attrs.frozen
 class Compartment:
-    """A launched process. `root` is a descriptor of its root directory."""
+    """A launched process. `root` is a descriptor of its root directory.
+
+    `prepare_next` has a spare build the same root, if that is in demand.
+    """
 
     pid: int
     root: int
     cgroup: Cgroup | None
     _stderr: int
+    prepare_next: Callable[[], None] = lambda: None
 
     @property
     def cgroups(self) -> dict[str, Cgroup]:
@@ -113,7 +123,7 @@ def launch(launch_spec: LaunchSpec, stdin: int, stdout: int, cleanup: ExitStack)
             f"{os.uname().machine} is not supported.", "Use an x86-64 or arm64 host."
         )
     with ExitStack() as handed_over:
-        return _launch(launch_spec, [stdin, stdout], cleanup, handed_over)
+        return _launch(launch_spec, _Descriptors([stdin, stdout], handed_over), cleanup)
 
 
 @contextmanager
@@ -130,20 +140,27 @@ def explaining_failures(explain: Callable[[OSError], SandboxError] | None = None
         raise (explain or _explain)(error) from None
 
 
-def _launch(
-    launch_spec: LaunchSpec, fds: list[int], cleanup: ExitStack, handed_over: ExitStack
-) -> Compartment:
-    def hand_over(fd: int) -> int:
-        handed_over.callback(os.close, fd)
-        fds.append(fd)
-        return len(fds) - 1
+@attrs.frozen
+class _Descriptors:
+    """Those that go to a child. Our copies of the ones that are handed over close with `cleanup`."""
 
+    fds: list[int]
+    cleanup: ExitStack
+
+    def hand_over(self, fd: int) -> int:
+        """Return its index."""
+        self.cleanup.callback(os.close, fd)
+        self.fds.append(fd)
+        return len(self.fds) - 1
+
+
+def _launch(launch_spec: LaunchSpec, given: _Descriptors, cleanup: ExitStack) -> Compartment:
     installed = installation.find()
     server = fork_server(launch_spec.preload, installed, cleanup)
     # The pipe is never drained, which bounds what a runtime can log.
     stderr, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     cleanup.callback(os.close, stderr)
-    hand_over(theirs)
+    given.hand_over(theirs)
     cgroup = None
     if server.cgroups:
         cgroup = server.cgroups.create(
@@ -155,7 +172,79 @@ def _launch(
         )
     if cgroup:
         cleanup.callback(cgroup.remove)
-    steps = []
+    joining: Joining = {
+        "cgroup_entrances": [given.hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else []
+    }
+    key = _key_of_root(launch_spec) if launch_spec.is_reusable and not installed else None
+    is_repeated, spare = server.spare.claim(key)
+    started = _start_spare(server, spare, joining, given, cleanup) if spare else None
+    if not started:
+        orders = _orders(launch_spec, server, given)
+        orders["cgroup_entrances"] = joining["cgroup_entrances"]
+        if launch_spec.keeps_root:
+            child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
+        else:
+            child = server.spawn(namespaces.SANDBOX, cleanup)
+            launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
+        (records.send if installed else records.send_orders)(child.setup, orders, given.fds)
+        started = child.pid, _await_root(child, cleanup)
+
+    def prepare_next() -> None:
+        if is_repeated:
+            _furnish_spare(server, launch_spec, key)
+
+    return Compartment(*started, cgroup, stderr, prepare_next)
+
+
+def _await_root(child: Child, cleanup: ExitStack) -> int:
+    (root,) = records.receive_answer(child.setup)[1]
+    cleanup.callback(os.close, root)
+    child.setup.close()
+    return root
+
+
+def _key_of_root(launch_spec: LaunchSpec) -> object:
+    """Equal for two launches whose roots would be the same. A source that is replaced makes it another."""
+    mounts = (launch_spec.image, *launch_spec.layout.mounts)
+    try:
+        sources = [os.lstat(mount.source) for mount in mounts if isinstance(mount, Bind)]
+    except OSError:
+        return None  # the launch itself will say what is missing
+    versions = [(source.st_dev, source.st_ino, source.st_ctime_ns) for source in sources]
+    return [getattr(launch_spec, name) for name in _OF_THE_ROOT], versions, os.geteuid(), os.getegid()
+
+
+def _start_spare(
+    server: ForkServer, pid: int, joining: Joining, given: _Descriptors, cleanup: ExitStack
+) -> tuple[int, int] | None:
+    """Its pid and root. None if it has gone or failed: a launch without it then tells of any cause."""
+    with ExitStack() as attempt:
+        try:
+            child = server.take_furnished(pid, attempt)
+            records.send(child.setup, joining, given.fds)
+            root = _await_root(child, attempt)
+        except (EOFError, ConnectionError, ProcessLookupError):
+            return None
+        cleanup.push(attempt.pop_all())
+    return pid, root
+
+
+def _furnish_spare(server: ForkServer, launch_spec: LaunchSpec, key: object) -> None:
+    """Have the next root built meanwhile. If that fails, the launch that would have used it finds out why."""
+    with suppress(OSError, EOFError), ExitStack() as cleanup:
+        launch_spec = attrs.evolve(launch_spec, ids=IdMap.choose(with_pool=False))
+        given = _Descriptors([], cleanup)
+        orders = _orders(launch_spec, server, given)
+        orders["ahead"] = True
+        child = server.spawn_ahead(cleanup)
+        launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
+        records.send_orders(child.setup, orders, given.fds)
+        server.spare.note(key, child.pid)
+
+
+def _orders(launch_spec: LaunchSpec, server: ForkServer, given: _Descriptors) -> ChildOrders:
+    """For the root. They have nothing of the sandbox's name, stdio or cgroup."""
+    steps, fds, hand_over = [], given.fds, given.hand_over
     is_privileged = idmap.is_privileged()
     image = [attrs.evolve(launch_spec.image, writable=False)] if launch_spec.image else []
     for mount in (*image, *launch_spec.layout.mounts):
@@ -170,7 +259,8 @@ def _launch(
             elif mount in image and launch_spec.image_ids:
                 _show_with_owners(fds[-1], launch_spec.image_ids, launch_spec.ids, server)
     orders: ChildOrders = {
-        "cgroup_entrances": [hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else [],
+        "ahead": False,
+        "cgroup_entrances": [],
         "id": launch_spec.id,
         "may_set_groups": launch_spec.ids.may_set_groups,
         **root_orders(launch_spec.layout, launch_spec.storage_size, launch_spec.owners),
@@ -190,16 +280,7 @@ def _launch(
             orders["disk"]["fd"] = hand_over(os.dup(disk))
         elif is_privileged:
             orders["disk"]["fd"] = hand_over(mounts.clone_tree(disk, writable=True))
-    if launch_spec.keeps_root:
-        child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
-    else:
-        child = server.spawn(namespaces.SANDBOX, cleanup)
-        launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
-    (records.send if installed else records.send_orders)(child.setup, orders, fds)
-    received = records.receive_answer(child.setup)[1]
-    child.setup.close()
-    cleanup.callback(os.close, received[0])
-    return Compartment(child.pid, received[0], cgroup, stderr)
+    return orders
 
 
 def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> None:

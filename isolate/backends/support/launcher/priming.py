@@ -9,15 +9,21 @@ from __future__ import annotations
 import gc
 import sys
 
+from ....shared import libc
+
 # Of Python's allocator for small objects.
 _BLOCK_SIZES = range(48, 513, 16)
 _OPEN_SPACE = 8192
 _MOST_PLUGS = 20_000
+_HUGE_PAGE = 2 * 1024 * 1024
+_MADV_COLLAPSE = 25
 
 _plugs: list[bytes] = []
 
 
-def prime() -> None:
+def prime(*, is_large: bool) -> None:
+    if is_large:
+        _use_huge_pages()
     # Each child would otherwise drop what these caches hold, entry by entry.
     sys.path_importer_cache.clear()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
@@ -26,6 +32,23 @@ def prime() -> None:
         _plug_gaps(size)
     # What is here now is shared with every child. Collecting it would copy its pages into each.
     gc.freeze()
+
+
+def _use_huge_pages() -> None:
+    """A fork and an exit then count references for many pages at once. A write still copies a small page."""
+    with open("/proc/self/smaps", "rb") as file:
+        mappings = file.read().split(b"\nVmFlags:")[:-1]
+    for mapping in mappings:
+        head, _, fields = mapping.partition(b"\nSize:")
+        addresses, _, _, _, inode = head.rpartition(b"\n")[2].split()[:5]
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        in_use = int(fields.partition(b"\nAnonymous:")[2].split()[0]) * 1024
+        # One that is half empty would grow.
+        if inode == b"0" and in_use >= max(_HUGE_PAGE, (end - start) * 3 // 4):
+            try:
+                libc.call("madvise", start, end - start, _MADV_COLLAPSE)
+            except OSError:
+                continue  # before Linux 6.1, or with no huge page free
 
 
 def _plug_gaps(size: int) -> None:

@@ -13,21 +13,22 @@ from ....guest import evaluate, preload, workload
 from ....linux import mounts, namespaces
 from ....shared import libc
 from ....shared.c_modules import signal, socket
-from ...landlock.supervisor import lifecycle
-from . import child, priming, records
+from . import priming, records
+from .children import Children
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
     from ..messages import ServerOrders, SpawnRequest
-
-    Only = Callable[[int], int] | None
+    from .children import Only
 
 _CONTROL_FD = 101
 _READ_ONLY_VIEW_FD = 100
 _SECONDS_TO_EMPTY = 10
 _USUAL_DESCRIPTORS = 1024
+# Before a blank spare is made. Any sooner, it would take a core from the start that used the last one.
+_QUIET_SECONDS = 0.003
 
 
 def main(only: Only = None) -> int:
@@ -52,17 +53,15 @@ def main(only: Only = None) -> int:
     records.send(control, {"failure": failure})
     if failure:
         return 1
-    priming.prime()
-    children: dict[int, tuple[int, int]] = {}  # by pidfd: the pid, and the signal that ends it
+    priming.prime(is_large=bool(orders["preload"]))
+    poll = select.epoll()
+    children = Children(poll, obstacle, only)
     try:
-        _serve(control, owner, children, obstacle, only)
+        _serve(control, owner, poll, children)
     except (EOFError, ConnectionError):
         pass
     finally:
-        for pid, ending in children.values():
-            os.kill(pid, ending)
-        for pid, _ in children.values():
-            os.waitpid(pid, 0)
+        children.end_all()
         _remove_cgroups(orders["parents"], orders["prefix"])
     return 0
 
@@ -94,55 +93,39 @@ def _allow_descriptors() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _USUAL_DESCRIPTORS)), hard))
 
 
-def _serve(
-    control: socket.socket,
-    owner: int,
-    children: dict[int, tuple[int, int]],
-    obstacle: OSError | None,
-    only: Only,
-) -> None:
+def _serve(control: socket.socket, owner: int, poll: select.epoll, children: Children) -> None:
     """Return when the owner has died. Its socket alone would not do: a fork of the owner may hold that."""
-    poll = select.epoll()
+    mount_table = os.open("/proc/self/mountinfo", os.O_RDONLY)
+    poll.register(mount_table, select.EPOLLPRI)
     poll.register(owner, select.EPOLLIN)
     poll.register(_CONTROL_FD, select.EPOLLIN)
     while True:
-        for fd, _ in poll.poll():
-            if fd == owner:
-                return
-            if fd == _CONTROL_FD:
-                _spawn(control, poll, children, obstacle, only)
-            else:
-                poll.unregister(fd)
-                os.waitpid(children.pop(fd)[0], 0)
-                os.close(fd)
+        ready = {fd for fd, _ in poll.poll(_QUIET_SECONDS if children.wants_blank else None)}
+        if not ready:
+            children.replace_blank()
+        if owner in ready:
+            return
+        if mount_table in ready:
+            children.drop_furnished()  # its root may no longer be what the host has
+        for pidfd in ready - {mount_table, _CONTROL_FD}:
+            children.reap(pidfd)
+        if _CONTROL_FD in ready:
+            _answer(control, children)
 
 
-def _spawn(
-    control: socket.socket,
-    poll: select.epoll,
-    children: dict[int, tuple[int, int]],
-    obstacle: OSError | None,
-    only: Only,
-) -> None:
+def _answer(control: socket.socket, children: Children) -> None:
     request: SpawnRequest
     request, (setup,) = records.receive(control)
-    flags = namespaces.SANDBOX if only else request["flags"]
-    become, ending = (only or child.main, signal.SIGKILL) if flags else (lifecycle.main, signal.SIGTERM)
     try:
-        if flags and obstacle:
-            raise OSError(obstacle.errno, obstacle.strerror)
-        pid = namespaces.clone(flags) if flags else os.fork()
+        child = children.spawn(request, setup)
     except OSError as error:
-        os.close(setup)
         records.send(control, {"number": request["number"], **records.failure_of(error)})
         return
-    if pid == 0:
-        workload.finish(lambda: become(setup))
-    os.close(setup)
-    pidfd = libc.pidfd_open(pid)
-    children[pidfd] = pid, ending
-    poll.register(pidfd, select.EPOLLIN)
-    records.send(control, {"number": request["number"], "pid": pid, "ending": ending}, [pidfd])
+    finally:
+        os.close(setup)
+    records.send(
+        control, {"number": request["number"], "pid": child.pid, "ending": child.ending}, [child.pidfd]
+    )
 
 
 def _remove_cgroups(parents: Sequence[str], prefix: str) -> None:
