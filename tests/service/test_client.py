@@ -41,6 +41,10 @@ body = "4MiB"
 [policies.default]
 backend = "process"
 allow_install = true
+[policies.keyed]
+backend = "process"
+network.allow = ["a.test"]
+secrets = [{ name = "KEY", from_env = "OTHER_TOKEN", hosts = ["a.test"] }]
 [tokens.other]
 from_env = "OTHER_TOKEN"
 """
@@ -382,13 +386,13 @@ def test_a_call_may_take_longer_than_the_clients_own_default(client):
         assert sandbox.run("6 * 7", timeout=300).value == 42
 
 
-def test_verify_confirms_no_guess_at_the_servers_variables(client):
-    # To the probe's reader, this is where one entry of /proc/self/environ ends and the next begins.
-    with client.sandbox(env={"GUESS": rf"\x00OTHER_TOKEN={OTHER}"}) as sandbox:
+def test_verify_confirms_no_guess_at_the_servers_values(client):
+    with client.sandbox(policy="keyed", env={"GUESS": OTHER}) as sandbox:
         found = sandbox.verify()
-    assert "OTHER_TOKEN" not in str(found.to_dict())
-    assert "environment" in found.skipped.keys() - {check.name for check in found.checks}
-    assert "host files" in [check.name for check in found.checks]
+    made = {check.name for check in found.checks}
+    assert not [check for check in found.checks if "visible" in check.detail]
+    assert {"environment", "secrets"} <= found.skipped.keys() - made
+    assert "host files" in made
 
 
 def test_a_stalled_upload_holds_up_nobody(http, sb):
