@@ -111,6 +111,9 @@ def test_a_file_worker_cannot_be_traced(rooted):
 
     rooted.files.write_bytes("written", Source())
     assert found == [[]]
+    idle = int(rooted.files.read_text("/proc/self/stat").split()[0])
+    assert rooted.run(f"reach({idle})").value == []
+    rooted.run(f"os.kill({idle}, 9)").check()  # other tests count this sandbox's processes
 
 
 def test_root_may_chroot_and_no_one_else(rooted):
