@@ -6,13 +6,14 @@ import struct
 
 _LOAD, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x05, 0x15, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in `struct seccomp_data`
-_ERRNO = 0x50000
+_ERRNO, _ALLOW = 0x50000, 0x7FFF0000
 _AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
 _step = struct.Struct("HBBI").pack
 _STEP_SIZE = 8
 
 LOAD_NUMBER = _step(_LOAD, 0, 0, _NUMBER)
+ALLOW = _step(_RETURN, 0, 0, _ALLOW)
 
 
 def load_argument(index: int, *, high: bool = False) -> bytes:

@@ -1,6 +1,8 @@
 import os
 import select
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from tests.support.servers import reaching
 from tests.waiting import seconds
 
 _FLAGS_OF_2022 = ("network", "ignore-cgroups", "host-uds", "host-fifo", "net-raw", "rootless")
+_MEMBARRIER = {"x86_64": 324, "aarch64": 283}.get(os.uname().machine)
 
 
 def stub_runsc(directory, flags):
@@ -26,6 +29,10 @@ def stub_runsc(directory, flags):
     path = host.plant(directory, {"runsc": f"#!/bin/sh\nprintf %s '{listing}' >&2\n"}) / "runsc"
     path.chmod(0o755)
     return str(path)
+
+
+def filter_count(pid):
+    return int(host.status(pid)["Seccomp_filters"][0])
 
 
 @pytest.fixture(scope="module", params=["installed", "2022"])
@@ -125,13 +132,40 @@ def test_sockets_and_fifos_in_a_mount_do_not_lead_to_the_host(release, tmp_path_
 def test_gvisors_kernel_is_itself_filtered():
     require("gvisor")
     earlier = host.descendants()
-    with Sandbox("gvisor"):
+    with Sandbox("gvisor") as sb:
+        inherited = filter_count(sb.describe().host_pids[0])
         names = {
             pid: host.read_process(pid, "cmdline").split("\0")[0] for pid in host.descendants() - earlier
         }
-        found = [host.status(pid) for pid, name in names.items() if name in ("runsc-sandbox", "runsc-gofer")]
+        found = [pid for pid, name in names.items() if name in ("runsc-sandbox", "runsc-gofer")]
         assert len(found) >= 2
-        assert all((status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"]) for status in found)
+        assert all(host.status(pid)["NoNewPrivs"] == ["1"] and filter_count(pid) > inherited for pid in found)
+
+
+def test_what_spares_runsc_its_waits_does_not_reach_the_guest(release):
+    with Sandbox(release) as sb:
+        sentry = sb.describe().runtime["pid"]
+        assert int(host.status(sentry)["FDSize"][0]) >= 1024
+        assert "1023" not in sb.run("import os; os.listdir('/proc/self/fd')").value
+        # A private barrier is refused, until the guest's own kernel has heard the registration.
+        barriers = (
+            f"import ctypes; [ctypes.CDLL(None).syscall({_MEMBARRIER}, order, 0) for order in (8, 16, 8)]"
+        )
+        assert sb.run(barriers).value == [-1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "barrier"), [([], -1), (["--platform=ptrace"], -1), (["--platform=kvm"], 0)]
+)
+def test_only_a_platform_that_uses_the_private_barrier_registers_for_it(flags, barrier):
+    script = f"""
+import ctypes, os
+from isolate.backends.support.launcher import runsc_waits
+from isolate.shared import libc
+libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+runsc_waits.avoid(["runsc", *{flags}, "run"])
+print([ctypes.CDLL(None).syscall({_MEMBARRIER}, order, 0) for order in (16, 8)])"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"[0, {barrier}]\n"
 
 
 def test_the_flags_for_a_current_release(tmp_path):

@@ -39,6 +39,8 @@ def test_the_processes_agree_with_proc(limited):
             assert getattr(description, name) == [list(map(int, line.split())) for line in lines] != []
     facing = host.status(description.runtime["pid"]) if description.runtime else status
     assert (facing["Seccomp"], facing["NoNewPrivs"]) == (["2"], ["1"])
+    if description.kernel == "user-space" and description.runtime:  # the first process has a filter too
+        assert int(facing["Seccomp_filters"][0]) > int(status["Seccomp_filters"][0])
     assert (description.seccomp["active"], description.no_new_privs) == (True, True)
     assert description.capabilities == []
     is_shared = description.kernel == "shared"

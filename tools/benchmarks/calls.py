@@ -1,9 +1,11 @@
 """The cost of a start, and of a call."""
 
+import functools
+
 from isolate import Sandbox
 
 from . import peers
-from .measure import Row, benchmark, in_turns
+from .measure import Row, benchmark, in_turns, timed
 
 
 def warm_run(backend, label, at_most):
@@ -28,9 +30,12 @@ def warm_gvisor():
 
 @benchmark
 def start_gvisor():
+    """All in a row, so that work left for later is counted. The peer runs on both sides, against drift."""
+    ours = functools.partial(peers.open_run_close, "gvisor")
     with peers.bare_runsc() as bare:
-        ours, theirs = in_turns(lambda: peers.open_run_close("gvisor"), bare, count=50)
-    yield Row("`gvisor`: open, run, close", ours, "bare `runsc run`", theirs, 1.75)
+        ours()  # one-off costs, such as starting the fork server
+        before, samples, after = timed(bare, 50), timed(ours, 200), timed(bare, 50)
+    yield Row("`gvisor`: open, run, close", samples, "bare `runsc run`", before + after, 1.15)
 
 
 @benchmark

@@ -32,6 +32,7 @@ _MODULES = (
     "linux.namespaces",
     "backends.support.launcher.records",
     "backends.support.launcher.child",
+    "backends.support.launcher.runsc_waits",
     "backends.container.image_root",
     "backends.container.inside",
 )

@@ -34,6 +34,7 @@ _MODULES = (
     "linux.namespaces",
     "backends.support.launcher.records",
     "backends.support.launcher.child",
+    "backends.support.launcher.runsc_waits",
     _INIT,
 )
 # Times the kernel's own boot: how long the rest of the start may take, if that is more than `boot_timeout`.

@@ -9,7 +9,7 @@ from ....guest import agent, storage
 from ....linux import mounts, namespaces
 from ....shared import libc
 from ....shared.c_modules import signal, socket
-from . import records
+from . import records, runsc_waits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,13 +80,15 @@ def _start(
     try:
         become = choose()
         prepare()
+        # Before the answer, since the caller then counts the filters that a runtime inherits.
+        inherited = runsc_waits.avoid(orders["argv"]) if orders["is_runsc"] else []
         root = os.open("/", os.O_PATH)
     except OSError as error:
         records.send(setup, records.failure_of(error))
         return 1
     records.send(setup, {}, [root])
     setup.close()
-    libc.close_all_but(0, 1, 2)
+    libc.close_all_but(0, 1, 2, *inherited)
     if orders["parent_uid"] and os.fork():
         return _outlast_runtime(orders["parent_uid"])
     return become()

@@ -31,6 +31,7 @@ MODULES = (
     "linux.mounts",
     "linux.namespaces",
     *(f"backends.support.launcher.{name}" for name in ("records", "child", "children", "priming", "server")),
+    "backends.support.launcher.runsc_waits",
     "linux.process_tree",
     "linux.disk_usage",
     *(
