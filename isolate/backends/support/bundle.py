@@ -18,6 +18,8 @@ from typing import IO, Any
 _ROOT = __name__.partition(".")[0]
 
 # Many images have no .pyc files, and would compile `__future__` at each start. Hence the stand-in.
+# gVisor copies all of a forked process's memory, so what has been loaded is let go, and so is a bundle
+# without sources, which no new Python will ask for.
 # Once glibc has freed the block of 1 MiB, it stops mapping and unmapping a buffer for each large read.
 _LOADER = """\
 import marshal, os, sys
@@ -31,12 +33,13 @@ bundle[:4] = size
 fill(memoryview(bundle)[4:])
 if sys.argv[2] != "0": os.close(int(sys.argv[2]))
 loader, version, modules = marshal.loads(memoryview(bundle)[4:])
+if modules["_isolate"][1] is None: bundle = None
 class Finder:
     def find_spec(self, name, path, target=None, modules=modules, spec=type(os.__spec__)):
         if name in modules: return spec(name, self, is_package=modules[name][0])
     def create_module(self, spec): pass
     def exec_module(self, module):
-        _, source, code = modules[module.__name__]
+        _, source, code = modules.pop(module.__name__)
         same = source is None or version == sys.hexversion
         exec(marshal.loads(code) if same else compile(source, module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Finder())
@@ -61,7 +64,7 @@ def command(python: Sequence[str], entry: str, fd: int = 0) -> list[str]:
 
 @functools.cache
 def pack(*more: str, sources: bool = True) -> bytes:
-    """`sources` are half of it, and are needed only by another version of Python than ours."""
+    """`sources` are half of it. Without them, the agent cannot start a new Python for the workload."""
     found = {
         name: (is_package, text if sources else None, code)
         for name, (is_package, text, code) in modules(*more).items()
