@@ -311,10 +311,9 @@ def _carry_out(request: FileRequest, began: int, agent: socket.socket) -> bool:
 
     answer = files.answer_of(request, lambda: files.carry_out_small(request["task"], began, send))
     content = b"".join(held)
-    is_light = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < request["keep_below"]
-    if is_small and is_light and len(content) + len(answer) <= frames.MAX_DATA:
+    if is_small and len(content) + len(answer) <= frames.MAX_DATA:
         agent.sendall(frames.pack(frames.CLOSE, len(content), 0, content + answer))
-        return True
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < request["keep_below"]
     files.write_all(1, [content])
     files.write_all(workload.PRIVATE_FD, [answer])
     return False

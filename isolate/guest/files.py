@@ -90,9 +90,9 @@ def write_all(fd: int, pieces: Iterable[bytes]) -> None:
 
 
 def _read(path: str, max_bytes: int, send: Callable[[Iterable[bytes]], None]) -> None:
-    fd = trees.open_regular(path, os.O_RDONLY)
+    fd, status = trees.open_with_status(path, os.O_RDONLY)
     try:
-        if os.fstat(fd).st_size > max_bytes:
+        if status.st_size > max_bytes:
             raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}", path)
         send(chunks(fd))
     finally:
@@ -154,20 +154,33 @@ def _move_from_stdin(fd: int, size: int) -> None:
         size -= count
 
 
+def _status_if_writable(path: str, *, follow: bool = False) -> os.stat_result | None:
+    """Of the file, if there is one. It is opened, since a rename would get past its own mode."""
+    try:
+        fd, status = trees.open_with_status(path, os.O_WRONLY | (0 if follow else os.O_NOFOLLOW))
+    except FileNotFoundError:
+        return None
+    os.close(fd)
+    return status
+
+
 def _write(task: WriteTask) -> None:
     path, spare = task["path"], task["spare"]
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     try:
-        # A rename would get past a file's own mode.
-        fd = trees.open_regular(path, os.O_WRONLY)
-        old = os.fstat(fd)
-        os.close(fd)
+        old, real = _status_if_writable(path), path
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        old, real = _status_if_writable(path, follow=True), os.path.realpath(path)
+    directory, name = os.path.split(real)
+    try:
+        parent = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     except FileNotFoundError:
-        old = None
         os.makedirs(os.path.dirname(path), exist_ok=True)
-    directory, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
-    parent, draft = os.open(directory, os.O_PATH | os.O_DIRECTORY), drafts.Draft(name, drafts.new_prefix())
+        parent = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+    draft = drafts.Draft(name, drafts.new_prefix())
     try:
         mode = old.st_mode & 0o777 if old else 0o666
         draft.begin(parent, old, mode, spare, umask=True, keep_inode=bool(old and old.st_nlink > 1))

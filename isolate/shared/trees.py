@@ -167,15 +167,19 @@ class Closer:
 
 def open_regular(path: str, flags: int, directory: int | None = None) -> int:
     """Open a regular file. Anything else is an error, and a FIFO does not block."""
+    return open_with_status(path, flags, directory)[0]
+
+
+def open_with_status(path: str, flags: int, directory: int | None = None) -> tuple[int, os.stat_result]:
     try:
         fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666, dir_fd=directory)
     except OSError as error:
         if error.errno == errno.ENXIO:  # a socket, or a FIFO without a reader
             raise OSError(errno.EINVAL, "Not a regular file", path) from None
         raise
-    kind = kind_of(os.fstat(fd))
+    kind = kind_of(status := os.fstat(fd))
     if kind == "file":
-        return fd
+        return fd, status
     os.close(fd)
     if kind == "directory":
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)

@@ -20,7 +20,7 @@ def small_files(backend, label):
             "stat": (lambda: files.stat("small"), "os.stat('small').st_size"),
         }
         for name, (work, code) in works.items():
-            ours, theirs = in_turns(work, lambda code=code: sandbox.run(code).check(), count=300, turns=15)
+            ours, theirs = in_turns(work, lambda code=code: sandbox.run(code).check(), count=400, turns=40)
             yield Row(f"`{label}`: {name} a file of 1 KiB", ours, "a cell that does it", theirs, 1)
 
 

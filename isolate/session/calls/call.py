@@ -249,15 +249,19 @@ class Call:
         self.stop()
         drop_output()
 
-    def conclude(self) -> Op[tuple[Outcome, str]]:
-        """The outcome and its reason, once the call has one or is over."""
+    def conclude(self, *, has_children: bool = True) -> Op[tuple[Outcome, str]]:
+        """The outcome and its reason, once the call has one or is over.
+
+        A job without children that went well lost nothing for lack of memory, so that is not looked up.
+        """
         with self._connection.held():  # the channel closes a moment before its last message is taken
             ending = self._connection.ending
         if ending:
             yield from offload(self.running.destroy)
             if ending.kind is ProtocolError:  # the breach may have been a second answer to this very call
                 raise self.running.error()
-        self.out_of_memory = self.running.memory_kills() > self._kills_before
+        if has_children or not self.outcome or self.outcome.exit_code or ending:
+            self.out_of_memory = self.running.memory_kills() > self._kills_before
         if ending and not self._had_finished(ending):
             if ending.reason is None:
                 raise self.running.error()

@@ -86,13 +86,14 @@ def ask_worker(
     size, items = wanted["room"] = (
         _ROOM_FOR_LISTING if wanted["task"]["action"] in _LISTINGS else _ROOM_FOR_ANSWER
     )
-    wanted["stdin"] = feed is not None
+    if feed:
+        wanted["stdin"] = True
     call, path = Call(running, wanted), wanted["task"]["path"]
     reply, complaint = Capture(size), Capture(1024)
     readers = {STDOUT: reader or complaint.take, STDERR: complaint.take, REPLY: reply.take}
     with checking_reply(running):
         yield from exchange(call, feed, readers, timeout)
-        outcome, reason = yield from call.conclude()
+        outcome, reason = yield from call.conclude(has_children=False)
         if running.connection.ending:
             raise running.error()
         if reason != "exit" or outcome.exit_code:
