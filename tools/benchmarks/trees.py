@@ -11,7 +11,7 @@ from isolate import Mount, Sandbox
 
 from .measure import Row, benchmark
 
-_FILES, _SIZE = 20_000, 5000
+_FILES, _SIZE, _TURNS = 20_000, 5000, 10
 
 
 def _plant(top):
@@ -28,7 +28,7 @@ def _timed(samples, work):
     return result
 
 
-def _rows(backend, turns, start_at_most, fork_at_most):
+def _rows(backend, start_at_most, fork_at_most):
     """The host's copies stay to the end: ext4 is slow to reuse the inodes that were just freed."""
     copies, starts, forks = [], [], []
     with Sandbox(backend):
@@ -38,8 +38,11 @@ def _rows(backend, turns, start_at_most, fork_at_most):
         _plant(source)
         kind = subprocess.check_output(["findmnt", "-nfo", "FSTYPE", "-T", host], text=True).strip()
         mounts = [Mount(source, "/workspace/tree", mode="copy")]
-        for turn in range(turns):
-            _timed(copies, functools.partial(subprocess.check_call, ["cp", "-a", source, f"{host}/{turn}"]))
+        for turn in range(_TURNS):
+            if turn % 2 == 0:
+                _timed(
+                    copies, functools.partial(subprocess.check_call, ["cp", "-a", source, f"{host}/{turn}"])
+                )
             with (
                 _timed(starts, lambda: Sandbox(backend, mounts=mounts).__enter__()) as sb,
                 _timed(forks, functools.partial(sb.fork, memory=False)) as twin,
@@ -52,9 +55,9 @@ def _rows(backend, turns, start_at_most, fork_at_most):
 
 @benchmark
 def trees_process():
-    yield from _rows("process", 10, 1, 1.5)
+    yield from _rows("process", 1, 1.5)
 
 
 @benchmark
 def trees_gvisor():
-    yield from _rows("gvisor", 10, 2, 4)
+    yield from _rows("gvisor", 2, 4)

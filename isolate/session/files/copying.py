@@ -26,7 +26,7 @@ class Copier:
         self._first_names: dict[tuple[int, int], bytes] = {}
 
     def frames(self) -> Generator[bytes, None, None]:
-        return self._children(trees.open_top(self._top), "", 1)
+        yield from self._children(trees.open_top(self._top), "", 1)
 
     def _children(self, fd: int, prefix: str, depth: int) -> Generator[bytes, None, None]:
         try:
