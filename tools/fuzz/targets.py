@@ -34,7 +34,7 @@ from isolate.policy.rules import Rule
 from isolate.session.calls import results
 from isolate.session.calls.timeline import Timeline
 from isolate.session.files.saving import Recorder
-from isolate.shared import Violation, frames, plain
+from isolate.shared import Violation, fingerprints, frames, plain
 from isolate.shared.multiplexer import REPLY, STDOUT, WINDOW, Multiplexer
 from isolate.shared.outputs import PLOTLY_TYPE, VEGA_LITE_TYPES
 from isolate.shared.unpacking import Unpacker
@@ -207,6 +207,16 @@ def saving(data):
     if recorder.complete:
         recorder.writer.finish()
         assert all(member.name.split("/")[0] == "workdir" for member in unpacked(file.getvalue()))
+
+
+@target(
+    plain.encode(fingerprints.pack({"a/b": (1, 2, 3, 4), "": (1, 2, 3, 4), "c": ("unseen", 13)})),
+    plain.encode(fingerprints.pack({"a/../../b": (1, 2, 3, 4)})),
+)
+def survey(data):
+    with contextlib.suppress(Violation):
+        for name in filter(None, fingerprints.unpack(plain.decode(data, items=50))):
+            assert os.path.normpath(f"/top/{name}") == f"/top/{name}"
 
 
 def with_sound_headers(data):
