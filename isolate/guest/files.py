@@ -183,7 +183,9 @@ def _write(task: WriteTask) -> None:
     draft = drafts.Draft(name, drafts.new_prefix())
     try:
         mode = old.st_mode & 0o777 if old else 0o666
-        draft.begin(parent, old, mode, spare, umask=True, keep_inode=bool(old and old.st_nlink > 1))
+        draft.begin(
+            parent, old, mode, spare, umask=True, keep_inode=bool(old and old.st_nlink > 1), path=real
+        )
         _receive(task, draft.fd)
         draft.seal(parent)
         draft.publish(parent)

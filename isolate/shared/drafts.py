@@ -95,6 +95,7 @@ class Draft:
         umask: bool = False,
         keep_inode: bool = False,
         unnamed: bool = False,
+        path: str | None = None,
     ) -> None:
         """Open it for writing.
 
@@ -104,6 +105,7 @@ class Draft:
             spare: A directory for the draft, should the file's own not be writable.
             keep_inode: Overwrite `old`. Without this, one that has other names is never overwritten.
             unnamed: Give it no name until it is sealed, so that a killed writer leaves nothing.
+            path: That of `old`, if links on the way may be followed. It is quicker than going by `parent`.
         """
         if old and (keep_inode or old.st_nlink == 1):
             self._old, self.in_place = (old.st_dev, old.st_ino), keep_inode
@@ -115,7 +117,8 @@ class Draft:
                 raise
             self.label, self.in_place = os.path.join(spare, self.label), True
             self._create(parent, 0o600, unnamed)
-        if old and not self.in_place and not self._take_after(parent, old):
+        path = path or f"/proc/self/fd/{parent}/{self.name}"
+        if old and not self.in_place and not self._take_after(path, old):
             self.in_place = self._can_overwrite(parent)
             if not self.in_place and os.fstat(self.fd).st_gid != old.st_gid:
                 self.mode &= ~0o070  # they were given to another group
@@ -193,7 +196,7 @@ class Draft:
             self.fd = os.open(self.label, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent)
             self._exists = True
 
-    def _take_after(self, parent: int, old: os.stat_result) -> bool:
+    def _take_after(self, path: str, old: os.stat_result) -> bool:
         """Return whether it got the old file's owner and attributes."""
         new = os.fstat(self.fd)
         if _ACL in _attributes(self.fd):  # from its directory's default, which the old file may not follow
@@ -203,7 +206,6 @@ class Draft:
                 os.fchown(self.fd, -1, old.st_gid)
             if new.st_uid != old.st_uid:
                 os.fchown(self.fd, old.st_uid, -1)
-            path = f"/proc/self/fd/{parent}/{self.name}"
             for name in _attributes(path):
                 os.setxattr(self.fd, name, os.getxattr(path, name, follow_symlinks=False))
         except OSError:
