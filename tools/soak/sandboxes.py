@@ -50,7 +50,8 @@ def _soak_backend(name, scale, ids):
         count = int(CALLS.get(name, 10_000) * scale)
         with Sandbox(backend) as sb:
             run = functools.partial(loads.calls, sb)
-            yield watched(f"{count} calls in one sandbox", lambda: run(count), lambda: run(count // 10))
+            warm_up = functools.partial(run, max(count // 10, 200))  # with each kind of call
+            yield watched(f"{count} calls in one sandbox", functools.partial(run, count), warm_up)
         for limit, (median, longest) in loads.beside_a_hog(backend).items():
             beside = limit if limit == "alone" else f"beside a sandbox at limits.{limit}"
             line = f"a call {beside}: median {median * 1000:.1f} ms, longest {longest * 1000:.0f} ms"
