@@ -135,7 +135,9 @@ class Gvisor(Backend, Adapting, Importing):
             preloaded=bool(saved),
             reply_timeout=10.0,
         )
-        hold_limits(guest, limits, compartment.cgroups, GvisorMeter(compartment.root, cleanup))
+        meter = GvisorMeter(compartment.root, cleanup)
+        cleanup.callback(meter.hasten_end)
+        hold_limits(guest, limits, compartment.cgroups, meter)
         if image:
             disk.hold(guest, image)
         return guest
