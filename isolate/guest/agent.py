@@ -8,7 +8,7 @@ import sys
 from ..shared import frames, libc, processes
 from ..shared.c_modules import signal
 from ..shared.constants import SPARE_PROCESSES
-from ..shared.multiplexer import Channel, Multiplexer
+from ..shared.multiplexer import WINDOW, Channel, Multiplexer
 from . import confine, debugging, evaluate, preload, renames, workload
 from .cells import Interpreters
 from .commands import Command, MirrorWorker
@@ -37,6 +37,7 @@ class Agent:
         self._unsent = memoryview(b"")
         self._host_is_there = True
         self._newest = 0
+        self._read_size = frames.MAX_DATA
         self._redirect: Redirect | None = None
         self._operations: dict[str, Callable[[Channel], object]] = {"start": self._start}
 
@@ -69,7 +70,7 @@ class Agent:
 
     def _receive(self) -> None:
         try:
-            data = os.read(self._incoming, frames.MAX_DATA)
+            data = os.read(self._incoming, self._read_size)
         except BlockingIOError:
             return
         except OSError:
@@ -77,6 +78,7 @@ class Agent:
         if not data:
             self._on_cut()
             return
+        self._read_size = WINDOW if len(data) >= frames.MAX_DATA else frames.MAX_DATA  # fewer turns for bulk
         for channel in self._multiplexer.receive(data):
             if channel.id % 2 and channel.id > self._newest:
                 self._newest = channel.id

@@ -10,6 +10,7 @@ from ..shared import drafts, fingerprints, frames, plain, trees
 from ..shared.unpacking import Unpacker
 from .restoring import Restorer
 from .saving import Saver
+from .splicing import move_from_stdin
 from .workload import PRIVATE_FD
 
 TYPE_CHECKING = False
@@ -138,20 +139,10 @@ def _receive(task: WriteTask, fd: int) -> None:
     if "content" in task:
         drafts.write_all(fd, task["content"])
     elif "size" in task:
-        _move_from_stdin(fd, task["size"])
+        move_from_stdin(fd, task["size"])
     else:
         for data in _content():
             drafts.write_all(fd, data)
-
-
-def _move_from_stdin(fd: int, size: int) -> None:
-    piece = memoryview(bytearray(frames.MAX_DATA))
-    while size:
-        count = os.readv(0, [piece[:size]])
-        if not count:
-            raise OSError(errno.ECANCELED, "The content was cut short")
-        drafts.write_all(fd, piece[:count])
-        size -= count
 
 
 def _status_if_writable(path: str, *, follow: bool = False) -> os.stat_result | None:

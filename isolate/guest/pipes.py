@@ -19,8 +19,12 @@ def _widen(fd: int) -> None:
     """Only once a pipe proves to carry bulk, since each user has an allowance of pipe memory."""
     # Once glibc has freed a block this large, it keeps a full lane's memory and does not fault it in anew.
     bytes(4 * _LARGEST_PIPE)
+    resize(fd, frames.MAX_DATA)
+
+
+def resize(fd: int, size: int) -> None:
     try:
-        fcntl.fcntl(fd, _F_SETPIPE_SZ, frames.MAX_DATA)
+        fcntl.fcntl(fd, _F_SETPIPE_SZ, size)
     except OSError:
         pass  # a terminal, or the allowance is used up
 
