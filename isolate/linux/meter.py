@@ -161,7 +161,7 @@ class Meter:
             self._signal(self.pids()[:_MOST_HASTENED], signal.SIGKILL)
 
     def _signal(self, pids: list[int], number: int) -> None:
-        if pids and os.getpid() in self.pids() and os.access("self", os.F_OK, dir_fd=self.proc):
+        if pids and os.access("self", os.F_OK, dir_fd=self.proc) and os.getpid() in self.pids():
             raise OSError(errno.EPERM, "The sandbox's /proc is the caller's own, so nothing is signalled")
         for pid in pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):

@@ -28,7 +28,7 @@ _READ_ONLY_VIEW_FD = 100
 _SECONDS_TO_EMPTY = 10
 _USUAL_DESCRIPTORS = 1024
 # Before a blank spare is made. Any sooner, it would take a core from the start that used the last one.
-_QUIET_SECONDS = 0.003
+_QUIET_SECONDS = 0.005
 
 
 def main(only: Only = None) -> int:
