@@ -17,6 +17,7 @@ _OPEN_SPACE = 8192
 _MOST_PLUGS = 20_000
 _HUGE_PAGE = 2 * 1024 * 1024
 _MADV_COLLAPSE = 25
+_HELD_ARENAS, _OBJECTS_PER_HOLD = 32 * 1024 * 1024, 1024
 
 _plugs: list[bytes] = []
 
@@ -32,6 +33,15 @@ def prime(*, is_large: bool) -> None:
         _plug_gaps(size)
     # What is here now is shared with every child. Collecting it would copy its pages into each.
     gc.freeze()
+
+
+def hold_arenas() -> list[bytes]:
+    """Keep the result while importing. New objects then lie together, and so can go into huge pages.
+
+    Python would map each arena of 1 MiB as it is needed, between libraries. An empty one it unmaps.
+    """
+    size = _BLOCK_SIZES[-1]
+    return [bytes(size - sys.getsizeof(b"")) for _ in range(_HELD_ARENAS // size)][::_OBJECTS_PER_HOLD]
 
 
 def _use_huge_pages() -> None:

@@ -68,7 +68,9 @@ def main(only: Only = None) -> int:
 
 def _preload(names: Sequence[str]) -> str | None:
     os.environ["HOME"] = os.devnull  # or a module would read the caller's settings into every sandbox
+    held = priming.hold_arenas()
     failure = preload.import_all(names)
+    del held
     evaluate.flush()
     # Modules start threads, which `clone` cannot cope with. A real fork leaves them behind in good order.
     if os.fork():
