@@ -14,6 +14,7 @@ from ..shared.constants import PRIVATE_FD
 from . import display, evaluate, late, packages, preload, tools
 from .notebook import Notebook
 from .ordering import Order
+from .threads import end_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 TOOL_SOCKET_FD = PRIVATE_FD + 1
 # A cell's exit code, CPU time and peak memory.
 DONE = struct.Struct("!BdQ")
-_BRIEF_TURN = 1e-5
 
 
 class Interpreter:
@@ -189,22 +189,11 @@ class Interpreter:
     def _end_threads(self, threads: set[int]) -> None:
         """Have the threads of an interrupted cell exit when they next run Python code."""
         for thread in threads:
-            ctypes = _import_ctypes()
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+            end_thread(thread)
         if threads and self._event_loop and not self._event_loop.is_closed():
             self._event_loop.set_default_executor(
                 evaluate.standard("concurrent.futures").ThreadPoolExecutor()
             )
-
-
-def _import_ctypes() -> Any:
-    """Late, since it takes a third of a new Python's start. Busy threads must not hold up its reads."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(_BRIEF_TURN)
-    try:
-        return evaluate.standard("ctypes")
-    finally:
-        sys.setswitchinterval(interval)
 
 
 def _stdin_is_closed() -> bool:

@@ -18,6 +18,7 @@ from typing import IO, Any
 _ROOT = __name__.partition(".")[0]
 
 # Many images have no .pyc files, and would compile `__future__` at each start. Hence the stand-in.
+# An agent needs the real one, for late packages in a root that has no Python.
 # gVisor copies all of a forked process's memory, so what has been loaded is let go, and so is a bundle
 # without sources, which no new Python will ask for.
 # Once glibc has freed the block of 1 MiB, it stops mapping and unmapping a buffer for each large read.
@@ -46,9 +47,9 @@ sys.meta_path.insert(0, Finder())
 module, function = ("_isolate." + sys.argv[1]).split(":")
 future = type(sys)("__future__")
 future.annotations = None
-sys.modules.setdefault("__future__", future)
+if module.endswith(".interpreter"): sys.modules.setdefault("__future__", future)
 __import__(module)
-if sys.modules["__future__"] is future: del sys.modules["__future__"]
+if sys.modules.get("__future__") is future: del sys.modules["__future__"]
 del sys.meta_path[0]
 bytes(1 << 20)
 vars(sys.modules["_isolate"]).update(bundle=bundle, loader=loader)
