@@ -14,7 +14,7 @@ from .cells import Interpreters
 from .commands import Command, MirrorWorker
 from .egress import ProxyListener
 from .file_workers import FileWorkers
-from .job import Context
+from .job import Context, peak_memory
 from .loop import READ, WRITE, Loop
 from .redirect import Redirect
 from .relay import forward
@@ -176,6 +176,7 @@ class Agent:
         failure = preload.import_all(request["names"])
         sys.path_importer_cache.clear()  # or each copy would, at the cost of hundreds of page faults
         evaluate.flush()
+        self._context.usual_memory = peak_memory()
         for fd in (0, 1):
             os.dup2(stream[fd], fd)
         for fd in (*stream, silence):

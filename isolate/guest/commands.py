@@ -82,9 +82,10 @@ class Worker(Job):
         return False
 
     def stop(self) -> None:
-        if self.sink and not self.finished:
+        if (self.sink or "content" in self.channel.request["task"]) and not self.finished:
             # At the early end of its input it removes its drafts, and one that is past that finishes.
-            self.sink.close()
+            if self.sink:
+                self.sink.close()
             self.context.loop.call_later(self.context.setup["reply_timeout"] / 2, self._kill)
         else:
             self._kill()
@@ -197,11 +198,12 @@ class Command(Worker):
             self._on_started(report["pid"], report["adopts"])
             return
         its, self._subreaper = self._subreaper, None
+        is_unfit = report.pop("unfit", False)
         if report.pop("left", False):
             its.leave()
         else:
             self.leader = 0  # what is beneath it from now on is another call's
-            its.release(keep=not report.get("unfit"))
+            its.release(keep=not is_unfit)
         if "declined" in report:
             self._fork_after_all()
         else:

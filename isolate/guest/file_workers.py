@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import marshal
 import os
-import resource
 
 from ..shared import Violation, frames, libc, processes
 from ..shared.c_modules import signal, socket
@@ -19,7 +18,7 @@ from ..shared.constants import SMALL_FILE
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import files, workload
 from .commands import Worker
-from .job import Context, Job, exited, outcome_of
+from .job import Context, Job, exited, outcome_of, peak_memory
 from .loop import READ, WRITE
 from .pipes import Source
 
@@ -244,8 +243,9 @@ class Resident:
         self._workers.on_gone(self)
 
     def _has_left_its_request(self) -> bool:
+        self._theirs.setblocking(False)  # a preloaded module's default timeout would outlast MSG_DONTWAIT
         try:
-            return bool(self._unsent or self._theirs.recv(1, socket.MSG_DONTWAIT))
+            return bool(self._unsent or self._theirs.recv(1))
         except OSError:
             return False
 
@@ -266,6 +266,7 @@ def _serve(context: Context, request: FileRequest) -> int:
     name = request["user"]
     workload.enter(setup, name, "/")
     agent = socket.socket(fileno=_SOCKET_FD)
+    agent.setblocking(True)
     decoder = frames.Decoder(frames.MAX_REQUEST)
     while True:
         if setup.get("supervised"):
@@ -313,7 +314,7 @@ def _carry_out(request: FileRequest, began: int, agent: socket.socket) -> bool:
     content = b"".join(held)
     if is_small and len(content) + len(answer) <= frames.MAX_DATA:
         agent.sendall(frames.pack(frames.CLOSE, len(content), 0, content + answer))
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < request["keep_below"]
+        return peak_memory() < request["keep_below"]
     files.write_all(1, [content])
     files.write_all(workload.PRIVATE_FD, [answer])
     return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import time
 
 from ..shared import processes
@@ -33,6 +34,7 @@ class Context:
         self.loop = loop
         self.setup = setup
         self.began = saving.now()
+        self.usual_memory = peak_memory()  # the agent's, with no request in hand
         # The agent's own children, and what to do with the wait status and usage of each.
         self.children: dict[int, Callable[[int, Any], None]] = {}
         self.null = os.open(os.devnull, os.O_RDONLY)
@@ -179,6 +181,11 @@ class Job:
         elif not self.stopping:
             self.verdict = "cpu"
             self.on_message({"stop": True})
+
+
+def peak_memory() -> int:
+    """Of this process, in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def exited(exit_code: int, cpu_time: float = 0.0, peak_memory: int = 0) -> Outcome:

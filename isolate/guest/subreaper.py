@@ -7,6 +7,7 @@ Whatever it cannot start it declines, and `commands.Command` forks for that, whi
 
 from __future__ import annotations
 
+import errno
 import marshal
 import os
 import resource
@@ -16,7 +17,7 @@ import struct
 from ..shared import libc, plain, processes
 from ..shared.c_modules import signal, socket
 from . import debugging, oom_score, workload
-from .job import outcome_of
+from .job import outcome_of, peak_memory
 from .loop import READ
 from .posix_spawn import Spawner
 
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 
 _LARGEST_ORDER = 128 * 1024
 _LARGEST_REPORT = 4096
-_KINDS_OF_LIMIT = range(16)
+_MOST_EXTRA_MEMORY = 32 * 1024 * 1024
+_KINDS_OF_LIMIT = range(15)  # musl before 1.2 lacks the last, which is for real-time scheduling
 _STDIO = struct.Struct("3i")
 
 
@@ -75,8 +77,10 @@ class Subreaper:
         self._on_report: Callable[[Any], None] | None = None
         stdio, private = [context.null] * 3, [self._theirs.fileno()]
         try:
+            if context.children:  # or there is nobody to die in the agent's place
+                oom_score.make_room()
             self.pid = oom_score.raised_for(
-                lambda: workload.fork(lambda: _Server(context.setup, user).serve(), stdio, private)
+                lambda: workload.fork(lambda: _Server(context, user).serve(), stdio, private)
             )
         except OSError:
             self._close()
@@ -87,7 +91,7 @@ class Subreaper:
     def order(self, request: CommandRequest, stdio: list[int], on_report: Callable[[Any], None]) -> None:
         """It reports `pid` and then the outcome, with `left` if descendants live on.
 
-        Or it reports `declined`, with `unfit` if it would decline the next command too.
+        Or it reports `declined`. Either comes with `unfit` if it is not to get another command.
         """
         self._on_report = on_report
         order = marshal.dumps(request)  # type: ignore[arg-type]
@@ -160,8 +164,10 @@ def _is_readable(connection: socket.socket, milliseconds: int | None) -> bool:
 class _Server:
     """The subreaper itself. It is never dumpable, so the code cannot open its memory or its socket."""
 
-    def __init__(self, setup: StartRequest, user: str | None) -> None:
-        self._setup, self._user = setup, user
+    def __init__(self, context: Context, user: str | None) -> None:
+        self._setup, self._user = context.setup, user
+        # Forked while the agent held a large request, it would keep that, and add it to each command's peak.
+        self._is_bloated = peak_memory() > context.usual_memory + _MOST_EXTRA_MEMORY
         self._agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, workload.PRIVATE_FD)
         self._adopts = adopt_orphans()
         self._spawner = Spawner()
@@ -181,9 +187,12 @@ class _Server:
             pid = self._start(marshal.loads(order))
             for fd in (0, 1, 2):
                 os.close(fd)
-            self._tell({"pid": pid, "adopts": self._adopts} if pid else {"declined": True})
             os.chdir("/")
-            if pid and self._see_through(pid):
+            if not pid:
+                self._tell({"declined": True, "unfit": self._is_bloated})
+                continue
+            self._tell({"pid": pid, "adopts": self._adopts})
+            if self._see_through(pid):
                 return 0
 
     def _is_as_new(self) -> bool:
@@ -221,7 +230,7 @@ class _Server:
         while child != pid:
             child, status, usage = debugging.wait_for_exit(0)
         left = _reap(os.WNOHANG)
-        self._tell({**outcome_of(status, usage), "left": left})
+        self._tell({**outcome_of(status, usage), "left": left, "unfit": self._is_bloated})
         if left:
             _reap(0)
         return left
@@ -232,8 +241,17 @@ class _Server:
 
 def _inherited() -> object:
     """What a command would get from us, and any process of the same user can set, as with `renice`."""
-    scheduling = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), os.sched_getaffinity(0)
+    scheduling = os.getpriority(os.PRIO_PROCESS, 0), _scheduler(), os.sched_getaffinity(0)
     return scheduling, list(map(resource.getrlimit, _KINDS_OF_LIMIT))
+
+
+def _scheduler() -> int | None:
+    try:
+        return os.sched_getscheduler(0)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:  # musl's always fails so
+            raise
+        return None
 
 
 def _reap(options: int) -> bool:

@@ -36,7 +36,7 @@ _CLOSE_RANGE = 436
 
 # PyDLL keeps the GIL, as a call that clones the process must.
 _libc = ctypes.PyDLL(None, use_errno=True)
-_libc.syscall.restype = ctypes.c_long
+_libc.syscall.restype = _libc.mmap.restype = ctypes.c_long
 
 
 def call(name: str, *arguments: int | bytes | None, doing: str = "", step: Step | None = None) -> int:

@@ -5,9 +5,11 @@ import socket
 import pytest
 
 from isolate import Limits, Mount, Sandbox, UnsupportedError
+from isolate.backends.base import WATCHDOG
 from isolate.shared import landlock
 from tests import host
 from tests.backends import require
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -102,3 +104,12 @@ total
         result = sb.run(hoard)
     assert result.ok or result.reason == "memory", result
     assert (result.ok and result.value >= 64 << 20) == declared, result
+
+
+def test_commands_that_fill_the_memory_as_they_start_do_not_cost_the_agent():
+    with Sandbox("process", limits=Limits(memory="48MiB", disk="1MiB")) as sandbox:
+        if sandbox._core._running.guest.mechanisms["memory"] == WATCHDOG:
+            pytest.skip("without a cgroup, it is not the kernel that picks the victim")
+        started = [sandbox.spawn(["sleep", "100"]) for _ in range(45)]
+        assert eventually(lambda: any(each.poll() is not None for each in started))
+        assert sandbox.alive

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from isolate import Sandbox
 from tests.conformance.sleepers import Sleeper
 from tests.conformance.test_exec import FIND_SUBREAPER_AND_AGENT
 from tests.waiting import TOO_LARGE_TO_REUSE, time_to_get_going
@@ -13,6 +14,13 @@ umask; ulimit -a; nice; nproc; id; pwd; trap -p; cat /proc/self/oom_score_adj
 grep -E '^(Sig(Blk|Ign)|Cap|NoNewPrivs|Seccomp:)' /proc/self/status
 read pid _ _ _ group session _ < /proc/$$/stat; [ $pid = $group -a $pid = $session ] && echo leads
 """
+
+
+@pytest.fixture(scope="module")
+def sb(backend):
+    """Not the shared one, whose agent may have grown too large for its subreapers to be kept."""
+    with Sandbox(backend) as sandbox:
+        yield sandbox
 
 
 def subreaper_of(sandbox, **options):
@@ -81,6 +89,16 @@ def test_cpu_time_is_each_commands_own(sb):
     assert sb.shell("while :; do :; done", cpu_time=0.3).reason == "cpu"
     result = sb.exec(["sleep", "0.1"], cpu_time=0.25)
     assert result.ok
+
+
+def test_a_subreaper_keeps_no_copy_of_another_calls_large_request(make):
+    sandbox, size = make(), 48 << 20
+    sandbox.run("pass")
+    sandbox.run("#" * size).check()
+    sandbox.exec(["true"])
+    sandbox.run("pass")
+    assert sandbox.exec(["true"]).usage.peak_memory < size
+    assert subreaper_of(sandbox) == subreaper_of(sandbox)
 
 
 def test_commands_at_once_get_their_own_streams(sb):

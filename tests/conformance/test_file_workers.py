@@ -146,6 +146,19 @@ def test_no_worker_stays_under_a_tight_limit(make, limits):
     assert worker_of(sb) != worker_of(sb)
 
 
+def test_a_small_write_is_not_killed_halfway_where_no_worker_stays(backend):
+    async def main():
+        async with AsyncSandbox(backend, limits=Limits(processes=16)) as sb:
+            write = asyncio.create_task(sb.files.write_text("file", "text"))
+            await asyncio.sleep(0)
+            write.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await write
+            assert [entry.name for entry in await sb.files.list(".")] == ["file"]
+
+    asyncio.run(main())
+
+
 @pytest.mark.unless_different("root")
 def test_each_operation_has_the_rights_that_its_user_has_just_then(make):
     sb = make(allow_root=True)
