@@ -71,6 +71,7 @@ class Session:
         self.toolbox: Toolbox | None = None
         self.mirror: Mirror | None = None
         self._running: RunningSandbox | None = None
+        self._files_to_come: Restoration | None = None
         self.tracker = ChangeTracker()
         self._closed = False
         self._starting = threading.Lock()
@@ -111,7 +112,10 @@ class Session:
     def open(self) -> Op[None]:
         """Start for a `with` statement, which would not close it if it is interrupted on the way in."""
         try:
-            yield from self.running()
+            running = yield from self.running()
+            restoration, self._files_to_come = self._files_to_come, None
+            if restoration:
+                yield from self._finish_start(running, restoration)
         except BaseException:
             yield from self.close()
             raise
@@ -220,10 +224,17 @@ class Session:
         run_blocking(copy_in(running, restoration.replaced if restoration else ()))
         # The agent itself may import these, so they must not find a snapshot's files.
         run_blocking(warm_up.preload(running))
+        if isinstance(self.restore, RunningSandbox):
+            # Left to `open`: a start cannot be cancelled, and the original's code can hold its files back.
+            self._files_to_come = restoration
+        else:
+            run_blocking(self._finish_start(running, restoration))
+
+    def _finish_start(self, running: RunningSandbox, restoration: Restoration | None) -> Op[None]:
         if restoration:
-            run_blocking(restoration.carry_out(running))
+            yield from restoration.carry_out(running)
             self.installs += restoration.has_packages
-        run_blocking(self.tracker.begin(running, restored=restoration is not None))
+        yield from self.tracker.begin(running, restored=restoration is not None)
 
     def _inherit_from(self, running: RunningSandbox, source: ForkSource) -> None:
         """The guest has its files and modules already. Only the host's knowledge of them is new."""

@@ -1,11 +1,13 @@
 """A "copy" mount, and a fork of it, hold what the source does."""
 
+import asyncio
 import os
 import random
 
 import pytest
 
-from isolate import Limits, Mount, SnapshotError
+from isolate import AsyncSandbox, Limits, Mount, SnapshotError
+from isolate.session.files.saving import Recorder
 from isolate.shared.frames import MAX_DATA
 from isolate.shared.saved import MOST_INLINE
 
@@ -61,3 +63,27 @@ def test_a_fork_that_fails_midway_leaves_the_original_as_it_was(make):
     sb.shell("rm b c d").check()
     with sb.fork(memory=False) as twin:
         assert twin.files.stat("a").size == 2 << 20
+
+
+def test_a_cancelled_fork_does_not_wait_for_the_rest_of_the_files(backend, monkeypatch):
+    size, passed, feed = 16 << 20, [], Recorder.feed
+
+    async def main():
+        def cancel_and_feed(recorder, data):
+            if not passed:
+                forking.get_loop().call_soon_threadsafe(forking.cancel)
+            passed.append(len(data))
+            feed(recorder, data)
+
+        async with AsyncSandbox(backend) as sb:
+            (await sb.shell(f"head -c {size} /dev/zero > a")).check()
+            monkeypatch.setattr(Recorder, "feed", cancel_and_feed)
+            forking = asyncio.ensure_future(sb.fork(memory=False))
+            with pytest.raises(asyncio.CancelledError):
+                await forking
+            assert sum(passed) < size
+            async with await sb.fork(memory=False) as twin:
+                assert (await twin.files.stat("a")).size == size
+                assert not await twin.changes()
+
+    asyncio.run(main())

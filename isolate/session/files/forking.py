@@ -11,7 +11,7 @@ from ...snapshots.archive import Member, explained
 from ..calls.call import Call
 from ..calls.exchange import Feed, write_all
 from ..drivers.in_thread import run_blocking
-from ..drivers.steps import Op, deadline_in
+from ..drivers.steps import Op, deadline_in, offload
 from ..running import RunningSandbox
 from . import saving, transfer
 from .restoring import Restoration
@@ -49,7 +49,7 @@ class _Relay(Feed):
         try:
             with explained("fork: the copy"):
                 yield from saving.record(self._original, self)
-            self._send()
+            yield from offload(self._send)
         except _Refused:
             call.time_out()  # unless it has ended
         else:
@@ -70,7 +70,7 @@ class _Relay(Feed):
         self._waiting += frame
 
     def _send(self) -> None:
-        """This blocks, as all of a start does, so that a slow copy holds the original back."""
+        """This blocks, so that a slow copy holds the original back."""
         data, self._waiting = bytes(self._waiting), bytearray()
         if not run_blocking(write_all(self._call, data, self._deadline)):
             raise _Refused
