@@ -20,9 +20,19 @@ _REMEMBERED_DIRECTORIES = 1024
 
 def _name_matcher(pattern: str) -> Callable[[str], object]:
     def member(token: re.Match[str]) -> str:
-        if not token[1] and token[2] not in _CLASSES:
+        if token[1]:
+            return token[1].strip("]-")
+        if token[2] not in _CLASSES:
             raise ValueError(f"{pattern[:100]!r} has a class that is not supported")
-        return token[1] or _CLASSES[token[2]]
+        return _CLASSES[token[2]]
+
+    def as_class(members: str) -> str:
+        """`fnmatch` has no escapes: a "]" is plain if it is first, a "-" if last, and a "!" if not first."""
+        escaped = {token[1] for token in _MEMBER.finditer(members)}
+        text = _MEMBER.sub(member, members) + "-" * ("-" in escaped)
+        if "]" in escaped:
+            return "]" + text.removeprefix("]")
+        return "/" * text.startswith("!") + text  # no name has a slash
 
     def in_python(token: re.Match[str]) -> str:
         escaped, negation, members, stray = token.groups()
@@ -32,7 +42,7 @@ def _name_matcher(pattern: str) -> Callable[[str], object]:
             return "/"  # to git, a class that is never closed matches no name
         if escaped:
             return f"[{escaped}]" if escaped in "*?[" else escaped
-        return f"[{'!' * len(negation)}{_MEMBER.sub(member, members)}]"
+        return f"[{'!' * len(negation)}{as_class(members)}]"
 
     return re.compile(fnmatch.translate(_TOKEN.sub(in_python, pattern))).match
 
@@ -42,7 +52,7 @@ class _Rule:
         self.hides, self.only_directories = not line.startswith("!"), line.endswith("/")
         text = line.removeprefix("!").removesuffix("/")
         self._is_anchored = "/" in text
-        names = text.removeprefix("/").split("/")
+        names = re.sub(r"(?<![^/])\*{3,}(?![^/])", "**", text).removeprefix("/").split("/")
         if names[-1] == "**":
             names.append("*")  # what is in a directory, and not the directory itself
         *self._directories, self._last = (None if name == "**" else _name_matcher(name) for name in names)

@@ -10,9 +10,10 @@ from isolate.formats import gitignore
 from isolate.session.changes.ignoring import ignorer
 from tests.support.programs import require
 
-NAMES = ["a", "b", "ab", "a.b", "a1", "*", "a ", "#a", "!a"]
+NAMES = ["a", "b", "ab", "a.b", "a1", "*", "a ", "#a", "!a", "a-", "a]"]
 PARTS = ["a", "b", "*", "**", "a*", "*b", "?", "a**b", "[ab]", "[!a]", "[^a]*", "a[0-9]", "a[[:digit:]]"]
 PARTS += ["\\*", "a\\ ", "a ", "#a", "\\#a", "\\!a", "*.*"]
+PARTS += ["***", "[\\!b]*", "a[1\\]]", "a[0\\-9]"]
 
 
 def test_random_lines_ignore_what_git_ignores(tmp_path):
