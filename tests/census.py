@@ -22,7 +22,7 @@ _HELPERS = (
     "backends.support.disk.watchdog",
     "container/reaper.py",
 )
-# Of each fork server: a blank one, and a furnished one.
+# Of each fork server: a blank one, and one with a root.
 MOST_SPARES = 2
 
 

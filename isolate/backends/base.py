@@ -104,6 +104,10 @@ class Wall:
     not_covered: Mapping[str, str] = attrs.field(factory=dict)
 
 
+class WallWithInheritedFilter(Wall):
+    """Its first process got a seccomp filter from our launcher. That confines nothing, and must not count."""
+
+
 @attrs.define(kw_only=True)
 class Guest:
     """A running agent, as a backend hands it over. The optional members are what this backend can offer.
@@ -159,10 +163,10 @@ class Guest:
 
 
 @attrs.define(kw_only=True)
-class GuestWithErrand(Guest):
-    """Its backend has other work, `errand`, for the time in which the caller would wait for the agent."""
+class GuestPreparingNext(Guest):
+    """Its backend prepares a later start, in the time in which the caller would wait for the agent."""
 
-    errand: Callable[[], None]
+    prepare_next: Callable[[], None]
 
 
 @runtime_checkable

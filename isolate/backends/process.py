@@ -19,7 +19,7 @@ from ..plan.sizing import sized
 from ..plan.skeleton import SANDBOX_ID
 from ..shared import landlock
 from ..shared.constants import SPARE_PROCESSES
-from .base import Backend, DescriptorStream, Guest, GuestWithErrand
+from .base import Backend, DescriptorStream, Guest, GuestPreparingNext
 from .support import bundle
 from .support.launcher import installation
 from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
@@ -56,8 +56,8 @@ class Process(Backend):
         with theirs:
             compartment = launch(launch_spec, theirs.fileno(), theirs.fileno(), cleanup)
         abi = landlock.abi()
-        guest = GuestWithErrand(
-            errand=compartment.prepare_next,
+        guest = GuestPreparingNext(
+            prepare_next=compartment.prepare_next,
             stream=DescriptorStream(ours.fileno(), ours.fileno()),
             plan=plan,
             preamble=bundle.pack() if launch_spec.argv else b"",

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
-from ..backends.base import WATCHDOG, Guest
+from ..backends.base import WATCHDOG, Guest, WallWithInheritedFilter
 from ..errors import BackendUnavailableError, ProtocolError, UnsupportedError
 from ..linux import procfs
 from ..linux.cgroups.ceilings import Ceiling, ceilings
@@ -210,9 +210,9 @@ class StartCheck:
             yield f"these are not read-only mounts: {', '.join(exposed)}"
 
     def _runtime_baseline(self) -> int:
-        """The filters that the runtime inherited. A VMM that is the first process may have begun early."""
+        """The filters that the runtime has inherited. If it is the first process, it may have begun early."""
         assert self.runtime
-        if self.runtime.pid != self.wall.pid or self.wall.kernel != "dedicated":
+        if self.runtime.pid != self.wall.pid or isinstance(self.wall, WallWithInheritedFilter):
             return self._filters_before
         with ExitStack() as cleanup:
             return HostProcess(os.getpid(), cleanup).status().filters

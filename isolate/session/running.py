@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..backends.base import Backend, Checkpoint, GuestWithErrand, Stream
+from ..backends.base import Backend, Checkpoint, GuestPreparingNext, Stream
 from ..describe import labels
 from ..describe.start_check import StartCheck
 from ..errors import BackendUnavailableError, SandboxError, UnsupportedError
@@ -94,8 +94,8 @@ class RunningSandbox:
     def _start_agent(self, setup: Request, name: str) -> list[Any]:
         notifier = Notifier()
         channel = self.connection.open(setup, notifier.notify)
-        if isinstance(self.guest, GuestWithErrand):
-            self.guest.errand()
+        if isinstance(self.guest, GuestPreparingNext):
+            self.guest.prepare_next()
         reply_timeout = self.start_timeout
         run_blocking(_wait(notifier, lambda: channel.closed or self.connection.ending, reply_timeout))
         if channel.closed:

@@ -18,14 +18,14 @@ def spares():
 
 def warm_up():
     '''Return the spare that has a root.'''
-    def furnished():
+    def with_root():
         with contextlib.suppress(OSError):  # one is on its way out
             return [pid for pid in spares() if " /home/sandbox " in host.read_process(pid, "mountinfo")]
     for _ in range(5):  # a mount by anyone on the host has it dropped
         for _ in range(2):
             with Sandbox(backend):
                 pass
-        if found := eventually(lambda: len(spares()) == 2 and furnished(), 2):
+        if found := eventually(lambda: len(spares()) == 2 and with_root(), 2):
             return found[0]
     raise AssertionError(spares())
 """
@@ -115,3 +115,49 @@ def test_a_root_that_was_built_ahead_is_not_used_once_the_host_has_changed(name,
     """
     output = host.output_of(name, textwrap.dedent(own_mounts) + script(text), python=python)
     assert output == "True True\nFalse\n"
+
+
+def test_a_start_does_without_a_spare_that_cannot_join_its_cgroup(name):
+    text = """
+        from isolate.backends.support.launcher import records
+        spare, receive = warm_up(), records.receive_answer
+        def refuse_once(peer):
+            records.receive_answer = receive
+            raise PermissionError(13, "Permission denied")
+        records.receive_answer = refuse_once
+        with Sandbox(backend) as sb:
+            print(sb.run("6 * 7").value, host.is_running(spare))
+    """
+    assert host.output_of(name, script(text)) == "42 False\n"
+
+
+def test_a_ticket_for_a_spare_that_has_gone_does_not_take_its_successor(name):
+    text = """
+        from isolate.backends.support.launcher.client import fork_server
+        with contextlib.ExitStack() as cleanup:
+            server = fork_server((), None, cleanup)
+            first = server.spawn_ahead(cleanup)
+            server.spawn_ahead(cleanup)
+            try:
+                server.take_spare(first.number, cleanup)
+            except ProcessLookupError:
+                print("refused")
+    """
+    assert host.output_of(name, script(text)) == "refused\n"
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_start_does_without_a_spare_that_dies_as_it_is_handed_over(name, waits):
+    text = f"""
+        from isolate.backends.support.launcher.client import ForkServer
+        spawn = ForkServer.spawn
+        def spawn_dying(*arguments):
+            ForkServer.spawn = spawn
+            child = spawn(*arguments)
+            child.kill() if {waits} else os.kill(child.pid, 9)
+            return child
+        ForkServer.spawn = spawn_dying
+        with Sandbox(backend) as sb:
+            print(sb.run("6 * 7").value, ForkServer.spawn is spawn)
+    """
+    assert host.output_of(name, script(text)) == "42 True\n"

@@ -1,5 +1,6 @@
 """The read-back at every start refuses a wall that is not as its backend claims."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import pytest
 
 from isolate import BackendUnavailableError, Limits, Mount, Policy, PolicyError, Sandbox, UnsupportedError
 from isolate.backends import Gvisor, Process
+from isolate.backends.base import Wall
 from isolate.linux import idmap, namespaces
 from isolate.linux.cgroups import CgroupParent
 from isolate.linux.lsm import is_confining
 from tests import host
 from tests.backends import require
 from tests.support.layers import removing
+from tests.waiting import eventually
 
 _NO_FILTER = "install_filter = lambda program: None"
 _FAULTS = {
@@ -95,6 +98,26 @@ def test_a_false_claim_stops_the_start(tmp_path, base, claim, fault):
             return attrs.evolve(guest, wall=attrs.evolve(guest.wall, **claim(guest.wall)))
 
     assert_refused(fault, tmp_path, Mistaken())
+
+
+def test_a_runtime_that_is_the_first_process_may_have_its_filter_before_the_check():
+    def filters(pid):
+        return int(host.status(pid)["Seccomp_filters"][0])
+
+    def filtered_sentry(wall):
+        with contextlib.suppress(OSError):
+            return filters(pid := wall.runtime()) > filters(wall.pid) and pid
+
+    class ThroughAnEngine:
+        name = require("gvisor")
+
+        def launch(self, plan, cleanup):
+            guest = Gvisor().launch(plan, cleanup)
+            sentry = eventually(lambda: filtered_sentry(guest.wall))
+            return attrs.evolve(guest, wall=Wall(pid=sentry, runtime=lambda: sentry, kernel="user-space"))
+
+    with Sandbox(ThroughAnEngine()) as sb:
+        assert sb.run("6 * 7").value == 42
 
 
 def test_inside_another_kernel_the_agents_report_is_checked(tmp_path):

@@ -44,13 +44,14 @@ class Preloaded(TypedDict):
 class SpawnRequest(TypedDict):
     """It comes with the child's end of a setup socket. The answer repeats `number`.
 
-    With `ahead`, the server keeps the child as its furnished spare. `furnished` asks for that, by its pid.
+    With `ahead`, the server keeps the child as a spare. A later request takes it, with that `number`
+    as its `ticket`.
     """
 
     flags: int
     number: int
     ahead: NotRequired[bool]
-    furnished: NotRequired[int]
+    ticket: NotRequired[int]
 
 
 @final

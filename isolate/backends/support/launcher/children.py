@@ -1,6 +1,6 @@
 """The fork server's children, of which two may be spares: made ahead of need, on another core.
 
-The *blank* spare has its namespaces and nothing else. The *furnished* one has also built a root, which holds
+The *blank* spare has its namespaces and nothing else. The other has also built a root, which holds
 only the system's own files. Each waits on its line for a setup socket, and serves one sandbox at most.
 """
 
@@ -47,7 +47,8 @@ class Children:
         self._poll, self._obstacle, self._only = poll, obstacle, only
         self._by_pidfd: dict[int, Process] = {}
         self._blank: Spare | None = None
-        self._furnished: Spare | None = None
+        self._with_root: Spare | None = None
+        self._ticket = 0  # the number of the request that it was made for
         self._starts = 0
         self.wants_blank = False
 
@@ -58,19 +59,19 @@ class Children:
             raise OSError(self._obstacle.errno, self._obstacle.strerror)
         if self._only or flags != namespaces.SANDBOX:
             return self._start(flags, setup)
-        if "furnished" in request:
-            if not self._furnished or self._furnished.process.pid != request["furnished"]:
+        if "ticket" in request:
+            if not self._with_root or self._ticket != request["ticket"]:
                 raise OSError(errno.ESRCH, "the spare has gone")
-            spare, self._furnished = self._furnished, None
+            spare, self._with_root = self._with_root, None
             return _hand_over(spare, setup)
         self._starts += 1
         self.wants_blank = self._starts > 1  # many callers start only one
         blank, self._blank = self._blank, None
         if request.get("ahead"):
-            self.drop_furnished()
-            self._furnished = blank or self._clone_spare()
-            records.send(self._furnished.line, {}, [setup])
-            return self._furnished.process
+            self.drop_spare_with_root()
+            self._with_root, self._ticket = blank or self._clone_spare(), request["number"]
+            records.send(self._with_root.line, {}, [setup])
+            return self._with_root.process
         try:
             return _hand_over(blank, setup) if blank else self._start(flags, setup)
         except ConnectionError:  # it has only just died
@@ -83,18 +84,18 @@ class Children:
         except OSError:
             return  # the next start meets the same shortage, and reports it
 
-    def drop_furnished(self) -> None:
-        if self._furnished:
-            self._furnished.line.close()
-            self._furnished = None
+    def drop_spare_with_root(self) -> None:
+        if self._with_root:
+            self._with_root.line.close()
+            self._with_root = None
 
     def reap(self, pidfd: int) -> None:
         process = self._by_pidfd.pop(pidfd)
         self._poll.unregister(pidfd)
         os.waitpid(process.pid, 0)
         os.close(pidfd)
-        if self._furnished and self._furnished.process is process:
-            self.drop_furnished()
+        if self._with_root and self._with_root.process is process:
+            self.drop_spare_with_root()
         if self._blank and self._blank.process is process:
             self._blank.line.close()
             self._blank = None

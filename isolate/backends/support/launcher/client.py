@@ -58,6 +58,8 @@ class Child:
     pidfd: int
     setup: socket.socket
     ending: int
+    # Of the request that it answers. Unlike a pid, it never comes round again.
+    number: int
 
     def kill(self) -> None:
         """Return once it has gone. A PID namespace's first process goes last, and so does a supervisor."""
@@ -120,11 +122,12 @@ class ForkServer(lifeline.Helper):
         return child
 
     def spawn_ahead(self, cleanup: ExitStack) -> Child:
-        """A child that outlasts `cleanup` as the server's furnished spare, if it has its orders by then."""
+        """A child that outlasts `cleanup` as the spare with a root, if it has its orders by then."""
         return self._ask({"flags": namespaces.SANDBOX, "number": 0, "ahead": True}, cleanup)
 
-    def take_furnished(self, pid: int, cleanup: ExitStack) -> Child:
-        child = self._ask({"flags": namespaces.SANDBOX, "number": 0, "furnished": pid}, cleanup)
+    def take_spare(self, ticket: int, cleanup: ExitStack) -> Child:
+        """`ticket` is the `number` of the child that `spawn_ahead` gave."""
+        child = self._ask({"flags": namespaces.SANDBOX, "number": 0, "ticket": ticket}, cleanup)
         cleanup.callback(child.kill)
         return child
 
@@ -144,7 +147,7 @@ class ForkServer(lifeline.Helper):
                     os.close(fd)
         if "errno" in answer:
             raise records.error_of(answer)
-        child = Child(answer["pid"], fds[0], setup, answer["ending"])
+        child = Child(answer["pid"], fds[0], setup, answer["ending"], number)
         cleanup.callback(os.close, child.pidfd)
         return child
 

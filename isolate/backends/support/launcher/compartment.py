@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
+import socket
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,7 +26,7 @@ from ....linux.idmap import Extent, IdMap
 from ....linux.procfs import NAMESPACES, HostProcess
 from ....plan.layout import Bind, Layout
 from ....shared import libc
-from ...base import Wall
+from ...base import Wall, WallWithInheritedFilter
 from . import installation, records
 from .client import Child, ForkServer, NamespacesForbidden, fork_server, no_namespaces
 from .orders import disk_step, mount_step, root_orders, unreachable_mount
@@ -108,7 +110,8 @@ class Compartment:
     def wall(self, launch_spec: LaunchSpec, **more: Any) -> Wall:
         held = {limit: getattr(launch_spec, limit) for limit in self.cgroups}
         own = tuple(kind for kind in NAMESPACES if kind != "user" or not launch_spec.keeps_root)
-        return Wall(pid=self.pid, namespaces=own, cgroup=held, **more)
+        make = WallWithInheritedFilter if launch_spec.is_runsc else Wall
+        return make(pid=self.pid, namespaces=own, cgroup=held, **more)
 
     def last_words(self) -> str:
         try:
@@ -176,24 +179,48 @@ def _launch(launch_spec: LaunchSpec, given: _Descriptors, cleanup: ExitStack) ->
         "cgroup_entrances": [given.hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else []
     }
     key = _key_of_root(launch_spec) if launch_spec.is_reusable and not installed else None
-    is_repeated, spare = server.spare.claim(key)
-    started = _start_spare(server, spare, joining, given, cleanup) if spare else None
+    is_repeated, ticket = server.spare.claim(key)
+    started = _start_spare(server, ticket, joining, given, cleanup) if ticket else None
     if not started:
         orders = _orders(launch_spec, server, given)
         orders["cgroup_entrances"] = joining["cgroup_entrances"]
-        if launch_spec.keeps_root:
-            child = server.spawn(namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER, cleanup)
-        else:
-            child = server.spawn(namespaces.SANDBOX, cleanup)
-            launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
-        (records.send if installed else records.send_orders)(child.setup, orders, given.fds)
-        started = child.pid, _await_root(child, cleanup)
+        send = records.send if installed else records.send_orders
+        start = functools.partial(
+            _start_child, server, launch_spec, lambda setup: send(setup, orders, given.fds), cleanup
+        )
+        started = start(may_fail=True) or start(may_fail=False)
+        assert started
 
     def prepare_next() -> None:
         if is_repeated:
-            _furnish_spare(server, launch_spec, key)
+            _build_root_ahead(server, launch_spec, key)
 
     return Compartment(*started, cgroup, stderr, prepare_next)
+
+
+def _start_child(
+    server: ForkServer,
+    launch_spec: LaunchSpec,
+    give_orders: Callable[[socket.socket], None],
+    cleanup: ExitStack,
+    *,
+    may_fail: bool,
+) -> tuple[int, int] | None:
+    """Its pid and root. With `may_fail`, None if it never read its orders, as a spare that was dying."""
+    flags = namespaces.SANDBOX & ~namespaces.CLONE_NEWUSER if launch_spec.keeps_root else namespaces.SANDBOX
+    child, has_ids = server.spawn(flags, cleanup), False
+    try:
+        if not launch_spec.keeps_root:
+            launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
+        has_ids = True
+        give_orders(child.setup)
+        return child.pid, _await_root(child, cleanup)
+    except (OSError, UnsupportedError) as error:
+        # A peer that leaves data unread resets the connection. One that dies later gives an `EOFError`.
+        if not may_fail or (has_ids and not isinstance(error, ConnectionError)):
+            raise
+    child.kill()
+    return None
 
 
 def _await_root(child: Child, cleanup: ExitStack) -> int:
@@ -215,31 +242,33 @@ def _key_of_root(launch_spec: LaunchSpec) -> object:
 
 
 def _start_spare(
-    server: ForkServer, pid: int, joining: Joining, given: _Descriptors, cleanup: ExitStack
+    server: ForkServer, ticket: int, joining: Joining, given: _Descriptors, cleanup: ExitStack
 ) -> tuple[int, int] | None:
     """Its pid and root. None if it has gone or failed: a launch without it then tells of any cause."""
     with ExitStack() as attempt:
         try:
-            child = server.take_furnished(pid, attempt)
+            child = server.take_spare(ticket, attempt)
             records.send(child.setup, joining, given.fds)
             root = _await_root(child, attempt)
-        except (EOFError, ConnectionError, ProcessLookupError):
+        # Before Linux 5.16, cgroup v2 may refuse a process that has taken the sandbox's id already.
+        except (EOFError, ConnectionError, ProcessLookupError, PermissionError):
             return None
         cleanup.push(attempt.pop_all())
-    return pid, root
+    return child.pid, root
 
 
-def _furnish_spare(server: ForkServer, launch_spec: LaunchSpec, key: object) -> None:
+def _build_root_ahead(server: ForkServer, launch_spec: LaunchSpec, key: object) -> None:
     """Have the next root built meanwhile. If that fails, the launch that would have used it finds out why."""
-    with suppress(OSError, EOFError), ExitStack() as cleanup:
+    with suppress(OSError, EOFError, UnsupportedError), ExitStack() as cleanup:
         launch_spec = attrs.evolve(launch_spec, ids=IdMap.choose(with_pool=False))
+        # First, since root opens the sources here, and only a spare that exists is dropped at a new mount.
+        child = server.spawn_ahead(cleanup)
         given = _Descriptors([], cleanup)
         orders = _orders(launch_spec, server, given)
         orders["ahead"] = True
-        child = server.spawn_ahead(cleanup)
         launch_spec.ids.apply(child.pid, launch_spec.owner_inside)
         records.send_orders(child.setup, orders, given.fds)
-        server.spare.note(key, child.pid)
+        server.spare.note(key, child.number)
 
 
 def _orders(launch_spec: LaunchSpec, server: ForkServer, given: _Descriptors) -> ChildOrders:

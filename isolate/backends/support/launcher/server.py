@@ -108,7 +108,7 @@ def _serve(control: socket.socket, owner: int, poll: select.epoll, children: Chi
         if owner in ready:
             return
         if mount_table in ready:
-            children.drop_furnished()  # its root may no longer be what the host has
+            children.drop_spare_with_root()  # its root may no longer be what the host has
         for pidfd in ready - {mount_table, _CONTROL_FD}:
             children.reap(pidfd)
         if _CONTROL_FD in ready:
