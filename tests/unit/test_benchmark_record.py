@@ -12,8 +12,12 @@ def test_a_run_replaces_its_own_rows_and_adds_none():
     ]
 
 
-def test_the_page_has_the_table():
-    assert record.HEADER in record.PAGE.read_text()
+def test_a_row_changes_one_line_of_the_page():
+    page = record.PAGE.read_text().split("\n")
+    changed = record.merged(page, [str(Row("`gvisor`: a warm `run`", [7], "ipykernel", [1]))])
+    assert [new for old, new in zip(page, changed, strict=True) if old != new] == [
+        "| `gvisor`: a warm `run` | 7 ms | ipykernel | 1 ms | 7 |"
+    ]
 
 
 def test_a_run_without_the_charts_rows_leaves_the_chart_alone(tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 CHART = PAGE.with_name("episode.svg")
-HEADER = "| Work | Median (p99) | Peer | Its median (p99) | Ratio |\n|---|---|---|---|---|\n"
 
 # The chart has a background of its own, so that it reads the same on light and dark pages.
 _OURS, _PEER, _TEXT = "#1f6feb", "#afb8c1", "#1f2328"
@@ -25,10 +24,10 @@ def printed(output):
     return [line for line in output.splitlines() if line.startswith("| ") and len(cells(line)) == 6]
 
 
-def merged(table, rows):
+def merged(lines, rows):
     """A printed row, less its target, replaces the one with its work and peer. The page chooses its rows."""
     new = {tuple(cells(row)[:3:2]): f"| {' | '.join(cells(row)[:-1])} |" for row in rows}
-    return [new.get(tuple(cells(row)[:3:2]), row) for row in table]
+    return [new.get(tuple(cells(line)[:3:2]), line) for line in lines]
 
 
 def episodes(rows):
@@ -72,12 +71,8 @@ def draw(rows, path):
 
 
 def main():
-    before, header, rest = PAGE.read_text().partition(HEADER)
-    table, gap, after = rest.partition("\n\n")
-    if not header:
-        sys.exit(f"{PAGE} has no table that starts with:\n{HEADER}")
     rows = printed(sys.stdin.read())
-    PAGE.write_text(before + header + "\n".join(merged(table.splitlines(), rows)) + gap + after)
+    PAGE.write_text("\n".join(merged(PAGE.read_text().split("\n"), rows)))
     draw(rows, CHART)
 
 

@@ -97,7 +97,7 @@ def service_load():
             for each in client.list():
                 client.get(each.id).destroy()
     slowest = statistics.quantiles(samples, n=100)[-1]
-    work = f"{count} sandboxes, {clients} busy clients, {len(samples)} calls: p99"
+    work = f"{count} sandboxes, {clients} busy clients: p99"
     yield Row(work, [slowest], "the median", [statistics.median(samples)], 10)
 
 
