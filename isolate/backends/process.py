@@ -22,7 +22,8 @@ from ..shared.constants import SPARE_PROCESSES
 from .base import Backend, DescriptorStream, Guest, GuestPreparingNext
 from .support import bundle
 from .support.launcher import installation
-from .support.launcher.compartment import LaunchSpec, explaining_failures, launch
+from .support.launcher.compartment import LaunchSpec, launch
+from .support.launcher.failures import explaining_failures
 from .support.launcher.orders import DEVPTS, PROC
 from .support.limits import hold_limits
 from .support.override import override

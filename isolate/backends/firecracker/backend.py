@@ -22,7 +22,7 @@ from ...shared import plain
 from ..base import Backend, Checkpoint, Guest, HasStartTimeout, Importing, Stream
 from ..support import bundle
 from ..support.disk import place
-from ..support.launcher.compartment import explaining_failures
+from ..support.launcher.failures import explaining_failures
 from ..support.override import override
 from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec, storage
 from .machine import KERNEL, Machine, Silence

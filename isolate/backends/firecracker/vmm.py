@@ -17,7 +17,7 @@ from ...plan import Plan
 from ...plan.layout import Bind
 from ..base import Checkpoint, Exportable, Guest, Stream
 from ..support.checkpoint_files import CheckpointFiles
-from ..support.launcher.compartment import explaining_failures
+from ..support.launcher.failures import explaining_failures
 from ..support.limits import hold_limits
 from ..support.override import override
 from . import control, jail, mirror, snapshot, spec, storage

@@ -19,7 +19,8 @@ from ..base import Adapting, Backend, Checkpoint, Exportable, Guest, Importing
 from ..support import bundle
 from ..support.checkpoint_files import CheckpointFiles
 from ..support.launcher import installation
-from ..support.launcher.compartment import LaunchSpec, explaining_failures, launch
+from ..support.launcher.compartment import LaunchSpec, launch
+from ..support.launcher.failures import explaining_failures
 from ..support.limits import hold_limits
 from ..support.override import override
 from . import checkpoint, debugging, disk, nvproxy, spec

@@ -28,7 +28,8 @@ from ...shared.constants import ROOT_CAPABILITIES, SPARE_PROCESSES
 from ..base import WATCHDOG, Adapting, Backend, DescriptorStream, Guest, Wall
 from ..support.launcher import records
 from ..support.launcher.client import ForkServer, fork_server
-from ..support.launcher.compartment import Compartment, cause_of, explaining_failures
+from ..support.launcher.compartment import Compartment
+from ..support.launcher.failures import cause_of, explaining_failures
 from ..support.limits import hold_limits
 from ..support.override import override
 from . import places

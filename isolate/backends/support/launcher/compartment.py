@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
 import socket
-import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ....errors import (
-    BackendUnavailableError,
-    SandboxError,
-    UnsupportedError,
-    printable,
-    shortage,
-)
+from ....errors import BackendUnavailableError, UnsupportedError, printable
 from ....linux import idmap, mounts, namespaces
 from ....linux.cgroups import Cgroup
-from ....linux.idmap import Extent, IdMap
-from ....linux.procfs import NAMESPACES, HostProcess
+from ....linux.idmap import IdMap
+from ....linux.procfs import NAMESPACES
 from ....plan.layout import Bind, Layout
-from ....shared import libc
 from ...base import Wall, WallWithInheritedFilter
-from . import installation, records
-from .client import Child, ForkServer, NamespacesForbidden, fork_server, no_namespaces
-from .orders import disk_step, mount_step, root_orders, unreachable_mount
+from . import installation, mount_owners, records
+from .client import Child, ForkServer, fork_server
+from .orders import disk_step, mount_step, root_orders
 
 if TYPE_CHECKING:
     from ..messages import ChildOrders, DevptsMount, Joining, ProcMount
-
-# A seccomp profile or a security module, user.max_user_namespaces, and a kernel built without them.
-_FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL, errno.ENOSYS)
-_CAP_SYS_ADMIN = 21
 
 
 @attrs.frozen(kw_only=True)
@@ -127,20 +114,6 @@ def launch(launch_spec: LaunchSpec, stdin: int, stdout: int, cleanup: ExitStack)
         )
     with ExitStack() as handed_over:
         return _launch(launch_spec, _Descriptors([stdin, stdout], handed_over), cleanup)
-
-
-@contextmanager
-def explaining_failures(explain: Callable[[OSError], SandboxError] | None = None) -> Iterator[None]:
-    """Around the whole of a backend's launch: turn what the host refused into a cause and a remedy."""
-    try:
-        yield
-    except (EOFError, ConnectionError, TimeoutError) as error:
-        raise BackendUnavailableError(
-            f"The sandbox's first process or its fork server died or hung while starting ({error!r}).",
-            "Check that the host has memory to spare and that limits.memory is not tiny, then try again.",
-        ) from None
-    except OSError as error:
-        raise (explain or _explain)(error) from None
 
 
 @attrs.frozen
@@ -284,9 +257,9 @@ def _orders(launch_spec: LaunchSpec, server: ForkServer, given: _Descriptors) ->
                 mounts.clone_tree(mount.source, writable=mount.writable, device=mount.device)
             )
             if mount.as_sandbox:
-                _show_as_sandbox(fds[-1], mount, launch_spec.ids, server)
+                mount_owners.show_as_sandbox(fds[-1], mount, launch_spec.ids, server)
             elif mount in image and launch_spec.image_ids:
-                _show_with_owners(fds[-1], launch_spec.image_ids, launch_spec.ids, server)
+                mount_owners.show_with_owners(fds[-1], launch_spec.image_ids, launch_spec.ids, server)
     orders: ChildOrders = {
         "ahead": False,
         "cgroup_entrances": [],
@@ -310,84 +283,3 @@ def _orders(launch_spec: LaunchSpec, server: ForkServer, given: _Descriptors) ->
         elif is_privileged:
             orders["disk"]["fd"] = hand_over(mounts.clone_tree(disk, writable=True))
     return orders
-
-
-def _show_as_sandbox(tree: int, mount: Bind, ids: IdMap, server: ForkServer) -> None:
-    """A root caller's guest has an id of its own on the host, so the source's owner is mapped to that."""
-    status = os.fstat(tree)
-    users, groups = (
-        [(owner, side.own, 1), (side.pool_start, side.pool_start, side.pool_size)][: 1 + ids.has_pool]
-        for owner, side in ((status.st_uid, ids.users), (status.st_gid, ids.groups))
-    )
-    with _user_namespace(users, groups, server) as namespace:
-        try:
-            mounts.map_owners(tree, namespace)
-        except OSError as error:
-            if mount.writable or not status.st_mode & stat.S_IROTH:
-                raise UnsupportedError(
-                    f"mounts: the file system of {mount.source} cannot show root's files as the guest user's "
-                    f"({error.strerror}). Use mode='copy', or run as an ordinary user."
-                ) from None
-
-
-def _show_with_owners(tree: int, cached: IdMap, ids: IdMap, server: ForkServer) -> None:
-    """Each of a root caller's guests has other ids on the host than the cache has."""
-    if cached == ids:
-        return
-    users, groups = (
-        [(theirs.own, ours.own, 1), (theirs.pool_start, ours.pool_start, ours.pool_size)]
-        for theirs, ours in ((cached.users, ids.users), (cached.groups, ids.groups))
-    )
-    with _user_namespace(users, groups, server) as namespace:
-        try:
-            mounts.map_owners(tree, namespace)
-        except OSError as error:
-            raise UnsupportedError(
-                f"as_built: the cache's file system cannot map owners ({error.strerror}). Move ISOLATE_CACHE "
-                "to ext4, XFS or Btrfs, or run as an ordinary user."
-            ) from None
-
-
-@contextmanager
-def _user_namespace(users: list[Extent], groups: list[Extent], server: ForkServer) -> Iterator[int]:
-    with ExitStack() as cleanup:
-        holder = server.spawn(namespaces.CLONE_NEWUSER, cleanup)
-        idmap.write_maps(holder.pid, users, groups)
-        namespace = os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
-        cleanup.callback(os.close, namespace)
-        yield namespace
-
-
-def cause_of(error: OSError) -> str:
-    return printable(records.failure_of(error)["message"])
-
-
-def _explain(error: OSError) -> SandboxError:
-    cause, step = cause_of(error), libc.step_of(error)
-    # The kernel also says ENOSPC when it is out of namespaces, but our own calls name what they were doing.
-    if error.errno in (errno.ENOSPC, errno.EDQUOT) and cause.startswith(os.strerror(error.errno)):
-        return BackendUnavailableError(
-            f"There is no room for the sandbox's first files: {cause}.",
-            "If limits.disk is very small, raise it. Otherwise free some space in the cache, or set "
-            "ISOLATE_CACHE to a directory on another disk.",
-        )
-    if step == "mount overlay":
-        return UnsupportedError(
-            f"image: cannot {cause}. It takes the overlay file system, and an image on a file system that "
-            "can lie beneath one. Load the module `overlay`, or move ISOLATE_CACHE to a local disk."
-        )
-    if step == "reach path" and error.errno != errno.EMFILE:
-        return unreachable_mount(cause)
-    if error.errno == errno.EPERM and idmap.is_privileged() and not _has_sys_admin():
-        return NamespacesForbidden(
-            f"This root lacks CAP_SYS_ADMIN, without which it cannot set up the sandbox's mounts and user "
-            f"namespace: {cause}.",
-            "Grant it, or run as an ordinary user, who needs no capability on a host that allows user "
-            "namespaces (Docker's default profile does not). backend='landlock' needs neither.",
-        )
-    return shortage(error, cause) or no_namespaces(cause, forbidden=error.errno in _FORBIDDEN)
-
-
-def _has_sys_admin() -> bool:
-    with ExitStack() as cleanup:
-        return bool(HostProcess(os.getpid(), cleanup).status().capabilities >> _CAP_SYS_ADMIN & 1)
