@@ -310,8 +310,7 @@ class Cells:
                 self.context.children[self._interpreter.pid] = self._on_exit
             cell.start(self._interpreter, is_new)
         except OSError as error:
-            cell.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
-            cell.finish(exited(workload.CANNOT_EXECUTE))
+            cell.fail_to_start(error)
 
     def _on_exit(self, status: int, usage: Any) -> None:
         outcome = outcome_of(status, usage)

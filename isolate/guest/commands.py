@@ -10,7 +10,7 @@ from ..shared import Violation, frames, libc, plain, processes
 from ..shared.c_modules import signal
 from ..shared.multiplexer import REPLY, STDERR, STDOUT, Channel
 from . import debugging, files, mirror, own_terminal, script, subreaper, workload
-from .job import Context, Job, exited, outcome_of
+from .job import Context, Job, outcome_of
 from .loop import READ
 from .pipes import Sink, Source
 from .subreaper import Subreaper
@@ -45,8 +45,7 @@ class Worker(Job):
         self.close_childs_ends()
 
     def fail_to_start(self, error: OSError) -> None:
-        self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
-        self.finish(exited(workload.CANNOT_EXECUTE))
+        super().fail_to_start(error)
         self.close_childs_ends()
 
     def close_childs_ends(self) -> None:

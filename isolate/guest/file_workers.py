@@ -98,9 +98,7 @@ class FileWorkers:
             try:
                 worker = Resident(self, operation)
             except OSError as error:
-                complaint = f"isolate: cannot start a process: {error.strerror}\n"
-                operation.channel.write(STDERR, complaint.encode())
-                operation.finish(exited(workload.CANNOT_EXECUTE))
+                operation.fail_to_start(error)
                 return
         self._busy.add(worker)
 

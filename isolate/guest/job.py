@@ -7,8 +7,8 @@ import resource
 import time
 
 from ..shared import processes
-from ..shared.multiplexer import Channel
-from . import debugging, saving
+from ..shared.multiplexer import STDERR, Channel
+from . import debugging, saving, workload
 from .loop import Loop
 
 TYPE_CHECKING = False
@@ -93,6 +93,13 @@ class Job:
     def stop(self) -> None:
         """End all that the job started. The outcome follows."""
         raise NotImplementedError
+
+    def finish(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def fail_to_start(self, error: OSError) -> None:
+        self.channel.write(STDERR, f"isolate: cannot start a process: {error.strerror}\n".encode())
+        self.finish(exited(workload.CANNOT_EXECUTE))
 
     def outwait_tracers(self) -> None:
         """The job is to end. If it has not in a while, whatever traces its processes is killed."""

@@ -21,21 +21,14 @@ from ...shared import Violation, plain
 from ...shared.checking import checked
 from ..base import Backend, Guest, Wall
 from ..support import bundle
+from ..support.launcher import CHILD_MODULES
 from ..support.launcher.orders import unreachable_mount
 from ..support.messages import ContainerReport
 from ..support.override import override
 from . import engines, reaper, reaper_client, remote, spec
 from .stream import AttachStream, as_socket
 
-_MODULES = (
-    "linux.mounts",
-    "linux.namespaces",
-    "backends.support.launcher.records",
-    "backends.support.launcher.child",
-    "backends.support.launcher.runsc_waits",
-    "backends.container.image_root",
-    "backends.container.inside",
-)
+_MODULES = (*CHILD_MODULES, "backends.container.image_root", "backends.container.inside")
 _SECONDS_TO_START = 120
 _PROFILE = "seccomp.json"
 

@@ -22,6 +22,7 @@ from ...shared import plain
 from ..base import Backend, Checkpoint, Guest, HasStartTimeout, Importing, Stream
 from ..support import bundle
 from ..support.disk import place
+from ..support.launcher import CHILD_MODULES
 from ..support.launcher.failures import explaining_failures
 from ..support.override import override
 from . import cache, contents, control, disks, init, initramfs, kernel, mirror, programs, spec, storage
@@ -29,14 +30,7 @@ from .machine import KERNEL, Machine, Silence
 from .vmm import Parts, Saved, Vmm
 
 _INIT = "backends.firecracker.init"
-_MODULES = (
-    "linux.mounts",
-    "linux.namespaces",
-    "backends.support.launcher.records",
-    "backends.support.launcher.child",
-    "backends.support.launcher.runsc_waits",
-    _INIT,
-)
+_MODULES = (*CHILD_MODULES, _INIT)
 # Times the kernel's own boot: how long the rest of the start may take, if that is more than `boot_timeout`.
 _REST_OF_START = 10
 _LEAST_PATIENCE = 5.0

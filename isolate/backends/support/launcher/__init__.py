@@ -13,5 +13,15 @@ The server keeps up to two children ready, as `children` describes.
 
 Where AppArmor restricts user namespaces, the server is `trusted`, a copy that root has installed.
 
-`server`, `children`, `priming`, `trusted`, `child` and `records` run in the server; the others in the caller.
+`server`, `children`, `priming`, `trusted`, `child`, `runsc_waits` and `records` run in the server. The others
+run in the caller.
 """
+
+# What a bundle needs to run `child`, which also builds the root inside a container or a VM.
+CHILD_MODULES = (
+    "linux.mounts",
+    "linux.namespaces",
+    "backends.support.launcher.records",
+    "backends.support.launcher.child",
+    "backends.support.launcher.runsc_waits",
+)

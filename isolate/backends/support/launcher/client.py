@@ -18,7 +18,7 @@ from ....linux import namespaces, pidfds
 from ....linux.cgroups import CgroupParent
 from ....plan.host import python_environment
 from .. import bundle
-from . import records
+from . import CHILD_MODULES, records
 from .spare import SpareRecord
 
 if TYPE_CHECKING:
@@ -28,10 +28,8 @@ if TYPE_CHECKING:
 SECONDS_TO_ANSWER = 120
 
 MODULES = (
-    "linux.mounts",
-    "linux.namespaces",
-    *(f"backends.support.launcher.{name}" for name in ("records", "child", "children", "priming", "server")),
-    "backends.support.launcher.runsc_waits",
+    *CHILD_MODULES,
+    *(f"backends.support.launcher.{name}" for name in ("children", "priming", "server")),
     "linux.process_tree",
     "linux.disk_usage",
     *(
