@@ -104,10 +104,6 @@ class Service:
         entries = (entry for entry in self._entries.values() if entry.held or entry.takes_memory)
         await asyncio.gather(*map(put_away, entries), *(pool.close() for pool in self.pools.values()))
 
-    def add_policy(self, name: str, policy: NamedPolicy) -> None:
-        """A built-in policy, unless the configuration has one of that name."""
-        self.policies.setdefault(name, policy)
-
     async def create(
         self,
         caller: Caller,

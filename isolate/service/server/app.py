@@ -83,7 +83,7 @@ class App:
         scope["app"], scope[bodies.MOST_BODY] = self, self._bounds.body
         is_remote.set(not isinstance(self._callers, Caller))
         if scope["type"] == "http":
-            receive = bodies.without_stalls(scope, receive, self._bounds.stall)
+            receive = bodies.without_stalls(receive, self._bounds.stall)
         self.metrics.in_flight += 1
         try:
             await self._outermost(scope, receive, noting_status)

@@ -6,28 +6,21 @@ import asyncio
 import json
 from typing import Any
 
-from starlette.requests import HTTPConnection, Request
-from starlette.types import Message, Receive, Scope
+from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from ..core.refusal import Refusal
 
 MOST_BODY = "isolate.most_body"
-_MAY_STALL = "isolate.may_stall"
 
 
-def allow_stalls(connection: HTTPConnection | Scope) -> None:
-    """For a body that is a stream, with nothing to send for long whiles."""
-    scope = connection.scope if isinstance(connection, HTTPConnection) else connection
-    scope[_MAY_STALL] = True
-
-
-def without_stalls(scope: Scope, receive: Receive, seconds: float) -> Receive:
+def without_stalls(receive: Receive, seconds: float) -> Receive:
     """Once the body is complete, `receive` waits for the client to leave, which may take any time."""
     is_complete = False
 
     async def bounded() -> Message:
         nonlocal is_complete
-        if is_complete or scope.get(_MAY_STALL):
+        if is_complete:
             return await receive()
         try:
             async with asyncio.timeout(seconds):
