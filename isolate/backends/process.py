@@ -69,7 +69,7 @@ class Process(Backend):
             last_words=compartment.last_words,
         )
         meter = Meter(compartment.root, cleanup, storage=ON_DISK if disk else None)
-        cleanup.callback(meter.hasten_end)
+        cleanup.callback(meter.kill_together)
         hold_limits(guest, plan.policy.limits, compartment.cgroups, meter)
         if disk:
             disk.hold(guest, compartment.cgroup, cleanup)

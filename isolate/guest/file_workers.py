@@ -41,8 +41,8 @@ class FileWorkers:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.seconds_to_wait = context.setup["reply_timeout"] * _SHARE_OF_WAITING
-        self._idle: dict[str | None, Resident] = {}
-        self._busy: set[Resident] = set()
+        self._idle: dict[str | None, ReusableWorker] = {}
+        self._busy: set[ReusableWorker] = set()
         self.waiting: list[Operation] = []
         self._is_timing = False
 
@@ -53,7 +53,7 @@ class FileWorkers:
         else:
             Worker(self.context, channel)
 
-    def on_idle(self, worker: Resident) -> None:
+    def on_idle(self, worker: ReusableWorker) -> None:
         self._busy.remove(worker)
         if worker.user in self._idle:
             self._idle.pop(worker.user).kill()
@@ -62,7 +62,7 @@ class FileWorkers:
         self._idle[worker.user] = worker
         self._on_progress()
 
-    def on_gone(self, worker: Resident) -> None:
+    def on_gone(self, worker: ReusableWorker) -> None:
         self._busy.discard(worker)
         if self._idle.get(worker.user) is worker:
             del self._idle[worker.user]
@@ -96,7 +96,7 @@ class FileWorkers:
             worker.submit(operation)
         else:
             try:
-                worker = Resident(self, operation)
+                worker = ReusableWorker(self, operation)
             except OSError as error:
                 operation.fail_to_start(error)
                 return
@@ -134,7 +134,7 @@ class Operation(Job):
         self.close()
 
 
-class Resident:
+class ReusableWorker:
     """The agent's end of one worker, which is born with its first operation."""
 
     def __init__(self, workers: FileWorkers, first: Operation) -> None:

@@ -124,7 +124,7 @@ class Saver:
         if self._since is not None or path in self._given:
             return b""
         try:
-            fd = os.open(name, trees.READ_UNSEEN, dir_fd=parent)
+            fd = os.open(name, trees.READ_ANY_KIND, dir_fd=parent)
             try:
                 status = os.fstat(fd)
                 size = status.st_size

@@ -14,7 +14,7 @@ from .process_tree import ProcessTree
 
 # A process can make its list of mappings very long. What is not read of it stays counted twice.
 _MOST_MAPPING_TEXT = 8 * 1024 * 1024
-_MOST_HASTENED = 8
+_MOST_KILLED_TOGETHER = 8
 # For `storage`, where the files take no memory.
 ON_DISK = -1
 
@@ -155,10 +155,10 @@ class Meter:
         if candidates := [process for process in table if process.running and process.pid != self._agent]:
             self._signal([max(candidates, key=lambda process: process.resident).pid], signal.SIGKILL)
 
-    def hasten_end(self) -> None:
-        """Kill them together. The kernel would free the agent's memory first, and then kill the others."""
+    def kill_together(self) -> None:
+        """For a quicker end. The kernel would free the agent's memory first, and then kill the others."""
         with contextlib.suppress(OSError):
-            self._signal(self.pids()[:_MOST_HASTENED], signal.SIGKILL)
+            self._signal(self.pids()[:_MOST_KILLED_TOGETHER], signal.SIGKILL)
 
     def _signal(self, pids: list[int], number: int) -> None:
         if pids and os.access("self", os.F_OK, dir_fd=self.proc) and os.getpid() in self.pids():

@@ -307,9 +307,8 @@ class Control(TypedDict, total=False):
     stop: bool
     signal: int
     resize: tuple[int, int]
-    answer: tuple[
-        int, bytes, bool
-    ]  # a question's ticket, a piece of its `CellAnswer`, and whether it is the last
+    # A question's ticket, a piece of its `CellAnswer`, and whether it is the last.
+    answer: tuple[int, bytes, bool]
 
 
 class Started(TypedDict):
@@ -423,7 +422,7 @@ class _Task(TypedDict):
     path: str
 
 
-class PathTask(_Task):
+class ListTask(_Task):
     action: Literal["list"]
 
 
@@ -519,7 +518,7 @@ class RestoreTask(_Task):
 
 
 FileTask = (
-    PathTask
+    ListTask
     | ReadTask
     | WriteTask
     | FillTask

@@ -39,7 +39,7 @@ _NOTHING = memoryview(b"")
 class Lane:
     """One direction of bytes. `buffer` holds what is unsent at the writer, and unread at the reader."""
 
-    __slots__ = ("aside", "buffer", "credit", "ended", "ending")
+    __slots__ = ("buffer", "credit", "ended", "ending", "uncopied")
 
     def __init__(self) -> None:
         self.buffer = bytearray()
@@ -47,12 +47,12 @@ class Lane:
         self.ending = False
         self.ended = False
         # What is left of `write_last`, which follows `buffer`, or of `pass_on`, which precedes it.
-        self.aside = _NOTHING
+        self.uncopied = _NOTHING
 
     @property
     def owed(self) -> int:
         """At the reader: the credit that is worth a frame. It is derived, so Ctrl-C cannot lose any."""
-        taken = WINDOW - self.credit - len(self.buffer) - len(self.aside)
+        taken = WINDOW - self.credit - len(self.buffer) - len(self.uncopied)
         return taken if taken >= WINDOW // 4 else 0
 
 
@@ -79,7 +79,7 @@ class Channel:
 
     def write_last(self, lane: int, data: bytes) -> None:
         """Queue the rest of a lane, however long, and end it. It is sent from where it lies."""
-        self.lanes[lane].aside = memoryview(data)
+        self.lanes[lane].uncopied = memoryview(data)
         self.end(lane)
 
     def end(self, lane: int) -> None:
@@ -96,10 +96,11 @@ class Channel:
     def pass_on(self, number: int, write: Callable[[memoryview], int]) -> None:
         """Give what has arrived to `write`, which says how much it took. If it raises, the rest stays."""
         lane = self.lanes[number]
-        while lane.aside or lane.buffer:
-            if not lane.aside:  # a buffer that grows at one end and shrinks at the other is copied each time
-                lane.aside, lane.buffer = memoryview(lane.buffer), bytearray()
-            lane.aside = lane.aside[write(lane.aside) :] or _NOTHING
+        while lane.uncopied or lane.buffer:
+            # A buffer that grows at one end and shrinks at the other is copied each time.
+            if not lane.uncopied:
+                lane.uncopied, lane.buffer = memoryview(lane.buffer), bytearray()
+            lane.uncopied = lane.uncopied[write(lane.uncopied) :] or _NOTHING
             if not self.closed:
                 self._multiplexer._sending[self.id] = self
 
@@ -142,12 +143,12 @@ class Channel:
                 lane.credit -= size
                 frames.add_data(memoryview(lane.buffer)[:size], out, self.id, number)
                 del lane.buffer[:size]
-            elif lane.aside and lane.credit:
-                size = min(len(lane.aside), lane.credit, frames.MAX_DATA)
+            elif lane.uncopied and lane.credit:
+                size = min(len(lane.uncopied), lane.credit, frames.MAX_DATA)
                 lane.credit -= size
-                frames.add_data(lane.aside[:size], out, self.id, number)
-                lane.aside = lane.aside[size:] or _NOTHING
-            if lane.buffer or lane.aside:
+                frames.add_data(lane.uncopied[:size], out, self.id, number)
+                lane.uncopied = lane.uncopied[size:] or _NOTHING
+            if lane.buffer or lane.uncopied:
                 waiting = True
                 more = more or lane.credit > 0
             elif lane.ending and not lane.ended:
@@ -303,7 +304,7 @@ class Multiplexer:
             channel.closed = True
             for lane in channel.lanes:
                 lane.buffer.clear()
-                lane.aside = _NOTHING
+                lane.uncopied = _NOTHING
             self._forget(channel)
         self._queued.clear()
         self._next_id, self._last_peer_id = 2, 0

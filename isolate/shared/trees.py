@@ -25,7 +25,7 @@ HIDDEN = "Hidden by the `exclude` of its mount"
 # All that an excluded file of a live mount holds. As a comment, it leaves most settings files readable.
 HIDDEN_NOTICE = "# This file is hidden from the sandbox by the `exclude` of its mount.\n"
 # To open what may be anything by now, before `fstat` tells. Windows has none of these flags.
-READ_UNSEEN = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY"))
+READ_ANY_KIND = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_NOCTTY"))
 
 _LONGEST_RUN = 32
 _KINDS: dict[int, Literal["file", "directory", "link"]] = {

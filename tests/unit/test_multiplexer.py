@@ -272,10 +272,10 @@ def test_the_last_write_and_a_slow_taker_keep_to_the_window():
         taken.extend(piece[:50_000])
         return len(piece[:50_000])
 
-    while not lane.ended or lane.buffer or lane.aside:
+    while not lane.ended or lane.buffer or lane.uncopied:
         room = len(taken) + 200_000
         pair.settle()
-        assert len(lane.buffer) + len(lane.aside) <= WINDOW
+        assert len(lane.buffer) + len(lane.uncopied) <= WINDOW
         with contextlib.suppress(BlockingIOError):
             theirs.pass_on(STDIN, take_a_little)
     assert taken == b"first" + data

@@ -125,7 +125,7 @@ def _prepare(orders: ContainerOrders) -> None:
     trees = {index: _open(step) for index, step in child.sources(orders).items()}
     if orders["all_ids"]:
         os.setgroups([])
-    child.furnish(orders, trees)
+    child.set_up_namespaces(orders, trees)
     if image_root:
         image_root.finish()
     libc.prctl(libc.PR_SET_DUMPABLE, 1)  # for the host's read-back. The agent clears it before any code

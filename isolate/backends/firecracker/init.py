@@ -118,7 +118,7 @@ def _become_agent(orders: VmOrders) -> int:
         _needing("ext4", lambda: libc.mount(drive, _DISK, "ext4", 0, "noinit_itable,nobarrier"))
         orders["disk"] = {"kind": "host", "path": "/", "source": _DISK, "writable": True, "device": False}
     mounts.make_read_only("/")
-    child.furnish(orders, child.open_sources(orders, []), owns_kernel=True)
+    child.set_up_namespaces(orders, child.open_sources(orders, []), owns_kernel=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     # The agent alone goes first, or with one CPU it could lose the race against code that keeps forking.
     os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))

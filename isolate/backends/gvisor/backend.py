@@ -137,7 +137,7 @@ class Gvisor(Backend, Adapting, Importing):
             reply_timeout=10.0,
         )
         meter = GvisorMeter(compartment.root, cleanup)
-        cleanup.callback(meter.hasten_end)
+        cleanup.callback(meter.kill_together)
         hold_limits(guest, limits, compartment.cgroups, meter)
         if image:
             disk.hold(guest, image)

@@ -156,17 +156,17 @@ class RootOrders(StorageOrders):
     as_built: NotRequired[bool]
 
 
-class Joining(TypedDict):
-    """It comes with a sandbox's stdio, and the descriptors that it indexes."""
+class JoinOrders(TypedDict):
+    """They come with a sandbox's stdio, and the descriptors that they index."""
 
     cgroup_entrances: list[int]
 
 
-class ChildOrders(RootOrders, Joining):
+class ChildOrders(RootOrders, JoinOrders):
     """For a child of the fork server. They come with its stdio, and the descriptors that they index.
 
     With no `argv`, it becomes the agent. With `parent_uid`, it stays under that id as the parent of `argv`.
-    Orders that come `ahead` have no stdio and no cgroup, and get no answer. A `Joining` follows.
+    Orders that come `ahead` have no stdio and no cgroup, and get no answer. `JoinOrders` follow.
     """
 
     ahead: NotRequired[bool]
@@ -302,7 +302,7 @@ Record = (
     | NotSpawned
     | Marshalled
     | ChildOrders
-    | Joining
+    | JoinOrders
     | SupervisorOrders
     | Supervising
     | WatchDirectory

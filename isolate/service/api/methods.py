@@ -34,7 +34,7 @@ from .tools import relayed_tools
 # Each takes memory or disk of the service's own.
 _MOST_INTERPRETERS, _MOST_MARKS, _MOST_CHANGES = 256, 64, 32
 _LONGEST_PATTERNS = 16_000
-_TELLING_CHECKS = ("environment", "secrets")
+_CHECKS_OF_SECRETS = ("environment", "secrets")
 
 
 async def _carry_out(
@@ -97,7 +97,7 @@ def _without_the_host(description: Description) -> Description:
 def _without_guesses(verification: Verification) -> Verification:
     """Two checks compare the guest's word with the server's secrets, and so would confirm a guess."""
     checks = {check: check.name.partition(",")[0] for check in verification.checks}
-    withheld = [name for name in checks.values() if name in _TELLING_CHECKS]
+    withheld = [name for name in checks.values() if name in _CHECKS_OF_SECRETS]
     why = "its outcome depends on the server's own values. Run `isolate verify` there"
     return attrs.evolve(
         verification,

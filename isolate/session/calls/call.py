@@ -99,7 +99,7 @@ class Call:
             self.running.watchdog.forget(self._catch_up)
         if self._timer and self.over:
             self._connection.loop.call_soon_threadsafe(self._timer.cancel)
-        if not self.channel.lanes[STDIN].aside or self._has_news():
+        if not self.channel.lanes[STDIN].uncopied or self._has_news():
             self.notifier.notify()
 
     def _has_news(self) -> bool:

@@ -46,7 +46,7 @@ def _do_blocking(step: Step) -> object:
             outcome.close()
             raise TypeError(f"{step.function!r} is async: use AsyncSandbox, or pass a plain function")
         return outcome
-    if step.hasten and step.hasten(step.ready):
+    if step.fast_path and step.fast_path(step.ready):
         interrupts.deliver()
         return True
     notified = threading.Lock()

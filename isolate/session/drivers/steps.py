@@ -32,13 +32,13 @@ class Notifier:
 class Wait(NamedTuple):
     """Wait until `ready()`, asked at each notification. The answer is false if `deadline` came first.
 
-    A driver that may block its thread calls `hasten(ready)` first, which can spare it the wait.
+    A driver that may block its thread calls `fast_path(ready)` first, which can spare it the wait.
     """
 
     notifier: Notifier
     ready: Callable[[], object]
     deadline: float | None = None
-    hasten: Callable[[Callable[[], object]], bool] | None = None
+    fast_path: Callable[[Callable[[], object]], bool] | None = None
 
 
 class Offload(NamedTuple):

@@ -49,35 +49,35 @@ class Copier:
 
     def _other(self, parent: int, name: str, path: str, depth: int) -> Iterator[bytes]:
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-        told, modified = os.fsencode(f"/{path}"), status.st_mtime_ns
+        raw_path, modified = os.fsencode(f"/{path}"), status.st_mtime_ns
         if stat.S_ISDIR(status.st_mode):
-            yield saved.pack("directory", told, status.st_mode & 0o1777, modified=modified)
+            yield saved.pack("directory", raw_path, status.st_mode & 0o1777, modified=modified)
             yield from self._children(trees.open_to_list(name, parent), f"{path}/", depth + 1)
         elif stat.S_ISLNK(status.st_mode):
             target = os.fsencode(os.readlink(name, dir_fd=parent))
-            yield saved.pack("link", told, modified=modified, target=target)
+            yield saved.pack("link", raw_path, modified=modified, target=target)
         elif len(self.left_out) < _MOST_NAMED:
             self.left_out.append(path)
 
     def _file(self, parent: int, name: str, path: str) -> Iterator[bytes]:
         fd = lock_keeping.take_back(name, parent)
         if fd < 0:
-            fd = os.open(name, trees.READ_UNSEEN, dir_fd=parent)
+            fd = os.open(name, trees.READ_ANY_KIND, dir_fd=parent)
         try:
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file")
             if trees.is_notice(fd, status):
                 return
-            told, first = os.fsencode(f"/{path}"), b""
+            raw_path, first = os.fsencode(f"/{path}"), b""
             if status.st_nlink > 1:
                 first = self._first_names.get((status.st_dev, status.st_ino), b"")
-                self._first_names.setdefault((status.st_dev, status.st_ino), told)
+                self._first_names.setdefault((status.st_dev, status.st_ino), raw_path)
             # Asking for one byte more shows, with no second call, that there is no more.
             data = os.read(fd, min(status.st_size + 1, saved.MOST_INLINE))
             size = len(data) if len(data) == status.st_size < saved.MOST_INLINE else saved.UNTIL_END
             mode, modified = status.st_mode & 0o777, status.st_mtime_ns
-            yield saved.pack("file", told, mode, NO_ID, NO_ID, modified, size, first, b"", data)
+            yield saved.pack("file", raw_path, mode, NO_ID, NO_ID, modified, size, first, b"", data)
             if size == saved.UNTIL_END:
                 while data := os.read(fd, frames.MAX_DATA):
                     yield frames.pack(frames.DATA, 0, 0, data)

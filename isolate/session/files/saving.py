@@ -153,19 +153,20 @@ class Recorder:
             self.writer.write(data)
 
     def _take_record(self, record: Record) -> None:
-        kind, told, mode, uid, gid, modified, size, target, capabilities, data = record
+        kind, raw_path, mode, uid, gid, modified, size, target, capabilities, data = record
         if kind == "other":
             self._count()
-            self.left_out += [self._path(told)] * (len(self.left_out) < 100)
+            self.left_out += [self._path(raw_path)] * (len(self.left_out) < 100)
         elif kind == "listing":
             self._count()
             if not 0 <= size <= _LARGEST_LISTING:
-                raise OSError(errno.EFBIG, "Too many files in one directory", self._path(told))
-            self._listing, self._awaited = (self._path(told), bytearray()), size
+                raise OSError(errno.EFBIG, "Too many files in one directory", self._path(raw_path))
+            self._listing, self._awaited = (self._path(raw_path), bytearray()), size
         else:
             if not self._plan.policy.allow_root:
                 uid = gid = SANDBOX_ID  # with one user, its numbers differ between backends
-            name, leads_to = self._name(told), self._name(target) if kind == "hardlink" else as_text(target)
+            name = self._name(raw_path)
+            leads_to = self._name(target) if kind == "hardlink" else as_text(target)
             in_hex = capabilities.hex() if capabilities and self._plan.built else ""
             try:
                 member = Member(name, kind, mode, uid, gid, modified, size, leads_to, in_hex)
@@ -176,17 +177,17 @@ class Recorder:
         if data:
             self._take_content(data)
 
-    def _name(self, told: bytes) -> str:
+    def _name(self, raw_path: bytes) -> str:
         """Whether it stays beneath its role is still to be checked, as `Member` does."""
-        path = as_text(told)
+        path = as_text(raw_path)
         if not is_within(path, self._area.path):
             raise Violation(_OUTSIDE)
         return self._places.name_of(path)
 
-    def _path(self, told: bytes) -> str:
-        if not is_name(self._name(told)) and told != b"/":
+    def _path(self, raw_path: bytes) -> str:
+        if not is_name(self._name(raw_path)) and raw_path != b"/":
             raise Violation(_OUTSIDE)
-        return as_text(told)
+        return as_text(raw_path)
 
     def _count(self) -> None:
         self._records_left -= 1

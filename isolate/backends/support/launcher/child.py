@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ..messages import ChildOrders, HostMount, Joining, RootOrders
+    from ..messages import ChildOrders, HostMount, JoinOrders, RootOrders
 
 # Any directory will do: it is covered only in this namespace, and after the sources have been opened.
 _STORAGE = "/tmp"
@@ -65,10 +65,10 @@ def stand_by(line_fd: int) -> int:
         setup = socket.socket(fileno=records.receive(line)[1][0])
         line.close()
         libc.prctl(libc.PR_SET_NAME, USUAL_NAME)
-        joining, fds = records.receive(setup)
+        join_orders, fds = records.receive(setup)
     except EOFError:
         return 0
-    return _start(setup, orders, lambda: agent.main, lambda: _join_sandbox(joining, fds))
+    return _start(setup, orders, lambda: agent.main, lambda: _join_sandbox(join_orders, fds))
 
 
 def _start(
@@ -107,7 +107,7 @@ def _prepare(orders: ChildOrders, fds: list[int], needs_namespace: bool = False)
     _enter_root(orders, fds, needs_namespace)
 
 
-def _join_sandbox(orders: Joining, fds: list[int]) -> None:
+def _join_sandbox(orders: JoinOrders, fds: list[int]) -> None:
     for target in (0, 1, 2):
         os.dup2(fds[target], target)
     for index in orders["cgroup_entrances"]:
@@ -123,10 +123,10 @@ def _enter_root(orders: ChildOrders, fds: list[int], needs_namespace: bool) -> N
     trees = open_sources(orders, fds)
     _take_id(orders["id"], orders["may_set_groups"])
     # A jailer makes its own device nodes.
-    furnish(orders, trees, loopback=not orders["argv"], devices=bool(orders["parent_uid"]))
+    set_up_namespaces(orders, trees, loopback=not orders["argv"], devices=bool(orders["parent_uid"]))
 
 
-def furnish(
+def set_up_namespaces(
     orders: RootOrders,
     trees: dict[int, int],
     *,
@@ -134,7 +134,7 @@ def furnish(
     devices: bool = False,
     owns_kernel: bool = False,
 ) -> None:
-    """Set up new namespaces. `trees` has the source of each of the host's mounts, by its index."""
+    """The root, the hostname and the loopback. `trees` has the source of each host mount, by its index."""
     try:
         _build_root(orders, trees, devices, owns_kernel)
     except OSError as error:

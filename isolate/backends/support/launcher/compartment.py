@@ -23,7 +23,7 @@ from .client import Child, ForkServer, fork_server
 from .orders import disk_step, mount_step, root_orders
 
 if TYPE_CHECKING:
-    from ..messages import ChildOrders, DevptsMount, Joining, ProcMount
+    from ..messages import ChildOrders, DevptsMount, JoinOrders, ProcMount
 
 
 @attrs.frozen(kw_only=True)
@@ -148,15 +148,15 @@ def _launch(launch_spec: LaunchSpec, given: _Descriptors, cleanup: ExitStack) ->
         )
     if cgroup:
         cleanup.callback(cgroup.remove)
-    joining: Joining = {
+    join_orders: JoinOrders = {
         "cgroup_entrances": [given.hand_over(fd) for fd in cgroup.open_entrances()] if cgroup else []
     }
     key = _key_of_root(launch_spec) if launch_spec.is_reusable and not installed else None
     is_repeated, ticket = server.spare.claim(key)
-    started = _start_spare(server, ticket, joining, given, cleanup) if ticket else None
+    started = _start_spare(server, ticket, join_orders, given, cleanup) if ticket else None
     if not started:
         orders = _orders(launch_spec, server, given)
-        orders["cgroup_entrances"] = joining["cgroup_entrances"]
+        orders["cgroup_entrances"] = join_orders["cgroup_entrances"]
         send = records.send if installed else records.send_orders
         start = functools.partial(
             _start_child, server, launch_spec, lambda setup: send(setup, orders, given.fds), cleanup
@@ -215,13 +215,13 @@ def _key_of_root(launch_spec: LaunchSpec) -> object:
 
 
 def _start_spare(
-    server: ForkServer, ticket: int, joining: Joining, given: _Descriptors, cleanup: ExitStack
+    server: ForkServer, ticket: int, join_orders: JoinOrders, given: _Descriptors, cleanup: ExitStack
 ) -> tuple[int, int] | None:
     """Its pid and root. None if it has gone or failed: a launch without it then tells of any cause."""
     with ExitStack() as attempt:
         try:
             child = server.take_spare(ticket, attempt)
-            records.send(child.setup, joining, given.fds)
+            records.send(child.setup, join_orders, given.fds)
             root = _await_root(child, attempt)
         # Before Linux 5.16, cgroup v2 may refuse a process that has taken the sandbox's id already.
         except (EOFError, ConnectionError, ProcessLookupError, PermissionError):
