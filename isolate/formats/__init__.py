@@ -1,1 +1,1 @@
-"""Readers of Dockerfiles and Compose files. They judge nothing and run nothing."""
+"""Readers of Dockerfiles, Compose files and ignore files. They judge nothing and run nothing."""

@@ -1,1 +1,1 @@
-"""What a caller holds: a sandbox, its files, a running command and a forwarded port."""
+"""What a caller holds: a sandbox, its files, its changes, a running command, an interpreter and a forward."""
