@@ -135,6 +135,8 @@ class FileOperations:
 
     def write_text(self, path: StrPath, text: str, *, encoding: str = "utf-8", user: User = None) -> Op[None]:
         """Write text with its line ends as they are, making the file's directories if need be."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a str, not {type(text).__name__}. For bytes, use write_bytes().")
         yield from self.write_bytes(path, str.encode(text, encoding), user=user)
 
     def list(self, path: StrPath = ".", *, user: User = None) -> Op[builtins.list[FileInfo]]:

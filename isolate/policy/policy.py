@@ -28,11 +28,15 @@ def _environment(variables: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _mounts(given: Iterable[Mount]) -> tuple[Mount, ...]:
+    if isinstance(given, Mapping):
+        raise PolicyError("mounts: expected a list, such as [Mount('data', '/data')].")
     mounts = values.items("mounts", given)
     targets = set()
     for mount in mounts:
         if not isinstance(mount, Mount):
-            raise PolicyError(f"mounts: {mount!r} is not a Mount. Write Mount({mount!r}).")
+            parts = mount.split(":") if isinstance(mount, str) else [mount]  # as in a `--mount` flag
+            arguments = ", ".join(map(repr, parts))
+            raise PolicyError(f"mounts: {mount!r} is not a Mount. Write Mount({arguments}).")
         if mount.target in targets:
             raise PolicyError(f"mounts: two mounts have the target {mount.target}. Give each its own.")
         targets.add(mount.target)

@@ -94,7 +94,7 @@ def test_bad_arguments_are_refused(sb):
             sb.files.read_text(path)
     with pytest.raises(TypeError):
         sb.files.write_bytes("x", "text")
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="use write_bytes"):
         sb.files.write_text("x", b"bytes")
     with pytest.raises(PolicyError, match="max_bytes"):
         sb.files.read_bytes("x", max_bytes=-1)

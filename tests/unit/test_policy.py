@@ -47,6 +47,8 @@ def _beside_some_data(tmp_path, monkeypatch):
         (lambda: Policy(devices=["/dev/absent"]), "devices: /dev/absent"),
         (lambda: Policy(devices="/dev/null"), "devices: expected a list"),
         (lambda: Policy(mounts=["data"]), r"mounts: .*Mount\('data'\)"),
+        (lambda: Policy(mounts=["data:/data:rw"]), r"mounts: .*Mount\('data', '/data', 'rw'\)"),
+        (lambda: Policy(mounts={"data": "/data"}), r"mounts: expected a list, such as \[Mount\("),
         (lambda: Policy(mounts=Mount("data")), "mounts: expected a list"),
         (lambda: Policy(mounts=[Mount("dtaa")]), "mounts: .*does not exist.*Did you mean .*/data"),
         (lambda: Policy(mounts=[Mount("/dev/null", "/a")]), "mounts: .*`devices`"),
