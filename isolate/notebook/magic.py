@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TextIO, get_args
+from typing import TYPE_CHECKING, Any, TextIO
 
 import attrs
 import click
@@ -15,27 +15,14 @@ from ..errors import SandboxError
 from ..handles.sandbox import Sandbox
 from ..host.rendering import SafeBundles, safe_text
 from ..policy import Limits
-from ..policy.flags import install_option, sandbox_arguments, sandbox_options
+from ..policy.flags import sandbox_arguments
 from ..result import Result
 from ..session.ops.arguments import FROM_POLICY
 from ..session.ops.run import Language
+from .usage import usage
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
-
-
-@click.command("%%isolate")
-@click.option("--language", "-l", type=click.Choice(get_args(Language)), default="python")
-@click.option("--input", "-i", "inputs", multiple=True, metavar="NAME", help="Copy a variable of yours in.")
-@click.option(
-    "--output", "-O", "outputs", multiple=True, metavar="NAME", help="Copy a sandbox's variable out."
-)
-@click.option("--result", "-o", metavar="NAME", help="Keep the Result in this variable.")
-@click.option("--reset", is_flag=True, help="Start over in a new sandbox.")
-@sandbox_options
-@install_option
-def _usage(**flags: Any) -> None:
-    """Run the cell in a sandbox. Cells with the same flags share one; with none, the last one goes on."""
 
 
 class _Brief(BaseException):
@@ -65,7 +52,7 @@ class Magic:
     def run(self, line: str, cell: str) -> None:
         """Run the cell in a sandbox. `%%isolate --help` lists the flags."""
         try:
-            flags = _usage.make_context(_usage.name, shlex.split(line, comments=True)).params
+            flags = usage.make_context(usage.name, shlex.split(line, comments=True)).params
         except click.exceptions.Exit:  # --help
             return
         except (click.ClickException, ValueError) as error:

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 import isolate
-from isolate.notebook import magic
+from isolate.notebook.usage import usage
 from isolate.service.api import openapi
 from isolate.service.core.service import Service
 from isolate.service.core.store import Store
@@ -53,7 +53,7 @@ def chart(schema, name="values"):
 
 
 def rest():
-    yield "commands", "%%isolate", surface.flags(magic._usage)
+    yield "commands", "%%isolate", surface.flags(usage)
     yield "attributes", "isolate", vars(isolate).keys() & {"__version__"}
     yield "attributes", "BuildError", [name for name in vars(isolate.BuildError("")) if name[0] != "_"]
     # The package has to read each, and not only the page to list it.
