@@ -62,6 +62,16 @@ def test_a_patch_turns_the_source_of_a_copy_into_the_sandboxs_tree(make, project
     assert tree(project) == at_first
 
 
+def test_a_forks_patch_leaves_out_a_change_of_mode_that_came_before(make, project):
+    sb = make(mounts=[Mount(project, "/workspace", "copy")])
+    sb.shell("chmod +x text").check()
+    with sb.fork(memory=False) as twin:
+        twin.shell("echo more >> text").check()
+        patch = twin.changes().diff()
+    assert " 100755\n" in patch
+    assert "100644" not in patch
+
+
 def test_a_patch_from_a_mark_needs_no_original(make, project, tmp_path):
     subprocess.run(["cp", "-a", project, tmp_path / "before"], check=True)
     sb = make(mounts=[Mount(project, "/workspace", "rw")])

@@ -83,8 +83,9 @@ def _original(plan: Plan, tracker: ChangeTracker, path: str) -> Version | None:
             try:
                 name = os.path.basename(source)
                 status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-                if copied is None or _is_copy_of(copied, status, tracker.began_on_host):
-                    return _read(parent, name, status, path)
+                mode = status.st_mode if copied is None else _mode_of_copy(copied, status, tracker)
+                if mode is not None:
+                    return _read(parent, name, mode, status.st_size, path)
             finally:
                 os.close(parent)
     except (FileNotFoundError, NotADirectoryError):
@@ -107,24 +108,26 @@ def _source(plan: Plan, path: str) -> str | None:
     return grant.host_path(path) if is_shown else None
 
 
-def _is_copy_of(fingerprint: object, status: os.stat_result, began: int) -> bool:
+def _mode_of_copy(fingerprint: object, status: os.stat_result, tracker: ChangeTracker) -> int | None:
+    """None unless the host's file has the copy's content. A restored copy may have a mode of its own."""
     match fingerprint:
         case (int(mode), size, int(modified), _) if stat.S_IFMT(mode) == stat.S_IFMT(status.st_mode):
             # Some file systems keep whole seconds, and a link is made anew.
             same_time = stat.S_ISLNK(mode) or modified // 10**9 == status.st_mtime_ns // 10**9
-            return same_time and size == status.st_size and status.st_ctime_ns <= began
-    return False
+            if same_time and size == status.st_size and status.st_ctime_ns <= tracker.began_on_host:
+                return mode
+    return None
 
 
-def _read(parent: int, name: str, status: os.stat_result, path: str) -> Version | None:
-    if stat.S_ISLNK(status.st_mode):
-        return Version(status.st_mode, os.fsencode(os.readlink(name, dir_fd=parent)))
-    if not stat.S_ISREG(status.st_mode):
+def _read(parent: int, name: str, mode: int, size: int, path: str) -> Version | None:
+    if stat.S_ISLNK(mode):
+        return Version(mode, os.fsencode(os.readlink(name, dir_fd=parent)))
+    if not stat.S_ISREG(mode):
         return None
-    if status.st_size > LARGEST_FILE:
+    if size > LARGEST_FILE:
         raise _failure(errno.EFBIG, path)
     fd = trees.open_to_read(name, parent)
     try:
-        return Version(status.st_mode, os.pread(fd, status.st_size, 0))
+        return Version(mode, os.pread(fd, size, 0))
     finally:
         lock_keeping.close(fd)
