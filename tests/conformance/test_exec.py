@@ -57,6 +57,11 @@ def test_bad_arguments_are_refused(sb, arguments, kind, words):
         sb.exec(**{"argv": ["true"], **arguments})
 
 
+def test_a_list_for_the_shell_gets_exec_as_the_remedy(sb):
+    with pytest.raises(TypeError, match=r"use exec\(\)"):
+        sb.shell(["ls", "-l"])
+
+
 def test_arguments_arrive_as_they_are(sb):
     result = sb.exec(["printf", "%s|", "a b", "$HOME", "", "é", b"\xff", pathlib.PurePosixPath("/p")])
     assert result.stdout_bytes == "a b|$HOME||é|".encode() + b"\xff|/p|"

@@ -377,5 +377,5 @@ def _check_same(entry: Entry, wanted: Record, settings: Settings, *, compare_idl
     if different:
         raise NameTaken(
             f"The sandbox {entry.name!r} exists with other arguments: {', '.join(different)}. Use "
-            "client.get() to take it as it is, destroy it first, or choose another name."
+            "client.get() or the flag --in to take it as it is, destroy it first, or choose another name."
         )

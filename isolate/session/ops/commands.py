@@ -53,6 +53,8 @@ def shell(
     on_stderr: OutputCallback | None = None,
 ) -> Op[Result]:
     """Run a script with bash, or with sh where there is no bash. The arguments are those of `exec`."""
+    if isinstance(script, list | tuple):
+        raise TypeError("script must be text, such as 'ls -l'. For a list of arguments, use exec().")
     arguments.source_text("script", script)
     request = arguments.command(session.plan.policy, ["sh"], cwd, env, user)
     streams = streams_of(session, input, on_stdout, on_stderr, max_output)
