@@ -18,6 +18,8 @@ logger = logging.getLogger("isolate.harbor")
 
 # Docker limits neither, and a sandbox's defaults are too small for a task that compiles or installs.
 _STORAGE_MB, _PROCESSES = 10240, 4096
+# A shorter one, such as a local model's "test", could be part of any word.
+_SHORTEST_EMBEDDED_SECRET = 8
 
 
 def main_service(
@@ -74,8 +76,18 @@ def mounts(volumes: Iterable[ServiceVolumeConfig]) -> list[Mount]:
 def without_secrets(env: Mapping[str, str] | None, policy: Policy) -> dict[str, str]:
     """Harbor hands an AI agent its real key, and a task can ask for that under any name."""
     names = {secret.name for secret in policy.secrets}
+    return {name: masked(value, policy) for name, value in (env or {}).items() if name not in names}
+
+
+def masked(text: str, policy: Policy) -> str:
+    """Harbor also puts a key inside other text, such as JSON, or a task's header "Bearer ${KEY}"."""
     placeholders = {secret.value.reveal(): secret.placeholder for secret in policy.secrets}
-    return {name: placeholders.get(value, value) for name, value in (env or {}).items() if name not in names}
+    if text in placeholders:
+        return placeholders[text]
+    for key in sorted(placeholders, key=len, reverse=True):  # one may hold another
+        if len(key) >= _SHORTEST_EMBEDDED_SECRET:
+            text = text.replace(key, placeholders[key])
+    return text
 
 
 def check_no_link_out(path: Path, readable: Iterable[Path]) -> None:
@@ -84,7 +96,7 @@ def check_no_link_out(path: Path, readable: Iterable[Path]) -> None:
     # At a loop of links, or a very long path, it stops short and says nothing.
     if real.resolve() != real or (path.exists() and not (real.exists() and real.samefile(path))):
         raise PolicyError(f"{path} has a link that cannot be followed to its end. Remove that.")
-    if any(real.is_relative_to(folder.resolve()) for folder in readable):
+    if any(real.is_relative_to(folder.expanduser().resolve()) for folder in readable):
         return
     # Not just the nearest, since a task can put a further task.toml anywhere in itself.
     for task in (folder for folder in path.parents if (folder / "task.toml").is_file()):

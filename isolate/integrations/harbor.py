@@ -163,9 +163,9 @@ class IsolateEnvironment(BaseEnvironment):
             settings["storage"] = "disk"
         if ResourceMode.LIMIT in (self._cpu_resource_mode, self._memory_resource_mode):
             settings["require"] = policy.require | {"cgroup"}
-        if task.gpus:
+        if task.gpus is not None:
             settings["gpus"] = stacks.gpus(policy, task.gpus)
-            if task.gpu_types:
+            if task.gpus and task.gpu_types:
                 self.logger.warning("gpu_types picks no GPU here. Name the indices in the policy's `gpus`.")
         return settings
 
@@ -212,7 +212,7 @@ class IsolateEnvironment(BaseEnvironment):
         tell = self._output_callback()
         try:
             result = await self._sandbox(service).shell(
-                command,
+                stacks.masked(command, self._policy),
                 cwd=cwd,
                 env=stacks.without_secrets(env, self._policy),
                 user=user,

@@ -16,7 +16,7 @@ from harbor.models.trial.paths import TrialPaths
 from harbor.trial.trial import Trial
 from typer.testing import CliRunner
 
-from isolate import ComposeError, PolicyError, images
+from isolate import ComposeError, Network, Policy, PolicyError, Secret, images
 from isolate.integrations import _harbor_stacks
 from isolate.integrations.harbor import IsolateEnvironment
 from tests.host import CHECKOUT
@@ -274,10 +274,25 @@ async def test_a_key_that_harbor_passes_in_stays_outside_if_it_is_a_secret(task,
         async with started(
             task(), policy, docker_image=BASE, env={"COPY": "${KEY}"}, arguments=network
         ) as found:
-            script = f'env; wget -qO- --header "Key: $KEY" {api.url}'
-            result = await found.exec(script, env={"KEY": "another-key", "ALIAS": "the-real-key"})
+            script = f'env; echo the-real-key; wget -qO- --header "Key: $KEY" {api.url}'
+            env = {"KEY": "another-key", "ALIAS": "the-real-key", "HEADER": '"Bearer the-real-key"'}
+            result = await found.exec(script, env=env)
         assert "the-real-key" not in result.stdout
+        assert 'HEADER="Bearer isolate-secret-' in result.stdout
         assert [request.headers["Key"] for request in api.seen] == ["the-real-key"]
+
+
+def test_a_short_secret_is_replaced_only_where_it_is_the_whole_value():
+    policy = Policy(network=Network(allow=["api.test"]), secrets=[Secret("KEY", "test", ["api.test"])])
+    found = _harbor_stacks.without_secrets({"COPY": "test", "FOLDER": "/tests"}, policy)
+    assert found == {"COPY": policy.secrets[0].placeholder, "FOLDER": "/tests"}
+
+
+@pytest.mark.parametrize(("asked", "given"), [(None, (2, 3)), (1, (2,)), (0, ())])
+def test_a_task_gets_no_more_gpus_than_it_names(task, options, tmp_path, asked, given):
+    arguments = task() / "environment", "task", "session", TrialPaths(tmp_path), EnvironmentConfig(gpus=asked)
+    stack = IsolateEnvironment(*arguments, **options("gpus = [2, 3]"))._new_stack(force_build=False)
+    assert stack._core.project.services["main"].policy.gpus == given
 
 
 @pytest.mark.parametrize(
@@ -302,7 +317,7 @@ async def test_a_task_gets_nothing_of_the_host_by_asking(task, started, tmp_path
 
 
 @pytest.mark.parametrize("link", ["environment", "environment/docker-compose.yaml"])
-async def test_a_tasks_link_leads_out_only_to_what_is_readable(task, trial, tmp_path, link):
+async def test_a_tasks_link_leads_out_only_to_what_is_readable(task, trial, tmp_path, monkeypatch, link):
     files = {
         "environment/docker-compose.yaml": "services: {}",
         "solution/solve.sh": "echo 1 > /solved",
@@ -313,7 +328,8 @@ async def test_a_tasks_link_leads_out_only_to_what_is_readable(task, trial, tmp_
     (folder / link).symlink_to((folder / link).rename(outside / "moved"))
     result, _ = await trial(folder)
     assert "leads out of the task" in result.exception_info.exception_traceback
-    result, _ = await trial(folder, readable=[str(outside)])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result, _ = await trial(folder, readable=["~/canary"])
     assert reward(result) == 1
 
 
