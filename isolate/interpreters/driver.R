@@ -111,9 +111,36 @@ describe <- function(error, calls) {
   texts <- vapply(calls, call_text, "")
   first <- max(which(vapply(calls, is_ours, NA)), 0)
   texts <- texts[seq_along(texts) > first & first > 0]
-  texts <- utils::tail(texts[cumsum(grepl("^(\\.handleSimpleError|\\(function \\(error\\))", texts)) == 0], 50)
+  texts <- utils::tail(texts[cumsum(grepl("^(\\.handleSimpleError|\\(function \\(signalled\\))", texts)) == 0], 50)
   trace <- paste0(sprintf("%d: %s\n", seq_along(texts), texts), collapse = "")
   list(class(error)[1], paste(conditionMessage(error), collapse = "\n"), paste0(trace, heading("Error", error)))
+}
+
+# R acts on the function that signals a condition, whatever its class: message(e) goes on, and stop(w) does not.
+kind_of <- function(condition) {
+  signallers <- list(error = stop, warning = warning, message = message)
+  for (frame in rev(seq_len(sys.nframe()))) {
+    for (kind in names(signallers)) {
+      is_it <- identical(sys.function(frame), signallers[[kind]])
+      if (is_it && identical(get0("cond", sys.frame(frame), inherits = FALSE), condition)) return(kind)
+    }
+  }
+  c(intersect(c("error", "warning"), class(condition)), "other")[1]
+}
+
+# The cell ends if a condition of the class "error" gets past this.
+handle <- function(condition, kind) {
+  is_error <- inherits(condition, "error")
+  if (kind == "error" && !is_error) {
+    class(condition) <- c(class(condition), "error")
+    stop(condition)
+  } else if (kind == "warning" && getOption("warn") < 2) {
+    if (getOption("warn") >= 0) cat(heading("Warning", condition), file = stderr())
+    tryInvokeRestart("muffleWarning")
+  } else if (kind == "message" && is_error) {
+    cat(conditionMessage(condition), file = stderr())
+    invokeRestart("muffleMessage")
+  }
 }
 
 run <- function() {
@@ -139,10 +166,10 @@ run <- function() {
         if (nzchar(parts[2])) list2env(literal(parts[2]), globalenv())
         evaluate(gsub("\r\n", "\n", parts[1], fixed = TRUE))
       }),
-      error = function(error) calls <<- sys.calls(),
-      warning = function(warning) if (getOption("warn") %in% 0:1) {
-        cat(heading("Warning", warning), file = stderr())
-        tryInvokeRestart("muffleWarning")
+      condition = function(signalled) {
+        kind <- kind_of(signalled)
+        if (kind == "error") calls <<- sys.calls()
+        handle(signalled, kind)
       }
     ),
     error = function(error) list(error = describe(error, calls)),
@@ -155,7 +182,7 @@ run <- function() {
 # An interrupt that came too late for its cell must not hit the next.
 forget_interrupts <- function() tryCatch(allowInterrupts(Sys.sleep(0)), interrupt = identity)
 
-closeAllConnections()
+close(driver)  # this file, which languages.py opened
 options(device = open_device)
 suspendInterrupts({
   answer(0L, list(outputs = list()))

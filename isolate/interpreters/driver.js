@@ -11,8 +11,11 @@
   const util = require("util");
   const vm = require("vm");
   const session = new (require("inspector").Session)();
-  const handOver = Symbol.for("isolate.driver");
+  const handOver = "isolate.driver";
+  // A cell may declare any of these names, as in `const { Map } = require("immutable")`.
   const { Buffer, process, setImmediate, clearTimeout, clearImmediate } = globalThis;
+  const { Array, BigInt, Boolean, Error, Map, Number, Object, RangeError, String, TypeError } = globalThis;
+  const { Atomics, Int32Array, SharedArrayBuffer, Uint8Array } = globalThis;
 
   // The format of shared/plain.py.
 
@@ -77,7 +80,7 @@
     let found;
     globalThis[handOver] = (given) => (found = given);
     if (objectId) {
-      const functionDeclaration = "function () { 'use strict'; globalThis[Symbol.for('isolate.driver')](this) }";
+      const functionDeclaration = `function () { "use strict"; globalThis["${handOver}"](this) }`;
       session.post("Runtime.callFunctionOn", { objectId, functionDeclaration });
     } else found = unserializableValue ? vm.runInThisContext(unserializableValue) : value;
     delete globalThis[handOver];
@@ -91,7 +94,8 @@
     }
     const isOurs = (line) => /^\s+at .*\b(isolate:driver|node:|events\.js)/.test(line);
     const kept = util.inspect(error).split("\n").filter((line) => !isOurs(line));
-    if (error.name === "SyntaxError" && where) kept.splice(1, kept.length, `    at ${where}`);
+    // A cell that does not parse has no stack of its own.
+    if (error.name === "SyntaxError" && where && kept.length === 1) kept.push(`    at ${where}`);
     return [String(error.name), String(error.message), kept.join("\n") + "\n"];
   }
 
@@ -180,7 +184,7 @@
       globalThis[name] = globalThis[handOver] = value;
       // An earlier `let` or `const` hides that property, and only the same kind can take its place.
       for (const kind of ["let", "const"]) {
-        const expression = `${kind} ${name} = globalThis[Symbol.for("isolate.driver")]`;
+        const expression = `${kind} ${name} = globalThis["${handOver}"]`;
         if (!isBound()) session.post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" });
       }
       if (isBound()) return;
@@ -214,7 +218,7 @@
         return match[3] === at ? call.replace("__load", "@") : call;
       });
       try {
-        return !new vm.Script(`async () => {${spoiled}\n}`);
+        return !new vm.Script(`async () => {${spoiled.replace(/^#!/, "//")}\n}`);
       } catch {
         return true;
       }

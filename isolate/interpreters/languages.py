@@ -52,7 +52,7 @@ DRIVERS = {
     "r": Driver(
         "driver.R",
         ["Rscript"],
-        ["-e", "eval(parse(file('/dev/fd/242',raw=TRUE)),new.env(parent=baseenv()))"],
+        ["-e", "local({driver=file('/dev/fd/242',raw=TRUE);eval(parse(driver))},new.env(parent=baseenv()))"],
         literals.r,
         literals.r,
     ),

@@ -101,6 +101,24 @@ def test_javascript(sb, here):
             node.run("", variables={"a = 1": 2})
 
 
+def test_javascript_says_where_a_syntax_error_is(sb, here):
+    sb.files.write_text(f"{here}/bad.js", "let =;")
+    with start(sb, "javascript", cwd=here) as node:
+        assert node.run("\nlet =;").error.traceback.splitlines()[1:] == ["    at <cell-1>:2"]
+        node.run("function read() { JSON.parse('{') }").check()
+        assert "at read (<cell-2>:1:" in node.run("read()").error.traceback
+        error = node.run("require('./bad.js')").error
+        assert "bad.js:1" in error.traceback
+        assert error.message in error.traceback
+
+
+def test_javascript_may_reuse_a_built_in_name_and_start_with_a_shebang(sb):
+    with start(sb, "javascript") as node:
+        node.run("class Map {}; class Symbol {}; const Object = 1, Number = 2; let given").check()
+        assert node.run("[Object, { given }]", variables={"given": 3}).value == [1, {"given": 3}]
+        assert node.run("#!/usr/bin/env node\n'import(x)'").value == "import(x)"
+
+
 def test_what_passes_the_output_limit_is_cut(make):
     with start(make(limits=Limits(output="8KiB")), "javascript") as node:
         result = node.run("'x'.repeat(1e6)")
@@ -129,3 +147,23 @@ def test_r(sb, here):
         result = r.run("plot(x); hist(x); png('own.png'); plot(x)", on_output=shown.append).check()
         assert [base64.b64decode(output["image/png"])[:4] for output in shown] == [b"\x89PNG"] * 2
         assert r.run("invisible(dev.off()); file.exists('own.png')").outputs == [{"text/plain": "[1] TRUE"}]
+
+
+def test_in_r_the_function_that_signals_a_condition_decides_whether_the_cell_ends(sb):
+    with start(sb, "r") as r:
+        assert r.run("kept <- 1L; try(stop('x', call. = FALSE))").stderr == "Error : x\n"
+        for code, stderr in [
+            ("tryCatch(stop('x'), error = function(e) message(e))", "x"),
+            ("tryCatch(warning('x'), warning = function(w) message(w))", "x"),
+            ("warning(simpleError('x'))", "Warning: x\n"),
+        ]:
+            result = r.run(f"{code}; kept")
+            assert (result.value, result.stderr) == (1, stderr), code
+        for code, name in [
+            ("tryCatch(warning('x'), warning = function(w) stop(w))", "simpleWarning"),
+            ("stop(structure(list(message = 'x'), class = c('own', 'condition')))", "own"),
+            ("withCallingHandlers(message(simpleError('x')), error = function(e) stop(e))", "simpleError"),
+        ]:
+            result = r.run(f"{code}; kept")
+            assert not result.state_lost, code
+            assert (result.error.name, result.error.message, result.stderr) == (name, "x", ""), code
