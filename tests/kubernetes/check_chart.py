@@ -178,6 +178,7 @@ def policy(**fields):
         (policy(allow_root=True), "subordinate ids"),
         (policy(network={"allow": ["example.com"]}), "the NetworkPolicy closes"),
         (policy(image="python:3.13"), "the NetworkPolicy closes"),
+        (policy(images=["/images/a.tar", "python:3.13"]), "the NetworkPolicy closes"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -185,6 +186,10 @@ def test_bad_values_fail_at_helm_template(values, words):
     done = chart.template(**values)
     assert done.returncode
     assert words in done.stderr
+
+
+def test_images_on_a_volume_need_no_network():
+    assert not chart.template(**policy(image="/images/a.tar", images=["/images/b.tar"])).returncode
 
 
 def test_a_cluster_that_would_drop_the_pods_user_namespace_is_refused():

@@ -41,7 +41,10 @@
       {{- fail (printf "policies.%s: `%s` takes subordinate ids, which the pod lacks. Remove it, or use firecracker." $name .) -}}
     {{- end -}}
   {{- end -}}
-  {{- $isPulled := and $policy.image (not (hasPrefix "/" (toString $policy.image))) -}}
+  {{- $isPulled := false -}}
+  {{- range append ($policy.images | default list) $policy.image -}}
+    {{- if and . (not (hasPrefix "/" .)) }}{{ $isPulled = true }}{{ end -}}
+  {{- end -}}
   {{- if and $isCutOff (or $uses.network $isPulled) -}}
     {{- fail (printf "policies.%s needs the network, which the NetworkPolicy closes. Set networkPolicy.internet=true, or add to networkPolicy.egress." $name) -}}
   {{- end -}}
