@@ -30,6 +30,7 @@ from isolate import (
     SnapshotError,
 )
 from tests.backends import skip_if_unavailable
+from tests.conformance import targets
 from tests.host import token
 from tests.service.serving import serving
 from tests.waiting import eventually, seconds
@@ -497,7 +498,7 @@ def test_handles_outlast_a_restart_of_the_server(tmp_path):
 
 
 def test_paths_follow_a_workdir_that_a_resume_moves(tmp_path):
-    with skip_if_unavailable("landlock"), Sandbox("landlock"):
+    with targets.landlock() as name, skip_if_unavailable(name), Sandbox(name):
         pass
     with (
         serving(tmp_path, '[policies.default]\nbackend = "landlock"') as server,
