@@ -6,6 +6,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from ...errors import suggest
 from ..core.callers import Caller
@@ -58,27 +59,30 @@ class Call:
 
 
 class Calls:
-    """By sandbox and id. The latest ids are remembered, so a request that comes twice is done once."""
+    """By sandbox and id. The latest ids stay while their sandbox does, so a repeated request is done once."""
 
     def __init__(self) -> None:
         self.running: dict[tuple[str, str], Call] = {}
         # A `verify` starts sandboxes outside the ceilings, and keeps a thread that all starts need.
         self.verifying = asyncio.Lock()
-        self._seen: dict[tuple[str, str], None] = {}
-        self._older: dict[tuple[str, str], None] = {}
+        self._seen = WeakKeyDictionary[Entry, set[str]]()
+        self._older = WeakKeyDictionary[Entry, set[str]]()
+        self._count = 0
 
-    def begin(self, key: tuple[str, str], call: Call) -> None:
-        if key in self._seen or key in self._older or key in self.running:
+    def begin(self, call_id: str, call: Call) -> None:
+        entry, key = call.entry, (call.entry.id, call_id)
+        if key in self.running or any(call_id in ids.get(entry, ()) for ids in (self._seen, self._older)):
             raise Refusal(
                 409, "A call with this id has been made or cancelled, so this one was not carried out."
             )
-        self.note(key)
+        self.note(entry, call_id)
         self.running[key] = call
 
-    def note(self, key: tuple[str, str]) -> None:
-        if len(self._seen) >= _MOST_REMEMBERED:
-            self._seen, self._older = {}, self._seen
-        self._seen[key] = None
+    def note(self, entry: Entry, call_id: str) -> None:
+        if self._count >= _MOST_REMEMBERED:
+            self._seen, self._older, self._count = WeakKeyDictionary(), self._seen, 0
+        self._seen.setdefault(entry, set()).add(call_id)
+        self._count += 1
 
 
 class Operation(NamedTuple):

@@ -164,8 +164,8 @@ async def give_answer(this: Call, call: str, ticket: int) -> None:
 @operation("call.cancel")
 async def cancel(this: Call, call: str) -> None:
     """End a call and wait for that. If it has yet to arrive, it will be refused."""
-    key = this.entry.id, call[:100]
-    if (other := this.calls.running.get(key)) and other is not this:
+    call = call[:100]
+    if (other := this.calls.running.get((this.entry.id, call))) and other is not this:
         other.exchange.stop()
         await other.ended.wait()
-    this.calls.note(key)
+    this.calls.note(this.entry, call)

@@ -70,7 +70,7 @@ class Routes:
             raise Refusal(400, f"Keep the header {CALL_HEADER.decode()} to {_LONGEST_CALL_ID} characters.")
         key = (call.entry.id, call_id) if call_id and hasattr(call, "entry") else None
         if key:
-            self._calls.begin(key, call)
+            self._calls.begin(call_id, call)
         try:
             arguments = await call.exchange.arguments(with_data=operation.name in WITH_DATA)
             operation.check(arguments)
