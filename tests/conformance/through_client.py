@@ -40,6 +40,9 @@ IN_PROCESS_ONLY = {
         "limits.py::test_a_limit_that_was_set_and_is_only_watched",
         "changes.py::test_a_mark_copies_only",
     ),
+    "one turn of the loop does not get a client's request to the guest": (
+        "file_workers.py::test_a_small_write_is_not_killed_halfway",
+    ),
     "the caller's line is this plugin's": ("caller.py::test_a_warning_points_at_the_callers_line",),
     "plain variables past 4 MiB travel as other data does, under its limit": (
         "limits.py::test_input_past_a_limit_is_refused",
