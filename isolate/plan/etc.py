@@ -75,6 +75,7 @@ def with_etc(
 
 @functools.cache
 def without_copy() -> tuple[Entry | AnyMount, ...]:
+    os.listdir("/etc")  # This raises if descriptors have run out, where glob's empty answer would be cached.
     parts = shown(path for pattern in _WITHOUT_COPY for path in glob.glob(f"/etc/{pattern}"))
     # A link may lead into /usr, which is there already.
     return tuple(part for part in parts if isinstance(part, Entry) or not is_within(part.path, "/usr"))

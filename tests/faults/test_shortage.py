@@ -11,10 +11,11 @@ def test_the_first_start_runs_out_of_descriptors(play):
     play("shortage.first_start_without_descriptors", 1 if WHOLE else 3)
 
 
-def test_planning_runs_out_of_descriptors(play, target):
+@pytest.mark.parametrize("work", ["planning", "listing"])
+def test_preparing_runs_out_of_descriptors(play, target, work):
     if target != "process":
         pytest.skip("it is the same for all")
-    play("shortage.planning_without_descriptors")
+    play(f"shortage.{work}_without_descriptors")
 
 
 @pytest.mark.parametrize("moment", MOMENTS)

@@ -10,9 +10,9 @@ import contextlib
 import functools
 import importlib.util
 import marshal
-import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from typing import IO, Any
 
 _ROOT = __name__.partition(".")[0]
@@ -108,8 +108,12 @@ def modules(*more: str) -> dict[str, tuple[bool, str, bytes]]:
 
 @functools.cache
 def _members(package: str) -> list[str]:
-    paths = importlib.import_module(f"{_ROOT}.{package}").__path__
-    names = (f"{package}.{module.name}" for module in pkgutil.iter_modules(paths))
+    # Not pkgutil's listing, which is empty if descriptors run out just then, and would be cached so.
+    names = sorted(
+        f"{package}.{entry.name.removesuffix('.py')}"
+        for entry in resources.files(f"{_ROOT}.{package}").iterdir()
+        if entry.name != "__init__.py" and (entry.name.endswith(".py") or (entry / "__init__.py").is_file())
+    )
     # Inside, only the type checker imports the messages' definitions, and nothing checks them.
     return [package, *(name for name in names if name not in ("shared.messages", "shared.checking"))]
 

@@ -11,9 +11,11 @@ from unittest import mock
 
 from isolate import ExecutionError, Limits, Mount, Sandbox, SandboxError
 from isolate.backends import Container
+from isolate.backends.support import bundle
 from isolate.errors import explaining_shortage
 from isolate.guest import confine
 from isolate.linux import namespaces
+from isolate.plan import etc
 from isolate.shared import landlock, libc
 from tests import census
 from tests.faults.points import Point, naming, spread
@@ -80,6 +82,17 @@ def planning_without_descriptors(backend):
                 plans.append(searched())
             assert not plans, warm
             assert searched().grants[0].hidden == ("inner/socket",)
+
+
+def listing_without_descriptors(backend):
+    """A listing that is cached must not pass for an empty one, which would spoil every later start."""
+    for listing, *arguments in (bundle._members, "shared"), (etc.without_copy,):
+        expected = listing(*arguments)
+        listing.cache_clear()
+        with _descriptors_limited() as leave, contextlib.suppress(OSError):
+            leave(0)
+            listing(*arguments)
+        assert listing(*arguments) == expected
 
 
 def _each_step(sb):
