@@ -175,7 +175,15 @@ class Draft:
         self._overwrite(parent, durably)
         self.discard(parent)
 
-    def discard(self, parent: int) -> None:
+    def discard_by_path(self, directory: str) -> None:
+        """For when no descriptor is left. A link on the way does no harm, since no other file has `label`."""
+        self.label = os.path.join(directory, self.label)
+        try:
+            self.discard(None)
+        except OSError:
+            pass
+
+    def discard(self, parent: int | None) -> None:
         """After `publish`, this does nothing."""
         self._close()
         if self._exists:

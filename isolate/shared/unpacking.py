@@ -61,6 +61,12 @@ class _Directory:
     def path(self) -> str:
         return os.path.join(self.parent.path(), self.name) if self.parent else self.name
 
+    def discard_by_path(self) -> None:
+        for child in self.children:
+            child.discard_by_path()
+        for draft in self.drafts:
+            draft.discard_by_path(self.path())
+
 
 class Unpacker:
     """Writes a packed tree to `top`, merging it with what is there. Nothing is replaced before `finish`.
@@ -342,6 +348,7 @@ class Unpacker:
         except OSError:
             if not lenient:
                 raise
+            directory.discard_by_path()
 
     @staticmethod
     def _publish(directory: _Directory, parent: int | None, fd: int) -> None:

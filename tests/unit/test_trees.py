@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import resource
 import struct
 import tempfile
 from pathlib import Path
@@ -177,6 +178,22 @@ def test_a_first_name_that_is_swapped_meanwhile_is_not_linked(out):
             unpacker.feed(chunk)
         unpacker.finish()
     assert (out / "b").read_text() == "guest"
+
+
+def test_drafts_are_removed_when_no_descriptor_is_left(out):
+    plant(out, {"inner/old": "host"})
+    unpacker = Unpacker(str(out), tempfile.gettempdir(), on_host=True)
+    unpacker.feed(TOP + file("new") + entry("directory", "inner") + file("inner", "old") + CLOSE)
+    assert len(list(out.rglob(".isolate-*"))) == 2
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files"), contextlib.closing(unpacker):
+            unpacker.finish()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sorted(path.name for path in out.rglob("*")) == ["inner", "old"]
+    assert (out / "inner/old").read_text() == "host"
 
 
 @pytest.mark.parametrize("group", [0, 1])
